@@ -1,0 +1,67 @@
+"""What both trainers are asked to do, and how each talks to the driver.
+
+A side is a process that takes one step for each line on its standard input and answers with one
+line of JSON. This module needs only the standard library, so that TRL's environment can import it.
+"""
+
+import json
+import os
+import resource
+import sys
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from grpojax.rewards.answers import last_number
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The settings that both sides share, and under `options` those of one side."""
+
+    folder: str
+    data: str
+    prompts_per_step: int
+    group_size: int
+    max_new_tokens: int
+    steps: int
+    dtype: str
+    reward: str
+    learning_rate: float
+    seed: int
+    options: dict[str, Any]
+
+
+def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Differ inside every group, so that no completion is skipped, and teach nothing."""
+    return [zlib.crc32(f"{i} {ids}".encode()) / 2**32 for i, ids in enumerate(completion_ids)]
+
+
+def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
+    """Score as the quickstart's `arithmetic` reward does."""
+    pairs = zip(completions, answer, strict=True)
+    return [float(last_number(turns[0]["content"]) == int(truth)) for turns, truth in pairs]
+
+
+REWARDS = {"noise": noise, "correct": correct}
+
+
+class Driver:
+    """A side's line to the driver. Whatever the libraries print goes to standard error."""
+
+    def __init__(self) -> None:
+        self.job = Job(**json.loads(sys.argv[1]))
+        self._answers = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
+
+    def wait(self) -> None:
+        """Idle until this side's turn; exit when the driver has no more."""
+        if not sys.stdin.readline():
+            sys.exit(0)
+
+    def answer(self, **figures: float) -> None:
+        """Report one step."""
+        figures["host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps(figures), file=self._answers)

@@ -1,0 +1,101 @@
+"""TRL's side of the comparison. It runs in an environment of its own."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.job import MODEL, REWARDS, Driver
+
+ON_GPU = torch.cuda.is_available()
+
+
+def now() -> float:
+    """Read the clock once the device is idle."""
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def matmul_rate(dtype: torch.dtype) -> float:
+    """Measure the best rate of a large square product, in operations a second."""
+    size = 8192 if ON_GPU else 2048
+    matrix = torch.ones(size, size, dtype=dtype, device="cuda" if ON_GPU else "cpu")
+    times = []
+    for _ in range(6):
+        start = now()
+        torch.mm(matrix, matrix)
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
+
+
+class Turns(TrainerCallback):
+    """Holds each step until the driver asks for it, and times it."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.rate = 0.0
+
+    def reward(self, **batch: Any) -> list[float]:
+        """Score a batch. TRL calls this between generation and training, which splits the step."""
+        self.generated = now()
+        self.tokens = sum(map(len, batch["completion_ids"]))
+        self.rewards = REWARDS[self.driver.job.reward](**batch)
+        return self.rewards
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.driver.wait()
+        self.rate = self.rate or matmul_rate(getattr(torch, self.driver.job.dtype))
+        self.began = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        ended = now()
+        self.driver.answer(
+            step=ended - self.began,
+            rollout=self.generated - self.began,
+            train=ended - self.generated,
+            publish=0.0,
+            tokens=self.tokens,
+            reward=sum(self.rewards) / len(self.rewards),
+            matmul_rate=self.rate,
+            device_bytes=torch.cuda.max_memory_allocated() if ON_GPU else 0,
+        )
+
+
+def main() -> None:
+    """Train with the job's settings."""
+    driver = Driver()
+    job, turns = driver.job, Turns(driver)
+    batch = job.prompts_per_step * job.group_size
+    options = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, **job.options}
+    config = GRPOConfig(
+        output_dir=job.folder,
+        model_init_kwargs={"dtype": "float32"},
+        bf16=job.dtype == "bfloat16",
+        use_cpu=not ON_GPU,
+        gradient_accumulation_steps=batch // options["per_device_train_batch_size"],
+        num_generations=job.group_size,
+        max_completion_length=job.max_new_tokens,
+        max_steps=job.steps,
+        learning_rate=job.learning_rate,
+        lr_scheduler_type="constant",
+        temperature=1.0,
+        beta=0.0,
+        loss_type="dapo",
+        shuffle_dataset=False,
+        seed=job.seed,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+    rows = Dataset.from_json(job.data, cache_dir=str(Path(job.folder) / "cache"))
+    GRPOTrainer(MODEL, [turns.reward], config, train_dataset=rows, callbacks=[turns]).train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The check command: everything that train would refuse, and the plan that it would follow."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from grpojax.config.loading import load, parse_overrides
+from grpojax.config.schema import Config
+from grpojax.placement.gpus import GIB, Gpu, imagined
+from grpojax.records.folder import RunFolder
+from grpojax.samples import digest
+from grpojax.text import printable
+from grpojax.training import console, identity
+from grpojax.training.hardware import Hardware, fit
+from grpojax.training.memory import Budget
+from grpojax.training.plan import Given, Source, make_plan, read_model
+
+
+def check_command(args: Namespace) -> int:
+    """Check a config, and print its plan."""
+    config = load(args.config, parse_overrides(args.overrides))
+    with console.logging_to(console.terminal(quiet=True)):
+        facts = _facts(config, imagined(args.devices) if args.devices else [])
+    if args.json:
+        print(json.dumps(facts))
+        return 0
+    for name, value in facts.items():
+        if name == "bytes_per_device":
+            value = ", ".join(f"{part} {size / GIB:.2f} GB" for part, size in value.items())
+        elif name == "host_bytes":
+            value = f"{value / GIB:.2f} GB"
+        print(
+            printable(
+                f"{name.replace('_', ' ') + ':':<23}{chr(10) * (name == 'first_prompt')}{value}"
+            )
+        )
+    return 0
+
+
+def _facts(config: Config, gpus: list[Gpu]) -> dict[str, Any]:
+    if gpus:
+        read, source, spec = read_model(config)
+        if not (
+            source.model / "tokenizer.json"
+        ).exists():  # config.json alone gives the memory plan.
+            return _memory(fit(read, spec, config.data.max_prompt_tokens, Hardware(gpus, True), {}))
+    plan, folder = make_plan(config, imagined=gpus), RunFolder(Path(config.run.dir))
+    if folder.has_trained() and not gpus:
+        entry = identity.describe_start(plan, Source.find(plan.config, weights=True), Given())
+        identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
+    ids, rollout = {prompt.row.id for prompt in plan.train}, config.rollout
+    return {
+        "train_rows": len(plan.train),
+        "validation_rows": len(plan.validation),
+        "duplicate_rows": len(plan.train) - len(ids),
+        "overlapping_rows": len(ids & {prompt.row.id for prompt in plan.validation}),
+        "planned_steps": plan.steps,
+        "completions_per_step": rollout.prompts_per_step * rollout.group_size,
+        "longest_prompt": plan.budget.prompt_tokens,
+        "prompts_digest": identity.prompts_digest(plan.train),
+        "rows_digest": digest([prompt.row.id for prompt in plan.train]),
+        **_memory(plan.budget),
+        "first_answer": plan.train[0].row.answer,
+        "first_prompt": plan.train[0].text,
+    }
+
+
+def _memory(budget: Budget) -> dict[str, Any]:
+    sizes = asdict(budget.memory(*budget.choose()))
+    return {
+        "devices": str(budget.placement),
+        "dtype": budget.architecture.dtype,
+        "microbatch_tokens": budget.config.train.microbatch_tokens,
+        "rematerialize": budget.config.train.rematerialize,
+        "host_bytes": sizes.pop("host"),
+        "bytes_per_device": sizes,
+    }

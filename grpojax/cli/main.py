@@ -1,0 +1,136 @@
+"""Arguments and exit statuses. Commands import what they need, so that `--help` is instant."""
+
+import argparse
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from grpojax import __version__
+from grpojax.errors import Refusal, RunFailure
+from grpojax.text import printable
+
+
+def parser() -> argparse.ArgumentParser:
+    """Describe every command."""
+    top = argparse.ArgumentParser(
+        prog="grpojax", description="Reinforcement learning for language models, in JAX."
+    )
+    top.add_argument("--version", action="version", version=f"grpojax {__version__}")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, home: str, summary: str, *operands: str, overrides: bool = False
+    ) -> argparse.ArgumentParser:
+        one = commands.add_parser(name, help=summary, description=summary)
+        one.set_defaults(handler=(home, name))
+        for operand in operands:
+            one.add_argument(operand.lower(), metavar=operand)
+        if overrides:
+            one.add_argument(
+                "overrides",
+                nargs="*",
+                metavar="key=value",
+                help="replaces a dotted key of the config",
+            )
+        return one
+
+    step = {
+        "metavar": "N|best",
+        "help": "the checkpoint to use; the latest by default, 0 for the initial model",
+    }
+    command(
+        "train",
+        "training",
+        "Train, or resume. CONFIG is a YAML file or a recipe's name.",
+        "CONFIG",
+        overrides=True,
+    )
+    check = command(
+        "check", "check", "Run all of train's checks and print the plan.", "CONFIG", overrides=True
+    )
+    check.add_argument("--json", action="store_true", help="print JSON")
+    check.add_argument("--devices", metavar="8x80GB", help="plan for GPUs that are not here")
+    evaluate = command(
+        "eval",
+        "training",
+        "Score a model or a run on the validation rows.",
+        "RUN_OR_CONFIG",
+        overrides=True,
+    )
+    evaluate.add_argument("--step", **step)  # type: ignore[arg-type]
+    evaluate.add_argument("--json", action="store_true", help="print JSON")
+    export = command(
+        "export",
+        "training",
+        "Write a Hugging Face folder or a PEFT adapter.",
+        "RUN",
+        "OUT",
+        overrides=True,
+    )
+    export.add_argument("--step", **step)  # type: ignore[arg-type]
+    export.add_argument("--adapter", action="store_true", help="write only the LoRA adapters")
+    export.add_argument(
+        "--dtype",
+        default="float32",
+        choices=["float32", "bfloat16", "float16"],
+        help="float32 keeps small updates",
+    )
+    score = command(
+        "score",
+        "rows",
+        "Try a reward on rows that have a `completion` field.",
+        "FILE",
+        overrides=True,
+    )
+    score.add_argument(
+        "--reward", required=True, metavar="NAME", help="a built-in name or file.py:function"
+    )
+    prepare = command(
+        "prepare",
+        "rows",
+        "Pick disjoint training and validation rows, the same every time.",
+        "SOURCE",
+        "OUT",
+        overrides=True,
+    )
+    prepare.add_argument("--train", type=int, required=True, metavar="N")
+    prepare.add_argument("--validation", type=int, required=True, metavar="M")
+    prepare.add_argument("--seed", type=int, default=42, metavar="S")
+    command("status", "runs", "Show a run's progress and latest figures.", "RUN")
+    report = command("report", "runs", "Write one self-contained HTML page.")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument(
+        "--out", metavar="FILE", help="report.html in the first run's folder by default"
+    )
+    command("verify", "runs", "Recompute a run's audit chain.", "RUN")
+    command("compare", "runs", "Tell whether two runs are identical.", "RUN_A", "RUN_B")
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    top = parser()
+    args, rest = top.parse_known_args(arguments, argparse.Namespace(started=time.monotonic()))
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        top.error(f"unrecognized arguments: {printable(' '.join(rest))}")
+    if rest:  # Overrides may also follow an option.
+        args.overrides += rest
+    home, name = args.handler
+    try:
+        return int(getattr(importlib.import_module(f"grpojax.cli.{home}"), f"{name}_command")(args))
+    except (Refusal, RunFailure, OSError) as problem:
+        if not isinstance(problem, BrokenPipeError):
+            print(f"error: {printable(str(problem))}", file=sys.stderr)
+        return 2 if isinstance(problem, Refusal) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command as the whole program."""
+    # transformers would say that it finds no PyTorch, and tokenizers warn of forks that exec at once.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.exit(main(arguments))

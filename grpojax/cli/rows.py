@@ -1,0 +1,85 @@
+"""The commands that work on rows alone: score and prepare."""
+
+import json
+import tempfile
+from argparse import Namespace
+from contextlib import closing
+from pathlib import Path
+
+from grpojax.config.loading import load, parse_overrides
+from grpojax.config.schema import Config
+from grpojax.data.rows import by_hash, read_rows
+from grpojax.errors import Refusal
+from grpojax.records import files
+from grpojax.rewards.conventions import Reward
+from grpojax.rewards.judge import Judge
+from grpojax.samples import Completion, Group, Prompt, Row
+from grpojax.text import printable
+
+
+def score_command(args: Namespace) -> int:
+    """Print one reward for each row."""
+    config = _config(args.file, args.overrides, args.reward)
+    rows, reward = (
+        read_rows(config.data.train, "FILE", config.data, needs_prompt=False),
+        Reward(config.rewards[0]),
+    )
+    reward.check(rows)
+    groups = [
+        Group(n, Prompt(row, "", ()), (_completion(row, reward),)) for n, row in enumerate(rows)
+    ]
+    with tempfile.TemporaryDirectory() as logs, closing(Judge([reward], Path(logs))) as judge:
+        for group in judge.score(groups)[0]:
+            [completion] = group.completions
+            print(
+                json.dumps(
+                    {"reward": completion.reward}
+                    | {k: v for k, v in completion.extras.items() if k != "reward"}
+                )
+            )
+    return 0
+
+
+def prepare_command(args: Namespace) -> int:
+    """Write disjoint training and validation rows."""
+    data, out = _config(args.source, args.overrides).data, Path(args.out)
+    rows = by_hash(read_rows(data.train, "SOURCE", data), args.seed)
+    if min(args.train, args.validation) < 0 or args.train + args.validation > len(rows):
+        raise Refusal(
+            f"{args.source} has {len(rows)} distinct rows, which cannot give {args.train} + {args.validation}."
+        )
+    # Validation rows come first, so that asking for more training rows leaves them as they are.
+    parts = {"validation": rows[: args.validation], "train": rows[args.validation :][: args.train]}
+    contents = {
+        out / f"{name}.jsonl": "".join(
+            json.dumps(row.columns, sort_keys=True, default=str) + "\n" for row in part
+        ).encode()
+        for name, part in parts.items()
+    }
+    for path, content in contents.items():
+        if path.exists() and path.read_bytes() != content:
+            raise Refusal(f"{path} exists with other rows. Remove it, or name another folder.")
+    for path, content in contents.items():
+        files.replace(path, content)
+    print(printable(f"Wrote {args.train} training and {args.validation} validation rows to {out}."))
+    return 0
+
+
+def _config(source: str, overrides: list[str], reward: str = "gsm8k") -> Config:
+    return load(
+        {"model": {"name": "none"}, "data": {"train": source}, "rewards": [reward]},
+        parse_overrides(overrides),
+    )
+
+
+def _completion(row: Row, reward: Reward) -> Completion:
+    text, ids = row.columns.get("completion"), row.columns.get("completion_ids")
+    if isinstance(text, list) and text and isinstance(text[-1], dict):
+        text = text[-1].get("content")
+    if not isinstance(text, str | int | float):
+        raise Refusal(f"{row.origin}: `completion` must be text or a list of messages.")
+    if ids is None and reward.counts_tokens:
+        raise Refusal(
+            f"{row.origin}: {reward.name} counts tokens, so each row needs `completion_ids`."
+        )
+    return Completion(tuple(ids or ()), (), (), "stop", 0, 0, str(text))

@@ -1,0 +1,80 @@
+"""The commands that load weights: train, eval and export."""
+
+import json
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from grpojax.config.loading import load, parse_overrides
+from grpojax.config.schema import Config
+from grpojax.errors import Refusal
+from grpojax.records.folder import RunFolder
+from grpojax.text import printable
+
+
+def train_command(args: Namespace) -> int:
+    """Train, or resume."""
+    config = load(args.config, parse_overrides(args.overrides))
+    from grpojax.training.plan import Given
+    from grpojax.training.start import start
+
+    return start(config, Given(), args.started).exit_status
+
+
+def eval_command(args: Namespace) -> int:
+    """Score a config's model, or a run's step, on the validation rows."""
+    from grpojax.training.evaluation import evaluate
+    from grpojax.training.stored import choose_step
+
+    if Path(args.run_or_config).is_dir():
+        folder = RunFolder.open(args.run_or_config)
+        config = _config_of(folder, args.overrides)
+        figures = evaluate(config, folder, choose_step(folder, config, args.step))
+    elif args.step:
+        raise Refusal("--step needs a run folder, not a config.")
+    else:
+        figures = evaluate(load(args.run_or_config, parse_overrides(args.overrides)), None, 0)
+    if args.json:
+        print(json.dumps(figures))
+        return 0
+    bounds = figures.pop("interval")
+    print(
+        f"step {figures.pop('step')}: {figures.pop('rows')} rows × {figures.pop('samples')} samples"
+    )
+    print(
+        f"reward {figures.pop('reward'):.4f}"
+        + (f" (95% interval {bounds[0]:.4f} to {bounds[1]:.4f})" if bounds else "")
+    )
+    for name in sorted(figures, key=lambda name: not name.startswith(("pass@", "maj@"))):
+        print(printable(f"{name} {figures[name]:.4f}"))
+    return 0
+
+
+def export_command(args: Namespace) -> int:
+    """Write a run's model or adapter."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # A GPU may be busy with the run itself.
+    from grpojax.training.stored import choose_step, export_run
+
+    folder = RunFolder.open(args.run)
+    config = _config_of(folder, args.overrides)
+    step = choose_step(folder, config, args.step)
+    export_run(folder, config, step, Path(args.out), args.adapter, args.dtype)
+    print(printable(f"Wrote step {step} to {args.out}."))
+    return 0
+
+
+def _config_of(folder: RunFolder, overrides: list[str]) -> Config:
+    """Give a run's config, less what tied it to its devices and its cluster."""
+    stored = folder.manifest()["starts"][-1]["config"]
+    free = {
+        "cluster": dict.fromkeys(["coordinator", "processes", "process_id"]),
+        "train": {"mesh": {}, "microbatch_tokens": "auto", "rematerialize": "auto"},
+        "rollout": {
+            "layout": "auto",
+            "devices": "auto",
+            "max_staleness": 0,
+            "offload": False,
+            "cpu_cores": None,
+        },
+    }
+    return load(stored, free | parse_overrides(overrides))

@@ -1,0 +1,1 @@
+"""The typed schema, the algorithm presets, and loading with overrides."""

@@ -1,0 +1,145 @@
+"""From a file or a recipe, and overrides, to a checked Config."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from grpojax.config import yaml_text
+from grpojax.config.paths import anchor_paths
+from grpojax.config.schema import Config, Section
+from grpojax.errors import Refusal
+from grpojax.text import decode
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+
+def schema_keys(section: type[Section] = Config, at: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield every dotted key with its field, each section before its keys."""
+    for name, field in section.model_fields.items():
+        yield at + name, field
+        if inner := section_of(field):
+            yield from schema_keys(inner, f"{at}{name}.")
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    """Find the section that a field holds, alone, optionally or in a list."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
+
+
+def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+    """Read `key=value` words. Values are YAML, but text stays as typed where the key takes text."""
+    takes_text = {key for key, field in schema_keys() if field.annotation in (str, str | None)}
+    overrides = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not (key and equals):
+            raise Refusal(f"{word!r} is not an override. Write key=value, as in train.steps=10.")
+        is_text = key in takes_text and text != "null"
+        overrides[key] = text if is_text else yaml_text.parse(text, key)
+    return overrides
+
+
+def load(
+    source: str | os.PathLike[str] | Config | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+) -> Config:
+    """Build a config. Later wins: schema, preset, file, overrides."""
+    if isinstance(source, Config):
+        tree = _given(source)
+    elif isinstance(source, Mapping):
+        tree = dict(source)
+    else:
+        tree = _read(Path(source))
+    overrides = overrides or {}
+    for key, value in overrides.items():
+        tree = _with(tree, key.split("."), value, key)
+        if key in _RIVALS and _RIVALS[key] not in overrides and value is not None:
+            tree = _with(tree, _RIVALS[key].split("."), None, key)
+    try:
+        return Config.model_validate(anchor_paths(tree, Path.cwd()))
+    except ValidationError as error:
+        raise Refusal(_explain(error)) from None
+
+
+def _given(value: Any) -> Any:
+    """Undo validation, leaving out defaults, so that a preset in an override can still apply."""
+    if isinstance(value, Section):
+        return {name: _given(getattr(value, name)) for name in value.model_fields_set}
+    return [_given(item) for item in value] if isinstance(value, list) else value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        recipes = {recipe.stem: recipe for recipe in sorted(RECIPES.glob("*.yaml"))}
+        if str(path) not in recipes:
+            raise Refusal(f"{path} is no config file and no recipe. Recipes: {', '.join(recipes)}.")
+        path = recipes[str(path)]
+    tree = yaml_text.parse(decode(path.read_bytes(), str(path)), str(path))
+    if not isinstance(tree, dict):
+        raise Refusal(f"{path} must hold sections such as `model:` and `data:`.")
+    tree = anchor_paths({k: v for k, v in tree.items() if v is not None}, path.absolute().parent)
+    if isinstance(run := tree.setdefault("run", {}), dict):
+        run.setdefault("dir", f"runs/{path.stem}")
+    return tree
+
+
+def _with(tree: Any, parts: list[str], value: Any, key: str) -> Any:
+    """Copy `tree` with one place set. A number picks a list's item."""
+    if not parts:
+        merges = "." not in key and isinstance(tree, Mapping) and isinstance(value, Mapping)
+        return {**tree, **value} if merges else value
+    head, *rest = parts
+    if isinstance(tree, list):
+        if not head.isdecimal() or int(head) >= len(tree):
+            raise Refusal(f"{key}: this is a list; pick an item from 0 to {len(tree) - 1}.")
+        item = tree[int(head)]
+        if rest and isinstance(item, str) and key.startswith("rewards."):
+            item = {"function": item}
+        return [*tree[: int(head)], _with(item, rest, value, key), *tree[int(head) + 1 :]]
+    branch = tree if isinstance(tree, Mapping) else {}
+    return {**branch, head: _with(branch.get(head), rest, value, key)}
+
+
+def _explain(error: ValidationError) -> str:
+    known = [key for key, _ in schema_keys()]
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        parts = [str(part) for part in problem["loc"] if not isinstance(part, int)]
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            key = ".".join(parts)
+            lines[key] = f"Unknown key {key}. {_remedy(key, known)}"
+            continue
+        # A union reports each of its alternatives under a name that is no key.
+        while parts and ".".join(parts) not in known:
+            parts.pop()
+        key = ".".join(parts)
+        if not key:
+            lines[key] = message
+        elif problem["type"] == "missing":
+            needed = {"model": "model.name", "data": "data.train"}.get(key, key)
+            lines[key] = f"{needed} is missing. Set it in the file, or add {needed}=..."
+        elif key in lines:
+            lines[key] += f", or {message.removeprefix('Input should be ')}"
+        else:
+            lines[key] = f"{key} cannot be {problem['input']!r:.80}: {message}"
+    return "\n".join(lines.values())
+
+
+def _remedy(key: str, known: list[str]) -> str:
+    if key in ("rollout.top_p", "rollout.top_k"):
+        return (
+            "Training samples from the whole distribution, which is the one that the learner "
+            f"scores. Only validation can truncate it: {key.replace('rollout', 'validation')}."
+        )
+    same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key.lower(), same_leaf or known, n=1, cutoff=0)[0]
+    return f"Did you mean {nearest}?"

@@ -1,0 +1,52 @@
+"""Which config values are paths, and making them absolute."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Copy an unchecked config tree, with relative paths counted from `base`."""
+
+    def path(text: str) -> str:
+        # Links stay as they are: an interpreter's link is what selects its environment.
+        return os.path.normpath(base / os.path.expanduser(text))
+
+    def folder_or_hub_id(text: str) -> str:
+        return path(text) if text.startswith((".", "~")) or (base / text).is_dir() else text
+
+    def function(text: str) -> str:
+        file, _, name = text.rpartition(":")
+        return f"{path(file)}:{name}" if file.endswith(".py") else text
+
+    def program(text: str) -> str:
+        return path(text) if os.sep in text else text
+
+    rules = {
+        "run.dir": path,
+        "run.resume_from": path,
+        "model.name": folder_or_hub_id,
+        "model.lora.init": folder_or_hub_id,
+        "data.train": path,
+        "data.validation": path,
+        "data.transform": function,
+        "rewards": function,
+        "rewards.function": function,
+        "algorithm.advantage": function,
+        "algorithm.loss": function,
+        "rollout.python": program,
+    }
+    for key, rule in rules.items():
+        tree = _apply(tree, key.split("."), rule)
+    return dict(tree)
+
+
+def _apply(value: Any, parts: list[str], rule: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_apply(item, parts, rule) for item in value]
+    if not parts:
+        return rule(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    if isinstance(value, Mapping) and parts[0] in value:
+        return {**value, parts[0]: _apply(value[parts[0]], parts[1:], rule)}
+    return value

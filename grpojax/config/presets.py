@@ -1,0 +1,31 @@
+"""Each algorithm as its differences from the schema's defaults, which are GRPO's."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "grpo": {},
+    "rloo": {"algorithm": {"baseline": "leave_one_out", "scale": "none"}},
+    "dr_grpo": {"algorithm": {"scale": "none", "aggregation": "constant"}},
+    "dapo": {"algorithm": {"clip_high": 0.28, "dynamic_sampling": True, "overlong_buffer": "auto"}},
+    "gspo": {
+        "algorithm": {
+            "objective": "sequence_clip",
+            "clip_low": 3e-4,
+            "clip_high": 4e-4,
+            "aggregation": "sequence_mean",
+        }
+    },
+    "cispo": {"algorithm": {"objective": "cispo", "clip_high": 4.0}},
+    "reinforce_pp": {"algorithm": {"scale": "batch"}},
+    "ppo": {
+        "algorithm": {
+            "baseline": "value",
+            "scale": "batch",
+            "kl_coef": 0.2,
+            "kl_estimator": "k1",
+            "kl_target": 6.0,
+        },
+        "train": {"passes": 4},
+    },
+    "rltt": {"algorithm": {"objective": "rltt", "aggregation": "sequence_mean", "kl_coef": 0.001}},
+}

@@ -1,0 +1,60 @@
+"""Combinations of keys that make no sense, each with its reason."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from grpojax.config.schema import Config
+
+
+def contradictions(config: "Config") -> Iterator[str]:
+    """Yield a message for each rule that the config breaks."""
+    yield from _algorithm(config)
+    train, rollout, cluster = config.train, config.rollout, config.cluster
+    if train.steps and train.epochs:
+        yield "train.steps and train.epochs are both set. Set one of them."
+    if train.minibatches > rollout.prompts_per_step:
+        yield (
+            f"train.minibatches is {train.minibatches}, but a minibatch holds whole groups and a "
+            f"step has {rollout.prompts_per_step} (rollout.prompts_per_step)."
+        )
+    if config.model.quantize and not config.model.lora:
+        yield "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."
+    if (
+        len({key is None for key in (cluster.coordinator, cluster.processes, cluster.process_id)})
+        > 1
+    ):
+        yield "cluster.coordinator, cluster.processes and cluster.process_id go together."
+    elif (cluster.process_id or 0) >= (cluster.processes or 1):
+        yield "cluster.process_id counts from 0 and must be below cluster.processes."
+
+
+def _algorithm(config: "Config") -> Iterator[str]:
+    algorithm, rollout = config.algorithm, config.rollout
+    has_critic = algorithm.baseline == "value"
+    if rollout.group_size == 1 and not (has_critic or algorithm.advantage):
+        yield (
+            f"rollout.group_size is 1, so algorithm.baseline {algorithm.baseline} has nothing to "
+            "compare with. Use 2 or more, or algorithm.name: ppo."
+        )
+    elif rollout.group_size == 1 and algorithm.dynamic_sampling:
+        yield "algorithm.dynamic_sampling would drop every group, as rollout.group_size is 1."
+    if has_critic and algorithm.scale == "group":
+        yield "algorithm.scale: group does not apply to a value head's advantages. Use batch or none."
+    if has_critic and algorithm.advantage:
+        yield "algorithm.advantage replaces the baseline, so algorithm.baseline cannot be value."
+    if has_critic and algorithm.objective == "sequence_clip":
+        yield "algorithm.objective: sequence_clip needs one advantage a sequence, not a value head's."
+    if algorithm.kl_estimator == "k1" and algorithm.kl_coef and not has_critic:
+        yield (
+            "algorithm.kl_estimator: k1 belongs only in rewards (algorithm.baseline: value); as a "
+            "loss its expected gradient is zero. Use k2 or k3."
+        )
+    if algorithm.dual_clip and (algorithm.loss or algorithm.objective in ("cispo", "rltt")):
+        yield "algorithm.dual_clip applies only to the objectives clip and sequence_clip."
+    if algorithm.objective == "rltt" and config.train.passes * config.train.minibatches > 1:
+        yield "algorithm.objective: rltt has no ratio, so train.passes and train.minibatches must be 1."
+    if algorithm.overlong_buffer != "auto" and algorithm.overlong_buffer > rollout.max_new_tokens:
+        yield "algorithm.overlong_buffer cannot exceed rollout.max_new_tokens."
+    if rollout.max_staleness and algorithm.importance_cap is None:
+        yield "rollout.max_staleness: 1 needs importance correction; leave algorithm.importance_cap on."

@@ -1,0 +1,146 @@
+"""Records to rows: which column is the prompt, which the answer, and which rows are held out."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from grpojax.config.functions import describe, load_function
+from grpojax.config.schema import DataConfig
+from grpojax.data import sources
+from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, plain_name
+from grpojax.errors import Refusal
+from grpojax.samples import Messages, Row, digest
+
+PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
+ANSWER_FIELDS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
+_OTHER_FIELDS = ("completion", "data_source", "extra_info", "reward_model")
+
+
+def read_rows(source: Any, key: str, data: DataConfig, needs_prompt: bool = True) -> list[Row]:
+    """Read every row of a source, or refuse the first bad one by its file and line."""
+    transform = load_function(data.transform, "data.transform") if data.transform else None
+    known = (*PROMPT_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS, data.prompt_field, data.answer_field)
+    header_names = {*PROMPT_FIELDS, plain_name(data.prompt_field)}
+    rows = []
+    for origin, record in sources.records(source, key, header_names):
+        try:
+            columns = _columns(record, known)
+            if transform:
+                columns = _transformed(columns, transform)
+            prompt = _prompt(columns, data.prompt_field, needs_prompt)
+            answer = _answer(columns, data.answer_field)
+        except ValueError as problem:
+            raise Refusal(f"{origin}: {problem}") from None
+        rows.append(Row(digest([prompt, answer])[:16], origin, prompt, answer, columns))
+    if not rows:
+        raise Refusal(f"{key} has no rows.")
+    return rows
+
+
+def by_hash(rows: Iterable[Row], seed: int = 0) -> list[Row]:
+    """Order the distinct rows by a hash of their identity, which no file's order can change."""
+    distinct: dict[str, Row] = {}
+    for row in rows:
+        distinct.setdefault(row.id, row)
+    return sorted(distinct.values(), key=lambda row: digest([seed, row.id]))
+
+
+def hold_out(rows: Sequence[Row], count: int) -> tuple[list[Row], list[Row]]:
+    """Split off `count` distinct rows. No copy of one stays in training."""
+    distinct = by_hash(rows)
+    if not 0 <= count < len(distinct):
+        raise Refusal(
+            f"data.validation holds out {count} rows, but data.train has {len(distinct)} distinct "
+            "ones. Hold out fewer."
+        )
+    held = {row.id for row in distinct[:count]}
+    return [row for row in rows if row.id not in held], distinct[:count]
+
+
+@lru_cache(maxsize=1024)
+def _column_name(name: str, known: tuple[str, ...]) -> str:
+    return next((field for field in known if plain_name(field) == plain_name(name)), name.strip())
+
+
+def _columns(record: Any, known: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(record, Mapping):
+        raise ValueError(f"a row must be an object with named fields, not {record!r:.60}.")
+    if _size(record, 1) > MAX_ROW_CHARACTERS:
+        raise ValueError(f"the row holds over {MAX_ROW_CHARACTERS:,} characters.")
+    columns = {_column_name(str(name), known): value for name, value in record.items()}
+    if len(columns) < len(record):
+        raise ValueError(f"two of the fields {list(record)} differ only in case or spaces.")
+    return columns
+
+
+def _size(value: Any, depth: int) -> int:
+    if depth > MAX_NESTING:
+        raise ValueError(f"nested over {MAX_NESTING} levels deep.")
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return 1 + sum(_size(item, depth + 1) for item in value) if isinstance(value, list) else 1
+
+
+def _transformed(columns: dict[str, Any], transform: Callable[..., Any]) -> dict[str, Any]:
+    """Update a row with what the transform returns, as `datasets.Dataset.map` does."""
+    try:
+        changes = transform(columns)
+    except Exception as error:
+        raise ValueError(f"data.transform raised {describe(error)}") from None
+    if not isinstance(changes, Mapping):
+        raise ValueError(f"data.transform must return a dict, not {changes!r:.60}.")
+    return {**columns, **changes}
+
+
+def _lookup(columns: Mapping[str, Any], field: str) -> Any:
+    if field in columns:
+        return columns[field]
+    head, _, rest = field.partition(".")
+    inner = columns.get(head)
+    return _lookup(inner, rest) if rest and isinstance(inner, Mapping) else None
+
+
+def _prompt(columns: Mapping[str, Any], field: str, is_needed: bool) -> str | Messages:
+    if field == "auto":
+        present = [name for name in PROMPT_FIELDS if name in columns]
+        if not present and not is_needed:
+            return ""
+        if "prompt" not in present and len(present) != 1:
+            problem = f"{' and '.join(present)} could each be" if present else "no field is"
+            raise ValueError(
+                f"{problem} the prompt. Set data.prompt_field to one of {list(columns)!s:.300}."
+            )
+        field = present[0]
+    value = _lookup(columns, field)
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, list) and value and all(map(_is_message, value)):
+        # Parquet gives every message every key that any of them has.
+        return [{key: item for key, item in turn.items() if item is not None} for turn in value]
+    raise ValueError(
+        f"{field!r} must be text or a list of messages with role and content, not {value!r:.60}."
+    )
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("role"), str) and "content" in value
+
+
+def _answer(columns: Mapping[str, Any], field: str) -> str | None:
+    """Give the answer as text, the same for 18, 18.0 and "18"."""
+    found = (_lookup(columns, name) for name in (ANSWER_FIELDS if field == "auto" else [field]))
+    value = next((value for value in found if value is not None and value != ""), None)
+    if value is None and field != "auto":
+        raise ValueError(f"data.answer_field {field!r} is missing or empty in {list(columns)}.")
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"the answer is {value}.")
+        return str(int(value)) if value.is_integer() else format(Decimal(repr(value)), "f")
+    if isinstance(value, list | Mapping):
+        return json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
+    return None if value is None else str(value)

@@ -1,0 +1,121 @@
+"""Everything that `data.train` and `data.validation` can name, as one stream of records."""
+
+import glob
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from grpojax.data import files, tasks
+from grpojax.data.files import Record
+from grpojax.errors import Refusal
+
+IN_MEMORY = "<rows from Python>"
+"""What a stored config says in place of rows that were passed as objects."""
+log = logging.getLogger(__name__)
+
+
+def parts(source: Any, key: str) -> Iterator[Any]:
+    """Flatten a source into files, hub data sets, tasks and sequences of rows."""
+    if isinstance(source, str | Path):
+        yield from _files(str(source), key)
+    elif isinstance(source, list | tuple) and not holds_rows(source):
+        for item in source:
+            yield from parts(item, key)
+    elif _is_named(source) or holds_rows(source):
+        yield source
+    else:
+        raise Refusal(
+            f"{key} cannot be {source!r:.80}. Give a file, a folder, a glob, {{hub: ...}}, "
+            "{task: arithmetic}, or a list of those."
+        )
+
+
+def holds_rows(source: Any) -> bool:
+    """Tell rows in memory, such as a list of dicts or a `datasets.Dataset`, from names of data."""
+    if isinstance(source, list | tuple):
+        return any(isinstance(item, Mapping) and not _is_named(item) for item in source)
+    return isinstance(source, Iterable) and not isinstance(source, str | Mapping)
+
+
+def records(source: Any, key: str, prompt_names: Collection[str]) -> Iterator[Record]:
+    """Yield every row of a source, in order."""
+    for part in parts(source, key):
+        if isinstance(part, Path):
+            found = files.read(part, prompt_names)
+        elif not _is_named(part):
+            found = _numbered(part, key)
+        elif "hub" in part:
+            found = _numbered(_hub(part, key), part["hub"])
+        else:
+            found = _numbered(_task(part, key), f"the {part['task']} task")
+        if (first := next(found, None)) is None:
+            raise Refusal(f"{key}: {part!s:.200} has no rows.")
+        yield first
+        yield from found
+
+
+def _is_named(source: Any) -> bool:
+    if not isinstance(source, Mapping):
+        return False
+    return ("hub" in source and set(source) <= {"hub", "config", "split", "revision"}) or (
+        "task" in source and set(source) <= {"task", "rows", "below", "seed"}
+    )
+
+
+def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _files(pattern: str, key: str) -> Iterator[Path]:
+    if pattern.endswith(IN_MEMORY):
+        raise Refusal(f"{key}: this run got its rows from Python. Name a file with {key}=FILE.")
+    is_there = Path(pattern).exists()
+    matches = [pattern] if is_there else sorted(glob.glob(pattern, recursive=True))
+    if not matches:
+        raise Refusal(f"{key}: {pattern} does not exist. For a hub data set, write {{hub: NAME}}.")
+    for path in map(Path, matches):
+        if not path.is_dir():
+            yield path
+        elif is_there or "**" not in pattern:
+            yield from _folder(path, key)
+
+
+def _folder(folder: Path, key: str) -> list[Path]:
+    inside = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+    ]
+    data = [path for path in inside if files.format_of(path) in files.SUFFIXES]
+    if not data:
+        raise Refusal(f"{key}: {folder} holds no {', '.join(files.SUFFIXES)} file.")
+    if others := sorted(set(inside) - set(data)):
+        log.warning("%s: not read as data: %s", key, ", ".join(path.name for path in others[:10]))
+    return data
+
+
+def _hub(source: Mapping[str, Any], key: str) -> Iterable[Any]:
+    try:
+        import datasets
+    except ImportError:
+        raise Refusal(f"{key}: hub data sets need the `datasets` extra.") from None
+    try:
+        rows: Iterable[Any] = datasets.load_dataset(
+            source["hub"],
+            source.get("config"),
+            split=source.get("split", "train"),
+            revision=source.get("revision"),
+        )
+    except Exception as error:
+        raise Refusal(f"{key}: {source['hub']} could not be loaded: {error}") from None
+    return rows
+
+
+def _task(source: Mapping[str, Any], key: str) -> Iterable[Any]:
+    if source["task"] != "arithmetic":
+        raise Refusal(f"{key}: there is no task {source['task']!r}; there is `arithmetic`.")
+    rows, below, seed = source.get("rows", 1000), source.get("below", 50), source.get("seed", 0)
+    if not all(isinstance(n, int) and n >= 0 for n in (rows, below, seed)) or rows > below**2:
+        raise Refusal(f"{key}: rows, below and seed are whole numbers, with rows at most below².")
+    return tasks.arithmetic(rows, below, seed)

@@ -1,0 +1,54 @@
+"""The trainer's processes, one for each host, and how they agree."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from grpojax.errors import Refusal, RunFailure
+
+T = TypeVar("T")
+_BLOCK = 2**16
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """This process's place among all. Process 0 leads: it scores rewards and writes the logs."""
+
+    index: int = 0
+    count: int = 1
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` everywhere and give all the results. If it fails anywhere, it fails everywhere."""
+        if self.count == 1:
+            return [work()]
+        outcome: object
+        try:
+            outcome = work()
+        except (Refusal, RunFailure) as failure:
+            outcome = type(failure)(f"Process {self.index}: {failure}")
+        except OSError as error:
+            outcome = RunFailure(f"Process {self.index}: {error}")
+        outcomes = [pickle.loads(payload) for payload in _exchange(pickle.dumps(outcome))]
+        for found in outcomes:
+            if isinstance(found, Refusal | RunFailure):
+                raise found
+        return outcomes
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Run `work` on the leader, and give its result to all."""
+        return self.gather(lambda: work() if self.index == 0 else None)[0]  # type: ignore[return-value]
+
+
+ALONE = Hosts()
+
+
+def _exchange(payload: bytes) -> list[bytes]:
+    """All-gather in blocks of one size, so that it compiles once. A pickle ignores its padding."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    longest = int(process_allgather(np.int32(len(payload))).max())
+    blocks = np.frombuffer(payload.ljust(longest + -longest % _BLOCK), np.uint8).reshape(-1, _BLOCK)
+    return [row.tobytes() for row in np.hstack([process_allgather(block) for block in blocks])]

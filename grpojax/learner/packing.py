@@ -1,0 +1,195 @@
+"""Packing groups into rows of a few fixed sizes, with each group's prompt stored once.
+
+A row is a run of pieces, and a piece is a prompt followed by some of its completions. A completion
+goes in without its last token, which predicts nothing. Its first token is predicted from the
+prompt's last position.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grpojax.models.attention import Visibility
+from grpojax.models.fused_attention import Sequences
+
+_CALL_COST = 64
+"""What one more micro-batch costs beside its tokens, in tokens."""
+
+
+def round_up(number: int, multiple: int) -> int:
+    """Give the least multiple that is at least `number`."""
+    return -(-number // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A completion to pack. `index` is its place in the step's batch."""
+
+    index: int
+    group: int
+    prompt: tuple[int, ...]
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The micro-batch shapes of a run: `rows` by one of `sizes`, all compiled before step 1 ends.
+
+    `sequence_length` is set when attention spreads a row into sequences, which limits how many
+    completions a row holds.
+    """
+
+    rows: int
+    sizes: tuple[int, ...]
+    sequence_length: int | None = None
+
+    @staticmethod
+    def of(rows: int, tokens: int, longest: int, fused: bool = False) -> "Shapes":
+        """Choose up to four sizes, the largest of `tokens`, for sequences of up to `longest`."""
+        top = round_up(max(tokens, longest), 64)
+        unit = 512 if top >= 8192 else 64
+        smaller = {round_up(top * eighths // 8, unit) for eighths in (4, 6, 7)} if top > 256 else ()
+        sizes = tuple(sorted({top, *(size for size in smaller if size < top)}))
+        return Shapes(rows, sizes, round_up(longest, 64) if fused else None)
+
+    def sequences(self, size: int) -> int:
+        """Give the most completions in a row. Spread out, they take up to four times its tokens."""
+        return max(8, 4 * size // self.sequence_length) if self.sequence_length else size
+
+
+class Microbatch(NamedTuple):
+    """Rows of tokens, and for each row the slots in which its completions' tokens are scored.
+
+    All arrays are [rows, size], except those of `sequences`. A slot scores `target` from the
+    hidden state of token `source`. It belongs to the step's completion `sample`, which is number
+    `sequence` in its row, at `offset` within it. Slots in use come first.
+    """
+
+    tokens: Any
+    who: Visibility
+    sequences: Sequences | None
+    source: Any
+    target: Any
+    sample: Any
+    sequence: Any
+    offset: Any
+    used: Any
+
+
+@dataclass
+class _Row:
+    samples: list[Sample]
+    tokens: int = 0
+
+
+def pack(samples: Sequence[Sample], shapes: Shapes) -> list[Microbatch]:
+    """Pack samples, given group by group, into the micro-batches that cost least.
+
+    Rows are filled up to each size in turn, so the choice also balances the devices.
+    """
+
+    def size_for(rows: list[_Row]) -> int:
+        tokens, count = max(row.tokens for row in rows), max(len(row.samples) for row in rows)
+        return next(s for s in shapes.sizes if s >= tokens and shapes.sequences(s) >= count)
+
+    plans = []
+    for size in shapes.sizes:
+        for splits_freely in (False, True):
+            rows = sorted(
+                _fill(samples, size, shapes.sequences(size), splits_freely), key=_emptiness
+            )
+            plans.append([rows[at : at + shapes.rows] for at in range(0, len(rows), shapes.rows)])
+    best = min(plans, key=lambda plan: sum(size_for(rows) + _CALL_COST for rows in plan))
+    return [lay_out([row.samples for row in rows], size_for(rows), shapes) for rows in best]
+
+
+def _emptiness(row: _Row) -> int:
+    return -row.tokens
+
+
+def _fill(samples: Sequence[Sample], size: int, most: int, splits_freely: bool) -> list[_Row]:
+    """Put each group, largest first, in the first row with room; split it if need be or allowed."""
+    groups: dict[int, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.group, []).append(sample)
+    rows: list[_Row] = []
+    for waiting in sorted(groups.values(), key=lambda group: -_tokens(group)):
+        waiting = sorted(waiting, key=lambda sample: -len(sample.ids))
+        for row in rows:
+            taken = _fitting(waiting, size - row.tokens, most - len(row.samples))
+            saves_work = splits_freely and taken and _tokens(taken) > 2 * len(taken[0].prompt)
+            if taken and (saves_work or len(taken) == len(waiting)):
+                waiting = _move(taken, waiting, row)
+            if not waiting:
+                break
+        while waiting:
+            rows.append(_Row([]))
+            waiting = _move(_fitting(waiting, size, most) or waiting[:1], waiting, rows[-1])
+    return rows
+
+
+def _tokens(piece: Sequence[Sample]) -> int:
+    """Count a piece's room. Last tokens count too, because each needs a slot."""
+    return len(piece[0].prompt) + sum(len(sample.ids) for sample in piece)
+
+
+def _fitting(waiting: Sequence[Sample], room: int, most: int) -> list[Sample]:
+    taken: list[Sample] = []
+    room -= len(waiting[0].prompt)
+    for sample in waiting:
+        if len(sample.ids) <= room and len(taken) < most:
+            taken.append(sample)
+            room -= len(sample.ids)
+    return taken
+
+
+def _move(taken: list[Sample], waiting: list[Sample], row: _Row) -> list[Sample]:
+    row.samples += taken
+    row.tokens += _tokens(taken)
+    moved = {sample.index for sample in taken}
+    return [sample for sample in waiting if sample.index not in moved]
+
+
+def lay_out(rows: Sequence[Sequence[Sample]], size: int, shapes: Shapes) -> Microbatch:
+    """Write rows of samples as arrays. Missing rows are all padding."""
+    shape = shapes.rows, size
+    tokens, source, target, sample_of, sequence, offset = np.zeros((6, *shape), np.int32)
+    position, own_start, prompt_start, prompt_end = np.zeros((4, *shape), np.int32)
+    own_start[:] = np.arange(size)
+    used = np.zeros(shape, bool)
+    length = shapes.sequence_length or 0
+    spread = np.full((shapes.rows, shapes.sequences(size), length), size, np.int32)
+    home = np.full(shape, spread[0].size, np.int32)
+
+    for r, row in enumerate(rows):
+        at = slot = 0
+        for number, sample in enumerate(row):
+            if number == 0 or sample.group != row[number - 1].group:
+                prompt = np.arange(at, at + len(sample.prompt))
+                tokens[r, prompt], position[r, prompt] = sample.prompt, prompt - at
+                own_start[r, prompt] = at
+                at += len(prompt)
+            own = np.arange(at, at + len(sample.ids) - 1)
+            tokens[r, own], position[r, own] = sample.ids[:-1], own - at + len(prompt)
+            own_start[r, own], prompt_start[r, own], prompt_end[r, own] = (
+                at,
+                prompt[0],
+                prompt[-1] + 1,
+            )
+            at += len(own)
+
+            slots = np.arange(slot, slot + len(sample.ids))
+            source[r, slots], target[r, slots] = [prompt[-1], *own], sample.ids
+            sample_of[r, slots], sequence[r, slots] = sample.index, number
+            offset[r, slots], used[r, slots] = slots - slot, True
+            slot += len(slots)
+            if length:
+                whole = np.concatenate([prompt, own])
+                spread[r, number, : len(whole)] = whole
+                home[r, whole] = number * length + np.arange(len(whole))
+
+    who = Visibility(position, own_start, prompt_start, prompt_end)
+    sequences = Sequences(spread, home) if length else None
+    return Microbatch(tokens, who, sequences, source, target, sample_of, sequence, offset, used)

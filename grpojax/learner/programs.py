@@ -1,0 +1,66 @@
+"""The learner's jitted programs, with their shardings and donations."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from grpojax.config.schema import TrainConfig
+from grpojax.learner.logprobs import Scorer
+from grpojax.learner.objective import Objective, Targets
+from grpojax.learner.optimizer import adamw, fresh_adam
+from grpojax.learner.packing import Microbatch
+from grpojax.models.decoder import IN_ORDER
+from grpojax.models.sharding import replicated, shardings
+from grpojax.models.tensors import Params
+
+
+class Programs:
+    """Everything that the learner runs on devices."""
+
+    def __init__(self, scorer: Scorer, objective: Objective, train: TrainConfig) -> None:
+        self._scorer, self._objective = scorer, objective
+        tensors, everywhere = scorer.architecture.tensors(), replicated(scorer.mesh)
+        places = shardings(scorer.architecture, scorer.mesh)
+        trained = {name: places[name] for name, tensor in tensors.items() if tensor.trainable}
+        adam = {"count": everywhere, "mu": trained, "nu": trained}
+
+        self.score = jax.jit(self._score, out_shardings=everywhere)
+        self.accumulate = jax.jit(
+            self._accumulate,
+            donate_argnums=0,
+            out_shardings=(trained, everywhere),
+            compiler_options=IN_ORDER,
+        )
+        self.zeros = jax.jit(optax.tree.zeros_like, out_shardings=trained)
+        self.norm = jax.jit(optax.tree.norm, out_shardings=everywhere)
+        self.fresh_adam = jax.jit(fresh_adam, out_shardings=adam)
+        self.apply = jax.jit(
+            partial(adamw, train), donate_argnums=(0, 1), out_shardings=(trained, adam)
+        )
+
+    def _score(self, params: Params, batch: Microbatch) -> tuple[jax.Array, jax.Array | None]:
+        scores = self._scorer(params, batch)
+        return scores.logprobs_KRT[-1], scores.values_RT
+
+    def _accumulate(
+        self,
+        gradient: Params,
+        trainable: Params,
+        frozen: Params,
+        batch: Microbatch,
+        targets: Targets,
+        kl_coef: jax.Array,
+    ) -> tuple[Params, dict[str, jax.Array]]:
+        """Add one micro-batch's gradient to the update's."""
+
+        def loss(trainable: Params) -> tuple[jax.Array, dict[str, jax.Array]]:
+            scores = self._scorer(frozen | trainable, batch)
+            return self._objective(scores, targets, batch.sequence, kl_coef)
+
+        total, backward, sums = jax.vjp(loss, trainable, has_aux=True)
+        # Through references each layer adds its part in place, so no second gradient exists.
+        accumulators = jax.tree.map(jax.new_ref, gradient)
+        backward.with_refs(accumulators)(jnp.ones_like(total))
+        return jax.tree.map(jax.freeze, accumulators), sums

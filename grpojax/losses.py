@@ -1,0 +1,91 @@
+"""Per-token losses, as jitted pure functions. T counts tokens and K a looped model's loops.
+
+Callers zero the log-probabilities of padding first, so that no `exp` here can overflow on it.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.jit
+def k1(logprobs_T: jax.Array, reference_T: jax.Array) -> jax.Array:
+    """Estimate KL(policy ‖ reference) per token: −d, with d = log ref − log policy."""
+    return logprobs_T - reference_T
+
+
+@jax.jit
+def k2(logprobs_T: jax.Array, reference_T: jax.Array) -> jax.Array:
+    """Estimate KL(policy ‖ reference) per token: d² / 2."""
+    return (reference_T - logprobs_T) ** 2 / 2
+
+
+@jax.jit
+def k3(logprobs_T: jax.Array, reference_T: jax.Array) -> jax.Array:
+    """Estimate KL(policy ‖ reference) per token: exp(d) − d − 1."""
+    return jnp.expm1(reference_T - logprobs_T) - (reference_T - logprobs_T)
+
+
+KL_ESTIMATORS = {"k1": k1, "k2": k2, "k3": k3}
+
+
+@jax.jit
+def clipped(
+    ratio_T: jax.Array, advantages_T: jax.Array, low: float, high: float, dual: float | None = None
+) -> jax.Array:
+    """PPO's loss: −min(ρA, clip(ρ, 1 − low, 1 + high) A) (arXiv 1707.06347).
+
+    With `dual`, a negative advantage costs at most −dual × A (arXiv 1912.09729).
+    """
+    bounded_T = jnp.where(
+        advantages_T >= 0,
+        jnp.minimum(ratio_T, 1 + high),
+        jnp.clip(ratio_T, 1 - low, dual),
+    )
+    return -bounded_T * advantages_T
+
+
+@jax.jit
+def sequence_ratio(log_ratio_T: jax.Array, sequence_T: jax.Array, mask_T: jax.Array) -> jax.Array:
+    """GSPO's ratio: exp of the mean log-ratio over each token's sequence (arXiv 2507.18071)."""
+    total = partial(jax.ops.segment_sum, segment_ids=sequence_T, num_segments=len(sequence_T))
+    mean_S = total(jnp.where(mask_T, log_ratio_T, 0)) / jnp.maximum(total(mask_T * 1.0), 1)
+    return jnp.exp(mean_S[sequence_T])
+
+
+@jax.jit
+def cispo(
+    ratio_T: jax.Array, advantages_T: jax.Array, logprobs_T: jax.Array, high: float
+) -> jax.Array:
+    """CISPO's loss: −stop_gradient(min(ρ, 1 + high)) A log p (arXiv 2506.13585)."""
+    return -jax.lax.stop_gradient(jnp.minimum(ratio_T, 1 + high)) * advantages_T * logprobs_T
+
+
+@jax.jit
+def rltt(logprobs_KT: jax.Array, weights_KT: jax.Array, advantages_T: jax.Array) -> jax.Array:
+    """RLTT's loss: −A Σ_k w_k log P_k, which credits every loop (arXiv 2602.10520)."""
+    return -advantages_T * (jax.lax.stop_gradient(weights_KT) * logprobs_KT).sum(0)
+
+
+@jax.jit
+def exit_distribution(gates_KT: jax.Array) -> jax.Array:
+    """The chance to leave after loop k: λ_k Π_{s<k} (1 − λ_s). The last loop takes the rest."""
+    first_1T = jnp.ones_like(gates_KT[:1])
+    reached_KT = jnp.concatenate([first_1T, jnp.cumprod(1 - gates_KT[:-1], axis=0)])
+    return reached_KT * gates_KT.at[-1].set(1)
+
+
+@jax.jit
+def importance_weights(learner_T: jax.Array, engine_T: jax.Array, cap: float) -> jax.Array:
+    """Truncated importance sampling: min(p_learner / p_engine, cap), without gradient."""
+    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(learner_T - engine_T), cap))
+
+
+@jax.jit
+def value_loss(
+    values_T: jax.Array, old_values_T: jax.Array, returns_T: jax.Array, clip: float
+) -> jax.Array:
+    """Half the larger squared error of the value, and of the value kept near the old one."""
+    near_T = jnp.clip(values_T, old_values_T - clip, old_values_T + clip)
+    return jnp.maximum((values_T - returns_T) ** 2, (near_T - returns_T) ** 2) / 2

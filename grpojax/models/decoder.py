@@ -1,0 +1,191 @@
+"""The one decoder. Axes: K loops, R rows, T tokens, D hidden features.
+
+The modules wrap a parameter dictionary, inside a jitted function, and hold no state of their own.
+Attention is passed in, because the learner's packed rows and the engine's cache differ only there.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+
+from grpojax.models import nf4
+from grpojax.models.rope import rotate
+from grpojax.models.sharding import constrain
+from grpojax.models.tensors import PROJECTIONS, Architecture, Params
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+"""(slot, window, q, k, v) → attention's output. `slot` numbers the (loop, layer) pair."""
+KeysValues = tuple[jax.Array, jax.Array]
+
+IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+"""Compiler options under which a layer's weights are sliced just before use, and not all ahead."""
+NO_WINDOW = 2**30
+COSTLY = "costly"
+"""Names the values that the backward pass keeps, unless it rematerializes whole layers."""
+
+
+def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+    """Compute x Wᵀ. float32 means full precision, on GPUs too."""
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
+
+
+def _under(params: Params, prefix: str) -> Params:
+    return {
+        k.removeprefix(f"{prefix}."): v for k, v in params.items() if k.startswith(f"{prefix}.")
+    }
+
+
+class RMSNorm(nnx.Module):
+    """Root-mean-square normalization, computed in float32."""
+
+    def __init__(self, weight: jax.Array, epsilon: float) -> None:
+        self.weight, self.epsilon = nnx.Param(weight), epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + self.epsilon)
+        return unit.astype(x.dtype) * self.weight[...].astype(x.dtype)
+
+
+class Projection(nnx.Module):
+    """A linear map, with perhaps a bias, an adapter, or a weight in 4 bits."""
+
+    def __init__(
+        self, params: Params, axes: tuple[str, str], lora_scale: float, mesh: Mesh
+    ) -> None:
+        self.parts = nnx.Dict({name: nnx.Param(array) for name, array in params.items()})
+        self.axes, self.lora_scale, self.mesh = axes, lora_scale, mesh
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        parts = {name: part[...] for name, part in self.parts.items()}
+
+        def gathered(array: jax.Array, *axes: str) -> jax.Array:
+            return constrain(array, self.mesh, *axes, whole=["fsdp"])
+
+        # Casting comes before gathering, and dequantizing after it, so that the fewest bytes move.
+        if "weight" in parts:
+            weight = parts["weight"].astype(x.dtype)
+        else:
+            packed = gathered(parts["weight.codes"]), gathered(parts["weight.absmax"])
+            weight = nf4.dequantize(*packed).astype(x.dtype)
+        y = linear(x, gathered(weight, *self.axes))
+        if "bias" in parts:
+            y += parts["bias"].astype(x.dtype)
+        if "lora_A.weight" in parts:
+            down = gathered(parts["lora_A.weight"].astype(x.dtype), "rank", self.axes[1])
+            up = gathered(parts["lora_B.weight"].astype(x.dtype), self.axes[0], "rank")
+            y += linear(linear(x, down) * self.lora_scale, up)
+        outputs = "" if self.axes[0] == "hidden" else self.axes[0]
+        return checkpoint_name(constrain(y, self.mesh, "rows", "tokens", outputs), COSTLY)
+
+
+class Layer(nnx.Module):
+    """Attention and a gated MLP. It is built on stacked tensors, and a scan slices it."""
+
+    def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
+        spec, lora = architecture.spec, architecture.lora
+        scale = lora.alpha / lora.rank if lora else 0.0
+        self.head_size = spec.head_size
+        self.projections = nnx.Dict(
+            {
+                name.partition(".")[2]: Projection(_under(params, name), axes, scale, mesh)
+                for name, axes in PROJECTIONS.items()
+            }
+        )
+        self.norms = nnx.Dict(
+            {
+                name.split(".")[-2]: RMSNorm(weight, spec.norm_epsilon)
+                for name, weight in params.items()
+                if "norm" in name
+            }
+        )
+
+    def _norm(self, name: str, x: jax.Array) -> jax.Array:
+        """Apply a norm if this family has it."""
+        return self.norms[name](x) if name in self.norms else x
+
+    def __call__(
+        self,
+        h_RTD: jax.Array,
+        rotation: tuple[jax.Array, jax.Array],
+        attend: Callable[..., jax.Array],
+    ) -> tuple[jax.Array, KeysValues]:
+        project, tokens = self.projections, h_RTD.shape[:2]
+        x = self._norm("input_layernorm", h_RTD)
+        q, k, v = (
+            project[f"{part}_proj"](x).reshape(*tokens, -1, self.head_size) for part in "qkv"
+        )
+        q = rotate(self._norm("q_norm", q), *rotation)
+        k = rotate(self._norm("k_norm", k), *rotation)
+        mixed = attend(q, k, v)
+        h_RTD += self._norm("input_layernorm_2", project["o_proj"](mixed.reshape(*tokens, -1)))
+
+        x = self._norm("post_attention_layernorm", h_RTD)
+        x = project["down_proj"](jax.nn.silu(project["gate_proj"](x)) * project["up_proj"](x))
+        return h_RTD + self._norm("post_attention_layernorm_2", x), (k, v)
+
+
+class Decoder(nnx.Module):
+    """Tokens to hidden states. The heads are apart, so that they run only where needed."""
+
+    def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
+        self.architecture, self.mesh = architecture, mesh
+        self.embedding = nnx.Param(params["embed_tokens.weight"])
+        self.head = nnx.Param(params.get("lm_head.weight", params["embed_tokens.weight"]))
+        self.layers = Layer(architecture, _under(params, "layers"), mesh)
+        self.norm = RMSNorm(params["norm.weight"], architecture.spec.norm_epsilon)
+
+    def head_weight(self) -> jax.Array:
+        """Give the output matrix, [vocabulary, D], ready to multiply by."""
+        cast = self.head[...].astype(self.architecture.dtype)
+        return constrain(cast, self.mesh, "vocabulary", "hidden", whole=["fsdp"])
+
+    def __call__(
+        self,
+        tokens_RT: jax.Array,
+        positions_RT: jax.Array,
+        attend: Attend,
+        rematerialize: bool = False,
+    ) -> tuple[jax.Array, KeysValues]:
+        """Return the hidden states after each loop, [K, R, T, D], and each slot's keys and values.
+
+        A cache is only read in here, and its owner writes all slots at once afterwards. XLA would
+        copy it whole in every layer that both read and wrote it.
+        """
+        spec = self.architecture.spec
+        rotation = spec.rope.rotation(positions_RT)
+        windows_L = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
+
+        def run_layer(h_RTD: jax.Array, inputs: tuple[Layer, jax.Array, jax.Array]) -> Any:
+            layer, slot, window = inputs
+            return layer(h_RTD, rotation, partial(attend, slot, window))
+
+        # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
+        kept = jax.checkpoint_policies.save_only_these_names(*[] if rematerialize else [COSTLY])
+        scanned = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
+
+        def run_loop(h_RTD: jax.Array, slots_L: Any) -> tuple[jax.Array, Any]:
+            h_RTD, new = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
+            h_RTD = self.norm(h_RTD)
+            return h_RTD, (h_RTD, new)
+
+        # The lookup stays in the master type, where a frequent token's gradient can add up.
+        embedded = self.embedding[...][tokens_RT].astype(self.architecture.dtype)
+        h_RTD = constrain(embedded, self.mesh, "rows")
+        slots_KL = np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1)
+        _, (h_KRTD, new) = jax.lax.scan(run_loop, h_RTD, slots_KL)
+        return h_KRTD, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), new)
+
+
+def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:
+    """Apply the value head or the exit gate, in float32."""
+    weight, bias = (params[f"{name}.{part}"].astype(jnp.float32) for part in ("weight", "bias"))
+    return (linear(hidden.astype(jnp.float32), weight) + bias)[..., 0]

@@ -1,0 +1,106 @@
+"""Writing a Hugging Face model folder, or a PEFT adapter."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from grpojax.models import unloading
+from grpojax.models.folder import SMALL_FILES, read_json
+from grpojax.models.tensors import Architecture, Params, is_adapter, without_value_head
+
+_SHARD_BYTES = 4 * 2**30
+
+
+def dense_config(source: Path, architecture: Architecture, dtype: str) -> dict[str, Any]:
+    """Give the source's `config.json` as it stands for unquantized weights in `dtype`."""
+    config = read_json(source / "config.json")
+    config.pop("quantization_config", None)
+    config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype
+    if "dtype" in config:
+        config["dtype"] = dtype
+    if architecture.spec.looped:
+        config["total_ut_steps"] = architecture.spec.loops
+    return config
+
+
+def write_model(
+    params: Params, architecture: Architecture, source: Path, out: Path, dtype: str
+) -> None:
+    """Write the policy, with any adapters merged, beside the source's tokenizer and other files."""
+    for pattern in (*SMALL_FILES, "LICENSE*"):
+        for path in source.glob(pattern):
+            if not path.name.endswith(".index.json"):
+                shutil.copyfile(path, out / path.name)
+    _write_json(out / "config.json", dense_config(source, architecture, dtype))
+
+    shards, total = [], 0
+    for shard in _shards(_policy(params, architecture), dtype):
+        shards.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        save_file(shard, out / f"part{len(shards)}", {"format": "pt"})
+    places = {}
+    for number, names in enumerate(shards, 1):
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        path = (out / f"part{number}").rename(out / f"model{suffix}.safetensors")
+        shutil.copymode(out / "config.json", path)
+        places |= dict.fromkeys(names, path.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        _write_json(out / "model.safetensors.index.json", index)
+
+
+def write_adapter(
+    params: Params, architecture: Architecture, base_name: str, out: Path, dtype: str
+) -> None:
+    """Write the adapters alone, as PEFT does."""
+    assert architecture.lora
+    adapters = {name: array for name, array in params.items() if is_adapter(name)}
+    tensors = dict(
+        pair for item in unloading.dense(adapters, dtype) for pair in unloading.named(*item)
+    )
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "r": architecture.lora.rank,
+        "lora_alpha": architecture.lora.alpha,
+        "target_modules": list(architecture.lora.targets),
+    }
+    _write_json(out / "adapter_config.json", config)
+    save_file(tensors, out / "adapter_model.safetensors", {"format": "pt"})
+    shutil.copymode(out / "adapter_config.json", out / "adapter_model.safetensors")
+
+
+def _policy(params: Params, architecture: Architecture) -> Iterator[tuple[str, jax.Array]]:
+    base = {
+        name: array for name, array in without_value_head(params).items() if not is_adapter(name)
+    }
+    for name, array in unloading.dense(base, "float32"):
+        down, up = (params.get(name.replace(".weight", f".lora_{m}.weight")) for m in "AB")
+        if architecture.lora and name.endswith(".weight") and down is not None:
+            array = unloading.merged(
+                array, down, up, architecture.lora.alpha / architecture.lora.rank
+            )
+        yield name, array
+
+
+def _shards(
+    tensors: Iterator[tuple[str, jax.Array]], dtype: str
+) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
+    for name, array in tensors:
+        if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard.update(unloading.named(name, array.astype(dtype)))
+    yield shard
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,119 @@
+"""Hugging Face and PEFT folders: finding them, and checking them without reading any weight."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (It teaches NumPy, and so safetensors, to read bfloat16.)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from grpojax.errors import Refusal
+from grpojax.models.tensors import PROJECTIONS, Lora
+from grpojax.text import decode
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
+_ADAPTER_FEATURES = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
+    *("layers_to_transform", "layer_replication", "alora_invocation_tokens", "fan_in_fan_out"),
+)
+
+
+def find(name: str, revision: str | None, key: str, weights: bool) -> Path:
+    """Give a local folder, downloading from the hub what it lacks: weights only if asked."""
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).is_absolute():
+        raise Refusal(f"{key}: the folder {name} does not exist.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    patterns = [*SMALL_FILES, *(["model*.safetensors", "adapter_model.safetensors"] * weights)]
+    try:
+        with ExitStack() as quiet:
+            if not weights:
+                quiet.enter_context(disable_progress_bars())
+            found = snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise Refusal(
+            f"{key}: {name} is no folder, and the hub did not give it: {reason}"
+        ) from None
+    return Path(found)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a folder's settings files."""
+    try:
+        settings = json.loads(decode(path.read_bytes(), str(path)))
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{path} cannot be read: {error}") from None
+    if not isinstance(settings, dict):
+        raise Refusal(f"{path} must hold a JSON object.")
+    return settings
+
+
+def stop_ids(folder: Path) -> set[int]:
+    """Collect every EOS id that the model's own settings name."""
+    paths = [folder / "config.json", folder / "generation_config.json"]
+    found = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
+    return {token for ids in found for token in (ids if isinstance(ids, list) else [ids])} - {None}
+
+
+def is_nf4(config: dict[str, Any]) -> bool:
+    """Tell whether bitsandbytes saved this model in NF4. Other quantizations are refused."""
+    quantization = config.get("quantization_config")
+    if quantization and not (
+        quantization.get("load_in_4bit")
+        and quantization.get("bnb_4bit_quant_type") == "nf4"
+        and quantization.get("bnb_4bit_quant_storage", "uint8") == "uint8"
+    ):
+        raise Refusal("config.json: of quantization_config, only bitsandbytes' NF4 is implemented.")
+    return bool(quantization)
+
+
+def read_adapter(folder: Path) -> Lora:
+    """Read a PEFT adapter's shape, or refuse what plain LoRA cannot express."""
+    config = read_json(folder / "adapter_config.json")
+    unsupported = [name for name in _ADAPTER_FEATURES if config.get(name)]
+    unsupported += ["peft_type"] * (config.get("peft_type") != "LORA")
+    unsupported += ["bias"] * (config.get("bias", "none") != "none")
+    if unsupported:
+        name = unsupported[0]
+        raise Refusal(f"model.lora.init: {name} = {config.get(name)!r} is not implemented.")
+    names = Weights([folder / "adapter_model.safetensors"]).shapes
+    targets = [path.partition(".")[2] for path in PROJECTIONS if any(path in n for n in names)]
+    alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
+    return Lora(config["r"], alpha, tuple(targets))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """List a model's safetensors files."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (index := folder / "model.safetensors.index.json").is_file():
+        raise Refusal(f"model.name: {folder} has no model.safetensors, and no index of several.")
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+
+class Weights:
+    """Safetensors files, mapped into memory, from which any part of any tensor can be read."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, "numpy")
+            except (OSError, SafetensorError) as error:
+                raise Refusal(f"{path} cannot be read: {error}") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+        self.shapes = {n: tuple(file.get_slice(n).get_shape()) for n, file in self._files.items()}
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """Read a tensor, or only the part at `index`."""
+        file = self._files[name]
+        return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))

@@ -1,0 +1,114 @@
+"""From safetensors files to sharded parameters, one device's shard at a time."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from grpojax.errors import Refusal
+from grpojax.models import nf4
+from grpojax.models.folder import Weights
+from grpojax.models.sharding import shardings
+from grpojax.models.tensors import Architecture, Params, Tensor, is_adapter, public_names
+
+_QUANT_STATE = ".quant_state.bitsandbytes__nf4"
+
+
+def check_weights(architecture: Architecture, weights: Weights, with_adapter: bool) -> None:
+    """Refuse files that lack a tensor, have one in another shape, or have one that we would drop."""
+    wanted = {}
+    for name, tensor in replace(architecture, quantized=False, value_head=False).tensors().items():
+        if with_adapter or not is_adapter(name):
+            shape = tensor.shape[name.startswith("layers.") :]
+            wanted |= dict.fromkeys(public_names(name, architecture.spec.layers), shape)
+    for name, shape in wanted.items():
+        if name not in weights.shapes:
+            raise Refusal(f"The model's files lack the tensor {name}.")
+        found = weights.shapes[name]
+        if name + _QUANT_STATE in weights.shapes:
+            state = _quant_state(weights, name)
+            found = tuple(state["shape"])
+            if state["blocksize"] != nf4.BLOCK:
+                raise Refusal(f"{name}: NF4 blocks of {state['blocksize']} are not implemented.")
+        if found != shape:
+            raise Refusal(f"{name} has the shape {found}, but the config makes it {shape}.")
+    for name in weights.shapes:
+        is_harmless = name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")
+        is_quant_state = name.partition(".weight.")[0] + ".weight" in wanted
+        if not (name in wanted or is_harmless or is_quant_state):
+            raise Refusal(f"The model's files hold {name}, which is not implemented.")
+
+
+def load(
+    architecture: Architecture,
+    weights: Weights,
+    mesh: Mesh,
+    seed: int = 0,
+    wanted: Callable[[str], bool] = lambda _: True,
+) -> Params:
+    """Load the wanted tensors. Adapters and a value head that the files lack start fresh."""
+    reader, places = _Reader(weights, architecture.spec.layers, seed), shardings(architecture, mesh)
+    return {
+        name: jax.make_array_from_callback(
+            tensor.shape, places[name], partial(reader.shard, name, tensor)
+        ).block_until_ready()
+        for name, tensor in architecture.tensors().items()
+        if wanted(name)
+    }
+
+
+def _quant_state(weights: Weights, name: str) -> dict:
+    return dict(json.loads(weights.read(name + _QUANT_STATE).tobytes()))
+
+
+class _Reader:
+    def __init__(self, weights: Weights, layers: int, seed: int) -> None:
+        self._weights, self._layers, self._seed = weights, layers, seed
+        self._packed: dict[str, dict[str, np.ndarray]] = {}
+
+    def shard(self, name: str, tensor: Tensor, index: tuple[slice, ...] | None) -> np.ndarray:
+        spans = zip(index or (), tensor.shape, strict=True)
+        index = tuple(slice(*part.indices(length)[:2]) for part, length in spans)
+        shard = np.empty([part.stop - part.start for part in index], tensor.dtype)
+        names = public_names(name, self._layers)
+        if name.startswith("layers."):
+            for layer, public in enumerate(names):
+                shard[layer] = self._part(public, tensor.shape[1:], index[1:])
+        else:
+            shard[...] = self._part(names[0], tensor.shape, index)
+        return shard
+
+    def _part(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        matrix, _, part = name.rpartition(".")
+        if part in ("codes", "absmax"):
+            return self._quantized(matrix)[part].reshape(shape)[index]
+        if name + _QUANT_STATE in self._weights.shapes:
+            raise Refusal("This checkpoint is in 4 bits. Set model.quantize=nf4 and model.lora.")
+        if name in self._weights.shapes:
+            return self._weights.read(name, index)
+        if "lora_A" in name:  # Uniform within 1 / sqrt(inputs), as PEFT starts it.
+            draws = np.random.default_rng([self._seed, *name.encode()])
+            return (draws.uniform(-1, 1, shape) / np.sqrt(shape[1]))[index]
+        assert "lora_B" in name or name.startswith("value_head"), name
+        return np.zeros(shape)[index]
+
+    def _quantized(self, name: str) -> dict[str, np.ndarray]:
+        """Give a matrix in NF4. One projection's layers are remembered, for its other shards."""
+        if name not in self._packed:
+            if len(self._packed) == self._layers:
+                self._packed.clear()
+            read = self._weights.read
+            if name + _QUANT_STATE not in self._weights.shapes:
+                codes, absmax = jax.device_get(nf4.quantize(read(name)))
+            else:
+                codes, absmax = read(name), read(f"{name}.absmax")
+                if block := (state := _quant_state(self._weights, name)).get("nested_blocksize"):
+                    scales = read(f"{name}.nested_absmax").repeat(block)[: absmax.size]
+                    levels = read(f"{name}.nested_quant_map")[absmax]
+                    absmax = levels * scales + np.float32(state["nested_offset"])
+            self._packed[name] = {"codes": codes, "absmax": absmax}
+        return self._packed[name]

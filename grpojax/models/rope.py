@@ -1,0 +1,71 @@
+"""Rotary position embeddings, with linear, llama3 and YaRN (arXiv 2309.00071) scaling."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpojax.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The angle per position of each pair of a head's features, and a factor on both."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float
+
+    def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Give cosines and sines that broadcast over heads: [..., 1, head_size / 2]."""
+        angles = positions[..., None, None] * np.float32(self.frequencies)
+        return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turn feature i of each head with feature i + head_size / 2."""
+    low, high = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+
+def read_rope(config: Mapping[str, Any]) -> Rope:
+    """Read `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {key: value for key, value in given.items() if value is not None}
+    if rope.get("partial_rotary_factor", 1) != 1 or any(isinstance(v, dict) for v in rope.values()):
+        raise Refusal("config.json: partial_rotary_factor and per-layer RoPE are not implemented.")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    theta = rope.get("rope_theta") or config.get("rope_theta") or 10_000.0
+    size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    length = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
+    frequencies = 1 / (theta ** (np.arange(0, size, 2) / size)).astype(np.float32)
+    factor, amplitude = rope.get("factor", config["max_position_embeddings"] / length), 1.0
+
+    # Every scaling blends each frequency with itself slowed by `factor`.
+    slowed: Any
+    if kind in ("default", "linear"):
+        slowed = float(kind == "linear")
+    elif kind == "llama3":
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        slowed = np.clip((high - length * frequencies / (2 * math.pi)) / (high - low), 0, 1)
+    elif kind == "yarn":
+        turns = rope.get("beta_fast", 32), rope.get("beta_slow", 1)
+        first, last = (size / 2 * math.log(length / (2 * math.pi * n), theta) for n in turns)
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, size - 1)
+        slowed = np.clip((np.arange(size // 2) - first) / (last - first or 0.001), 0, 1)
+        amplitude = rope.get("attention_factor", _yarn_amplitude(factor, rope))
+    else:
+        raise Refusal(f"config.json: the RoPE scaling {kind!r} is not implemented.")
+    return Rope(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), amplitude)
+
+
+def _yarn_amplitude(factor: float, rope: Mapping[str, Any]) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + rope["mscale"] * growth) / (1 + rope["mscale_all_dim"] * growth))
+    return 1 + growth

@@ -1,0 +1,76 @@
+"""One table from logical axes to the mesh."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from grpojax.models.tensors import Architecture
+
+MESH_AXES = {
+    "hidden": "fsdp",
+    "blocks": "fsdp",
+    "rows": "fsdp",
+    "heads": "tensor",
+    "kv_heads": "tensor",
+    "mlp": "tensor",
+    "vocabulary": "tensor",
+}
+
+
+def make_mesh(fsdp: int, tensor: int, devices: Sequence[Any] | None = None) -> Mesh:
+    """Arrange the first devices so that neighbours share a layer."""
+    chosen = np.array((devices or jax.devices())[: fsdp * tensor])
+    return Mesh(chosen.reshape(fsdp, tensor), ("fsdp", "tensor"))
+
+
+def partition(
+    axes: Sequence[str], shape: Sequence[int], sizes: Mapping[str, int], whole: Collection[str] = ()
+) -> PartitionSpec:
+    """Split each logical axis over its mesh axis, unless that is in `whole` or does not divide it."""
+    names = (MESH_AXES.get(axis, "") for axis in axes)
+    return PartitionSpec(
+        *(
+            name if name and name not in whole and length % sizes[name] == 0 else None
+            for name, length in zip(names, shape, strict=True)
+        )
+    )
+
+
+def shardings(architecture: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
+    """Say where each tensor is stored."""
+    return {
+        name: NamedSharding(mesh, partition(tensor.axes, tensor.shape, mesh.shape))
+        for name, tensor in architecture.tensors().items()
+    }
+
+
+def constrain(x: jax.Array, mesh: Mesh, *axes: str, whole: Collection[str] = ()) -> jax.Array:
+    """Pin an array's sharding inside a jitted function. Axes left unnamed at the end are whole."""
+    spec = partition(axes, x.shape[: len(axes)], mesh.shape, whole)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    """Put a copy on every device."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def from_host(array: np.ndarray, mesh: Mesh, *axes: str) -> jax.Array:
+    """Place an array that every process holds, with no traffic between them."""
+    sharding = NamedSharding(mesh, partition(axes, array.shape[: len(axes)], mesh.shape))
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """Fetch a whole array. With several hosts, all must ask together."""
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        assert isinstance(array.sharding, NamedSharding)
+        array = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
+    elif array.is_fully_addressable:
+        # An array remembers its host copy for life, so a second handle on it does the fetching.
+        parts = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    return np.asarray(array)

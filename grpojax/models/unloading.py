@@ -1,0 +1,74 @@
+"""From parameters to named host tensors: the conversion behind publishing, export and hashes."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpojax.models import nf4
+from grpojax.models.decoder import linear
+from grpojax.models.sharding import to_host
+from grpojax.models.tensors import Params, public_names
+
+
+def dense(params: Params, dtype: str) -> Iterator[tuple[str, jax.Array]]:
+    """Yield each tensor in `dtype`, dequantized if it is packed, making one at a time."""
+    for name, array in sorted(params.items()):
+        if name.endswith(".codes"):
+            name = name.removesuffix(".codes")
+            yield name, _dequantized(array, params[f"{name}.absmax"], dtype)
+        elif not name.endswith(".absmax"):
+            yield name, array.astype(dtype)
+
+
+def named(name: str, array: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
+    """Fetch a tensor, and yield its layers under their public names."""
+    host = to_host(array)
+    parts = host if name.startswith("layers.") else host[None]
+    return zip(public_names(name, len(parts)), parts, strict=True)
+
+
+def fingerprints(params: Params) -> dict[str, str]:
+    """Hash each public tensor's bytes with SHA-256. Sharding plays no part."""
+    return {
+        public: hashlib.sha256(part.view(np.uint8).data).hexdigest()
+        for name, array in sorted(params.items())
+        for public, part in named(name, array)
+    }
+
+
+@partial(jax.jit, static_argnames="stacked")
+def checksums(array: jax.Array, stacked: bool = False) -> jax.Array:
+    """Sum each layer's bits on the device, as `worker.segment.checksum` does on the host.
+
+    Integer sums do not depend on their order, so any sharding gives the same. Each row has an odd
+    factor of its own, so that any single changed bit, and rows that swap places, change the sum.
+    """
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
+    words = words if stacked else words[None]
+    rows_LR = words.sum(-1, dtype=jnp.uint32) if words.ndim > 1 else words.astype(jnp.uint32)
+    rows_LR = rows_LR.reshape(len(words), -1)
+    return (rows_LR * (2 * jnp.arange(rows_LR.shape[1], dtype=jnp.uint32) + 1)).sum(-1)
+
+
+def tree_checksums(tree: object) -> dict[str, int]:
+    """Give one checksum for each array of a tree, by its path."""
+    leaves = jax.tree.leaves_with_path(tree)
+    sums = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): checksums(x) for path, x in leaves
+    }
+    return {name: int(to_host(value)[0]) for name, value in sums.items()}
+
+
+@jax.jit
+def merged(weight: jax.Array, down: jax.Array, up: jax.Array, scale: float) -> jax.Array:
+    """Fold stacked adapters into their stacked weights: W + scale × B A."""
+    return weight + scale * jax.vmap(linear)(up, down.mT)
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _dequantized(codes: jax.Array, absmax: jax.Array, dtype: str) -> jax.Array:
+    return jax.lax.map(lambda layer: nf4.dequantize(*layer).astype(dtype), (codes, absmax))

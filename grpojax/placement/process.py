@@ -1,0 +1,160 @@
+"""Making a placement real: the environments of the trainer and its workers."""
+
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+
+from grpojax.config.schema import Config
+from grpojax.errors import Refusal
+from grpojax.hosts import Hosts
+from grpojax.placement import gpus
+from grpojax.placement.layouts import Placement
+
+# A run narrows these for itself, and a later run in the same process must not inherit that.
+_GIVEN_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+_GIVEN_CORES = (
+    sorted(os.sched_getaffinity(0))
+    if hasattr(os, "sched_getaffinity")
+    else list(range(os.cpu_count() or 1))
+)
+_DETERMINISTIC_XLA = "--xla_gpu_deterministic_ops=true"
+log = logging.getLogger(__name__)
+
+
+def usable_gpus() -> list[gpus.Gpu]:
+    """List the visible GPUs, if JAX can use them."""
+    found = gpus.visible(gpus.installed(), _GIVEN_GPUS)
+    has_plugin = any(
+        "cuda" in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")
+    )
+    if found and (not has_plugin or jax.config.jax_platforms == "cpu"):
+        log.warning(
+            "THIS HOST HAS %d GPUS, BUT JAX SEES NONE, so training runs on the CPU. Install the "
+            "`cuda12` or `cuda13` extra, and leave JAX_PLATFORMS unset.",
+            len(found),
+        )
+        return []
+    return found
+
+
+def has_vllm(python: str | None) -> bool:
+    """Tell whether the worker's interpreter can import vLLM, without importing it."""
+    if python is None:
+        return importlib.util.find_spec("vllm") is not None
+    if not shutil.which(python):
+        raise Refusal(f"rollout.python: {python} is not a program.")
+    probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
+    return (
+        subprocess.run([python, "-E", "-c", probe], capture_output=True, check=False).returncode
+        == 0
+    )
+
+
+def engine_cores(config: Config) -> list[int] | None:
+    """Give the cores that are kept for the engines, if any are."""
+    if not (count := config.rollout.cpu_cores):
+        return None
+    if count >= len(_GIVEN_CORES):
+        raise Refusal(
+            f"rollout.cpu_cores leaves the trainer none of the {len(_GIVEN_CORES)} cores."
+        )
+    return _GIVEN_CORES[-count:]
+
+
+def fix_threads(config: Config, stored: int | None) -> int:
+    """Fix the size of XLA's thread pool, on which the rounding of large sums on CPUs depends."""
+    cores = [core for core in _GIVEN_CORES if core not in (engine_cores(config) or [])]
+    if config.rollout.cpu_cores:
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+    return int(os.environ.setdefault("PJRT_NPROC", str(stored or len(cores))))
+
+
+def find_hosts(config: Config) -> Hosts:
+    """Say which of how many processes this is, from the config or from Slurm."""
+    if config.cluster.coordinator:
+        return Hosts(config.cluster.process_id or 0, config.cluster.processes or 1)
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+    return Hosts(int(os.environ["SLURM_PROCID"]), tasks) if tasks > 1 else Hosts()
+
+
+def join(config: Config, hosts: Hosts, local_gpus: int) -> None:
+    """Connect to the other hosts, if there are any."""
+    if hosts.count == 1 or jax.distributed.is_initialized():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    address = config.cluster.coordinator
+    jax.distributed.initialize(
+        address,
+        hosts.count,
+        hosts.index,
+        local_device_ids=list(range(local_gpus)) or None,
+        cluster_detection_method="deactivate" if address else "slurm",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=config.cluster.heartbeat_seconds,
+    )
+
+
+def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
+    """Start JAX on the trainer's devices, and no others."""
+    if placement.trainer:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in placement.trainer)
+        if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & set(os.environ):
+            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{placement.trainer_share:.2f}"
+        if config.rollout.offload:  # The default allocator never gives memory back.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if config.run.deterministic and _DETERMINISTIC_XLA not in os.environ.get("XLA_FLAGS", ""):
+            os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC_XLA}"
+    keep_compilations()
+    join(config, hosts, len(placement.trainer))
+    if placement.trainer and jax.default_backend() != "gpu":
+        raise Refusal(
+            f"THIS HOST HAS GPUS, BUT JAX STARTED ON {jax.default_backend().upper()}. See JAX's own "
+            "warning above, or set JAX_PLATFORMS=cpu to train without them."
+        )
+
+
+def keep_compilations() -> None:
+    """Store compiled programs, so that a restart does not compile them again."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpojax", "xla")
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def worker_environment(config: Config, placement: Placement, replica: int) -> dict[str, str]:
+    """Give a replica its devices and its share of their memory, before it imports anything."""
+    rollout, own = config.rollout, placement.replicas[replica]
+    threads = max((rollout.cpu_cores or len(_GIVEN_CORES)) // len(placement.replicas), 1)
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    forced = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    if own:
+        numbers = {gpu.id: str(number) for number, gpu in enumerate(gpus.installed())}
+        forced |= {
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": ",".join(numbers[gpu.id] for gpu in own),
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{placement.engine_share:.2f}",
+        }
+        defaults["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        if config.run.deterministic:
+            forced["VLLM_BATCH_INVARIANT"] = "1"
+    else:
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+        forced |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(rollout.tensor_parallel)}
+        if rollout.cpu_cores:
+            forced["PJRT_NPROC"] = str(threads)
+    dropped = {"XLA_CLIENT_MEM_FRACTION", *(("PYTHONPATH", "PYTHONHOME") if rollout.python else ())}
+    return {
+        name: value
+        for name, value in (defaults | os.environ | forced).items()
+        if name not in dropped
+    }

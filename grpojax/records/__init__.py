@@ -1,0 +1,1 @@
+"""The run folder: logs, checkpoints, the audit chain, status and the report."""

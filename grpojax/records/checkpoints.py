@@ -1,0 +1,138 @@
+"""orbax checkpoints, written in the background and visible only once they are whole and sealed."""
+
+import json
+import shutil
+import time
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from grpojax.errors import Refusal, RunFailure
+from grpojax.hosts import Hosts
+from grpojax.models.unloading import tree_checksums
+from grpojax.records import files
+from grpojax.records.folder import RunFolder, seal
+
+
+def read_progress(checkpoint: Path) -> dict[str, Any]:
+    """Read the part of a checkpoint that is not arrays."""
+    return dict(json.loads((checkpoint / "progress" / "metadata").read_bytes()))
+
+
+def shapes_of(arrays: Any) -> Any:
+    """Describe arrays for `restore`, so that they can be dropped before it."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays
+    )
+
+
+def restore(checkpoint: Path, wanted: Any) -> Any:
+    """Load the arrays that `wanted` describes, in its shardings, and check their checksums."""
+    arguments = ocp.args.PyTreeRestore(
+        wanted,
+        restore_args=ocp.checkpoint_utils.construct_restore_args(wanted),
+        partial_restore=True,
+    )
+    stored = read_progress(checkpoint)["checksums"]
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        try:
+            arrays = reader.restore(checkpoint.absolute() / "arrays", arguments)
+        except Exception as error:
+            raise Refusal(
+                f"{checkpoint} cannot be restored into this model: {error!s:.400}"
+            ) from None
+    for name, found in tree_checksums(arrays).items():
+        if found != stored.get(name):
+            raise RunFailure(
+                f"{checkpoint}: {name} was restored with other values than were saved."
+            )
+    return arrays
+
+
+def read_arrays(checkpoint: Path) -> dict[str, np.ndarray]:
+    """Load every array to the host, by its path."""
+    path = checkpoint.absolute() / "arrays"
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        shapes = reader.metadata(path).item_metadata.tree
+        plain = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+        tree = reader.restore(path, ocp.args.PyTreeRestore(restore_args=plain))
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(keys, simple=True, separator="/"): array for keys, array in leaves}
+
+
+class Checkpoints:
+    """Saves one checkpoint at a time. All hosts call `save` together."""
+
+    def __init__(self, folder: RunFolder, hosts: Hosts) -> None:
+        self._folder, self._hosts = folder, hosts
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), timeout_secs=3600)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[None] | None = None
+        self.seconds: float | None = None
+        """How long the last save took, from start to seal."""
+
+    def save(
+        self, step: int, arrays: Any, progress: Mapping[str, Any], keep: Collection[int]
+    ) -> None:
+        """Copy the arrays to the host and return. Once they are on disk, only `keep` remains."""
+        self.wait()
+        start, staging = time.monotonic(), self._folder.checkpoint(step).with_suffix(".saving")
+        content = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(arrays),
+            progress=ocp.args.JsonSave({**progress, "checksums": tree_checksums(arrays)}),
+        )
+        try:
+            self._writer.save(staging.absolute(), content, force=True)
+        except Exception as error:
+            raise _failure(step, error) from None
+        self._saving = self._thread.submit(self._finish, step, staging, keep, start)
+
+    def check(self) -> None:
+        """Raise if a save in the background has failed."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the save in the background, and raise if it failed."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def close(self) -> None:
+        """Let any save finish."""
+        self._thread.shutdown()
+
+    def _finish(self, step: int, staging: Path, keep: Collection[int], start: float) -> None:
+        try:
+            self._writer.wait_until_finished()
+            if self._hosts.index == 0:
+                seal(staging)
+                staging.rename(self._folder.checkpoint(step))
+                files.sync(staging.parent)
+                for old in map(
+                    self._folder.checkpoint, set(self._folder.saved_steps()) - {*keep, step}
+                ):
+                    shutil.rmtree(old.rename(old.with_suffix(".removing")))
+        except Exception as error:
+            clear_leftovers(self._folder)
+            raise _failure(step, error) from None
+        self.seconds = time.monotonic() - start
+
+
+def clear_leftovers(folder: RunFolder) -> None:
+    """Remove what a save or a removal left when it was cut off."""
+    for pattern in ("checkpoints/*.saving*", "checkpoints/*.removing"):
+        for path in folder.path.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _failure(step: int, error: Exception) -> RunFailure:
+    return RunFailure(
+        f"The checkpoint of step {step} could not be saved: {error!s:.500}\nEarlier checkpoints are "
+        "intact; make room or mend the disk, then run the same command again."
+    )

@@ -1,0 +1,140 @@
+"""A run folder as readers see it: its paths, its format version, its lock. It imports no JAX."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpojax.errors import Refusal
+from grpojax.records import files
+
+FORMAT_VERSION = 1
+SEAL = "seal.json"
+_OWN_NAMES = (
+    "config.yaml",
+    "metrics.jsonl",
+    "validation.jsonl",
+    "chain.jsonl",
+    "checkpoints",
+    "samples",
+    "proof.json",
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The folder of one run, which may not exist yet."""
+
+    path: Path
+
+    @staticmethod
+    def open(path: str | Path) -> "RunFolder":
+        """Open a folder that must hold a run."""
+        folder = RunFolder(Path(path))
+        if not folder.manifest():
+            raise Refusal(f"{path} is not a run folder: it has no manifest.json.")
+        return folder
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Read a JSON file. A missing one is empty."""
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (ValueError, TypeError) as error:
+            raise Refusal(f"{self.path / name} is damaged: {error}") from None
+
+    def records(self, name: str) -> list[dict[str, Any]]:
+        """Read a JSONL file's whole lines."""
+        found = []
+        for number, line in enumerate(files.lines(self.path / name), 1):
+            try:
+                found.append(dict(json.loads(line)))
+            except (ValueError, TypeError) as error:
+                raise Refusal(f"{self.path / name}, line {number} is damaged: {error}") from None
+        return found
+
+    def manifest(self) -> dict[str, Any]:
+        """Read the manifest, and refuse a format that this release does not know."""
+        manifest = self.read("manifest.json")
+        if manifest and (version := manifest.get("format_version")) != FORMAT_VERSION:
+            raise Refusal(
+                f"{self.path} has format_version {version}, and this release of grpojax reads "
+                f"up to {FORMAT_VERSION}. Upgrade grpojax; the folder has not been touched."
+            )
+        if manifest and not manifest.get("starts"):
+            raise Refusal(f"{self.path / 'manifest.json'} is damaged: it lists no start.")
+        return manifest
+
+    def samples(self, step: int) -> Path:
+        """Give the path of a step's samples."""
+        return self.path / "samples" / f"step_{step:06}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        """Give the path of a step's checkpoint."""
+        return self.path / "checkpoints" / str(step)
+
+    def saved_steps(self) -> list[int]:
+        """List the steps that have a checkpoint, oldest first."""
+        found = (path.name for path in self.path.glob("checkpoints/*"))
+        return sorted(int(name) for name in found if name.isdecimal())
+
+    def has_trained(self) -> bool:
+        """Tell whether any step is on record."""
+        return bool(self.saved_steps() or files.lines(self.path / "metrics.jsonl"))
+
+    def check_usable(self) -> None:
+        """Refuse a folder that cannot be written, or whose files are someone else's."""
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise Refusal(f"run.dir: {nearest} is not a folder that can be written to.")
+        if not self.manifest() and (found := [n for n in _OWN_NAMES if (self.path / n).exists()]):
+            raise Refusal(
+                f"run.dir: {self.path} holds {found[0]} but is no grpojax run. Choose another."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. The kernel lets go when this process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise Refusal(f"run.dir: {self.path} cannot be written to: {error.strerror}.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                pid = self.read("status.json").get("pid", "unknown")
+                raise Refusal(
+                    f"run.dir: another run (process {pid}) is using {self.path}."
+                ) from None
+            yield
+
+
+def seal(checkpoint: Path) -> None:
+    """Flush a checkpoint's files, and list their hashes beside them."""
+    for path in checkpoint.rglob("*"):
+        files.sync(path)
+    files.replace_json(checkpoint / SEAL, _hashes(checkpoint))
+
+
+def damage(checkpoint: Path) -> str | None:
+    """Name the first file of a checkpoint that is not as it was sealed. orbax would not notice."""
+    try:
+        sealed, found = dict(json.loads((checkpoint / SEAL).read_bytes())), _hashes(checkpoint)
+    except (OSError, ValueError, TypeError):
+        return f"{checkpoint / SEAL} is missing or unreadable"
+    changed = [name for name in sealed if sealed[name] != found.get(name)]
+    return f"{checkpoint / changed[0]} differs from its stored hash" if changed else None
+
+
+def _hashes(checkpoint: Path) -> dict[str, str]:
+    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file() and path.name != SEAL)
+    return {
+        str(path.relative_to(checkpoint)): found for path, found in files.hash_files(paths).items()
+    }

@@ -1,0 +1,161 @@
+"""The one ordered writer of a run's logs, and the hash chain over all that it writes.
+
+Each line of `chain.jsonl` has a `kind`, a `step`, the hash of the line before it, and hashes of
+what was stored just before it. A step is on record once its line is.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from grpojax.errors import Refusal
+from grpojax.records import files
+from grpojax.records.folder import SEAL, RunFolder
+from grpojax.samples import Group, digest
+
+LOGS = {"step": "metrics.jsonl", "validation": "validation.jsonl"}
+
+
+class Journal:
+    """Appends to a folder that this process has locked."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.head = ""
+        self.validated: int | None = None
+        self._chained: set[int] = set()
+
+    def rewind(self, step: int, aside: Path) -> None:
+        """Move whatever lies past `step` to `aside`, and take up the chain there.
+
+        At step 0 nothing is kept, because no checkpoint ties the records to the weights.
+        """
+        kept, counts = [], dict.fromkeys(LOGS, 0)
+        for number, line in enumerate(
+            files.lines(self.folder.path / "chain.jsonl") if step else [], 1
+        ):
+            try:
+                entry = json.loads(line)
+                if entry["step"] > step:
+                    break
+                counts[entry["kind"]] = counts.get(entry["kind"], 0) + 1
+                self._note(entry, line)
+            except (ValueError, KeyError, TypeError):
+                raise Refusal(
+                    f"{self.folder.path / 'chain.jsonl'}, line {number} is damaged."
+                ) from None
+            kept.append(line)
+        lengths = {"chain.jsonl": len(kept)} | {name: counts[kind] for kind, name in LOGS.items()}
+        reached = any(json.loads(line)["step"] == step for line in kept[::-1])
+        for name, length in lengths.items():
+            if len(files.lines(self.folder.path / name)) < length or (step and not reached):
+                raise Refusal(
+                    f"{self.folder.path / name} ends before the checkpoint of step {step}. Restore it, "
+                    "or continue in a new folder with run.resume_from."
+                )
+        for name, length in lengths.items():
+            _cut(self.folder.path / name, length, aside / name)
+        self._chained &= set(self.folder.saved_steps())
+        for path in self.folder.path.glob("samples/step_*.jsonl"):
+            if int(path.stem.removeprefix("step_")) > step:
+                set_aside(path, aside / "samples" / path.name)
+
+    def add(self, kind: str, step: int, **content: Any) -> None:
+        """Extend the chain."""
+        entry = {"kind": kind, "step": step, **content, "previous": self.head}
+        line = files.json_line(entry)
+        files.append(self.folder.path / "chain.jsonl", line)
+        self._note(entry, line)
+
+    def add_step(
+        self,
+        metrics: Mapping[str, float],
+        groups: Sequence[Group],
+        advantages: Sequence[float],
+        kept_groups: int,
+        weights: str,
+    ) -> None:
+        """Store a step: its samples, its metrics, then its link."""
+        step, remaining = int(metrics["step"]), iter(advantages)
+        samples = b"".join(
+            files.json_line(
+                {
+                    "group": number,
+                    "row_id": group.prompt.row.id,
+                    "prompt": group.prompt.text,
+                    "completion": completion.text,
+                    "prompt_ids": group.prompt.ids,
+                    "completion_ids": completion.ids,
+                    "logprobs": completion.logprobs,
+                    "finish_reason": completion.finish_reason,
+                    "policy_version": completion.policy_version,
+                    "engine_epoch": completion.engine_epoch,
+                    "rewards": completion.rewards,
+                    "reward": completion.reward,
+                    "advantage": next(remaining),
+                    "extras": completion.extras,
+                }
+            )
+            for number, group in enumerate(groups[:kept_groups])
+            for completion in group.completions
+        )
+        if samples:
+            files.replace(self.folder.samples(step), samples)
+        completions = [(group.prompt.ids, c) for group in groups for c in group.completions]
+        trajectory = {
+            "tokens": digest([(prompt, c.ids) for prompt, c in completions]),
+            "logprobs": digest([c.logprobs for _, c in completions]),
+            "rewards": digest([c.reward for _, c in completions]),
+            "loss": metrics["loss"],
+            "weights": weights,
+        }
+        self._log(
+            "step",
+            metrics,
+            samples=files.sha256(samples) if samples else None,
+            trajectory=trajectory,
+        )
+
+    def add_validation(self, metrics: Mapping[str, float]) -> None:
+        """Store a validation."""
+        self._log("validation", metrics)
+
+    def add_checkpoints(self) -> None:
+        """Link the checkpoints that have been finished since the last call."""
+        for step in sorted(set(self.folder.saved_steps()) - self._chained):
+            with suppress(FileNotFoundError):  # The background save may have just removed it.
+                seal = (self.folder.checkpoint(step) / SEAL).read_bytes()
+                self.add("checkpoint", step, seal=files.sha256(seal))
+
+    def _log(self, kind: str, metrics: Mapping[str, float], **content: Any) -> None:
+        line = files.json_line(metrics)
+        files.append(self.folder.path / LOGS[kind], line)
+        self.add(kind, int(metrics["step"]), line=files.sha256(line), **content)
+
+    def _note(self, entry: Mapping[str, Any], line: bytes) -> None:
+        self.head = files.sha256(line)
+        if entry["kind"] == "validation":
+            self.validated = entry["step"]
+        if entry["kind"] == "checkpoint":
+            self._chained.add(entry["step"])
+
+
+def set_aside(path: Path, to: Path) -> None:
+    """Move a file or a folder out of the way, over nothing that is there."""
+    with files.writing(to):
+        to.parent.mkdir(parents=True, exist_ok=True)
+        while to.exists():
+            to = to.with_name(f"{to.name}+")
+        shutil.move(path, to)
+
+
+def _cut(path: Path, length: int, aside: Path) -> None:
+    size = sum(map(len, files.lines(path)[:length]))
+    if path.exists() and path.stat().st_size > size:
+        files.replace(aside, path.read_bytes()[size:])
+        with path.open("r+b") as file:
+            file.truncate(size)
+        files.sync(path)

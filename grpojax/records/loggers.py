@@ -1,0 +1,77 @@
+"""TensorBoard and Weights & Biases, each continuous across a resume."""
+
+import importlib.util
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grpojax.errors import Refusal
+from grpojax.records.folder import RunFolder
+from grpojax.records.journal import LOGS
+
+
+class TensorBoard:
+    """Starts its event file afresh from the run's own logs, so that no step is repeated or lost."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        for old in folder.path.glob("tensorboard/events.out.tfevents.*"):
+            old.unlink()
+        self._event, self._writer = Event, EventFileWriter(str(folder.path / "tensorboard"))
+        # This tells a TensorBoard that is already running to forget what it has read.
+        self._writer.add_event(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
+        records = [record for name in LOGS.values() for record in folder.records(name)]
+        for record in sorted(records, key=lambda record: record["step"]):
+            self.log(record)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Add one record."""
+        event = self._event(wall_time=time.time(), step=int(metrics["step"]))
+        for name, value in metrics.items():
+            if name != "step":
+                event.summary.value.add(tag=name, simple_value=value)
+        self._writer.add_event(event)
+
+    def close(self) -> None:
+        """Flush the file."""
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """One W&B run for the folder. Curves go by our `step`, so a redone step lands on its old place."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        import wandb
+
+        manifest = folder.manifest()
+        try:
+            self._run: Any = wandb.init(
+                id=manifest["run_id"], name=folder.path.name, dir=folder.path, resume="allow"
+            )
+        except wandb.Error as error:
+            raise Refusal(f"run.loggers: Weights & Biases did not start: {error}") from None
+        self._run.config.update(manifest["starts"][-1]["config"], allow_val_change=True)
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Add one record."""
+        self._run.log(dict(metrics))
+
+    def close(self) -> None:
+        """Upload what is left."""
+        self._run.finish()
+
+
+LOGGERS: dict[str, type[TensorBoard | WeightsAndBiases]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}
+
+
+def check_installed(names: Sequence[str]) -> None:
+    """Refuse a logger whose package is missing."""
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise Refusal(f"run.loggers: {name} is not installed. Install the `{name}` extra.")

@@ -1,0 +1,84 @@
+"""`status.json`: a heartbeat that anyone who can read the folder can judge, from any host."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from grpojax.errors import RunFailure
+from grpojax.records import files
+from grpojax.records.folder import RunFolder
+from grpojax.text import clock
+
+_BEAT_SECONDS = 5
+_SILENCE_SECONDS = 60
+
+
+class Heartbeat:
+    """Rewrites the status when it changes, and every few seconds besides."""
+
+    def __init__(self, folder: RunFolder, **fields: Any) -> None:
+        self.worker_pids: Callable[[], list[int]] = list
+        self._path, self._lock, self._ended = (
+            folder.path / "status.json",
+            threading.Lock(),
+            threading.Event(),
+        )
+        self._fields = {"eta_seconds": None, "pid": os.getpid(), "host": socket.gethostname()}
+        self.update(state="running", **fields)
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+
+    def update(self, **fields: Any) -> None:
+        """Change some fields. A full disk is for the logs to report, not for this."""
+        with self._lock, suppress(RunFailure):
+            self._fields |= {**fields, "worker_pids": self.worker_pids()}
+            files.replace_json(
+                self._path, self._fields | {"updated_at": datetime.now(UTC).isoformat()}
+            )
+
+    def end(self, state: str, message: str) -> None:
+        """Write the last status."""
+        self._ended.set()
+        self.worker_pids = list
+        self.update(state=state, message=message, eta_seconds=None)
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_BEAT_SECONDS):
+            self.update()
+
+
+def describe(folder: RunFolder) -> list[str]:
+    """Say where a run stands."""
+    status, saved = folder.read("status.json"), folder.saved_steps()
+    state = status.get("state", "not started")
+    if state == "running" and _is_gone(status):
+        state = f"the process is gone (last heard from at {status['updated_at']}); the same command resumes it"
+    lines = [
+        f"{folder.path}: {state}",
+        f"step {status.get('step', 0)} of {status.get('planned_steps', '?')}",
+    ]
+    if state == "running" and status["eta_seconds"] is not None:
+        lines[-1] += f", ETA {clock(status['eta_seconds'])}"
+    lines += [status["message"]] if status.get("message") else []
+    lines.append(f"checkpoints: {', '.join(map(str, saved)) or 'none'}")
+    shown = ("reward", "loss", "entropy", "kl", "grad_norm", "step_time", "validation/reward")
+    for log in ("metrics.jsonl", "validation.jsonl"):
+        for record in folder.records(log)[-1:]:
+            figures = ", ".join(f"{name} {record[name]:.4g}" for name in shown if name in record)
+            lines.append(f"at step {record['step']}: {figures}")
+    return lines
+
+
+def _is_gone(status: Mapping[str, Any]) -> bool:
+    if status["host"] == socket.gethostname() and Path("/proc/self").exists():
+        try:
+            if Path(f"/proc/{status['pid']}/stat").read_text().rpartition(") ")[2].startswith("Z"):
+                return True
+        except OSError:
+            return True
+    return time.time() - datetime.fromisoformat(status["updated_at"]).timestamp() > _SILENCE_SECONDS

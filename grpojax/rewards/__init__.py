@@ -1,0 +1,1 @@
+"""Calling users' reward functions, and the built-in ones."""

@@ -1,0 +1,82 @@
+"""The built-in rewards. Each scores one completion, from its `text`, `answer` or `tokens`."""
+
+import re
+from collections.abc import Callable
+
+from grpojax.rewards.answers import final_number, last_boxed, last_number
+
+_CHOICE = re.compile(r"(?<![\w'])\(?([A-J])\)?(?![\w'])")
+_MARKED_CHOICE = re.compile(
+    r"(?i:####|answer\s*(?:is\b|:)|\\boxed\{(?:\\text\{)?)[\s:*]*\(?([A-J])(?![\w'])"
+)
+
+
+def gsm8k(text: str, answer: str) -> float:
+    """1 if the solution's final number equals the answer's."""
+    wanted = final_number(answer)
+    return float(wanted is not None and final_number(text) == wanted)
+
+
+def arithmetic(text: str, answer: str) -> float:
+    """1 if the last number in the text is the answer."""
+    wanted = last_number(answer)
+    return float(wanted is not None and last_number(text) == wanted)
+
+
+def math(text: str, answer: str) -> float:
+    """1 if math-verify finds the final expression equal to the answer."""
+    from math_verify import parse, verify
+
+    # Its own timeouts are off: this runs in a process that the trainer kills at the deadline.
+    box = last_boxed(answer)
+    is_bare = not (box or "$" in answer or "####" in answer)
+    gold = f"${answer}$" if is_bare else answer.rpartition("####")[2]
+    wanted, given = parse(gold, parsing_timeout=None), parse(text, parsing_timeout=None)
+    return float(verify(wanted, given, timeout_seconds=None))
+
+
+def exact(text: str, answer: str, ignore_case: bool = False) -> float:
+    """1 if the text is the answer, apart from the spaces around it."""
+    given, wanted = text.strip(), answer.strip()
+    return float(given.casefold() == wanted.casefold() if ignore_case else given == wanted)
+
+
+def regex(text: str, pattern: str, answer: str | None = None) -> float:
+    """1 if the pattern matches. A group named `answer` must also equal the answer, in the last match."""
+    matches = list(re.finditer(pattern, text, re.DOTALL))
+    if matches and "answer" in matches[-1].re.groupindex:
+        return exact(matches[-1]["answer"] or "", answer) if answer else 0.0
+    return float(bool(matches))
+
+
+def chosen_letter(text: str) -> str | None:
+    """Read the last letter from A to J that is marked as the answer, or else that stands alone."""
+    # "I think" and "A cat" are words, not choices.
+    unmarked = re.sub(r"\bI(?= [a-z])|(?:^|(?<=[.!?] ))A(?= (?!is\b|or\b)[a-z])", "", text)
+    letters = _MARKED_CHOICE.findall(text) or _CHOICE.findall(unmarked)
+    return letters[-1] if letters else None
+
+
+def choice(text: str, answer: str) -> float:
+    """1 if the chosen letter is the answer's."""
+    wanted = chosen_letter(answer.upper())
+    return float(wanted is not None and chosen_letter(text) == wanted)
+
+
+def length(tokens: int, target: int = 0, scale: float = 100) -> float:
+    """−|tokens − target| / scale."""
+    return -abs(tokens - target) / scale
+
+
+BUILT_IN: dict[str, Callable[..., float]] = {
+    function.__name__: function
+    for function in (gsm8k, arithmetic, math, exact, regex, choice, length)
+}
+READS_ANSWER: dict[str, Callable[[str], object]] = {
+    "gsm8k": final_number,
+    "arithmetic": last_number,
+    "choice": lambda answer: chosen_letter(answer.upper()),
+    "math": str,
+    "exact": str,
+}
+"""How each reward that needs an answer reads it. A row that gives None could never score."""

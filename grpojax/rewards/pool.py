@@ -1,0 +1,96 @@
+"""Running a reward function in several processes, any of which can be killed."""
+
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from grpojax.config.functions import describe
+from grpojax.config.schema import RewardConfig
+from grpojax.rewards.conventions import Item, Reward, Verdict
+from grpojax.rewards.deadline import Overdue
+from grpojax.worker.process import Worker
+
+_START_SECONDS = 300
+
+
+class Served:
+    """The function as a worker process holds it: on its main thread, with its own signals."""
+
+    def __init__(self, config: RewardConfig, path: list[str]) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path]
+        self._reward = Reward(config)
+        if config.function == "math":
+            import math_verify
+
+            math_verify.parse("$1$", parsing_timeout=None)  # Start-up must not count as checking.
+
+    def score(self, items: Sequence[Item], step: int, planned_steps: int) -> Verdict | str:
+        """Give the verdict, or what went wrong."""
+        try:
+            return self._reward(items, step, planned_steps)
+        except Exception as error:
+            return describe(error)
+
+
+class Pool:
+    """Up to `size` workers for one function, started when there is work for them."""
+
+    def __init__(
+        self, config: RewardConfig, size: int, log: Path, poll: Callable[[], None]
+    ) -> None:
+        self._config, self._size, self._log, self._poll = config, size, log, poll
+        self._workers: list[Worker] = []
+
+    def run(
+        self, jobs: Sequence[Sequence[Item]], step: int, planned_steps: int, job_seconds: float
+    ) -> list[Verdict | str | None]:
+        """Give each job's outcome in order. One that outlasts `job_seconds` is killed and gives None."""
+        outcomes: list[Verdict | str | None] = [None] * len(jobs)
+        waiting, deadline = (
+            list(enumerate(jobs))[::-1],
+            time.monotonic() + self._config.timeout_seconds,
+        )
+        busy: dict[Worker, tuple[int, float]] = {}
+        try:
+            while waiting or busy:
+                self._fill(min(self._size, len(waiting) + len(busy)))
+                for worker in self._workers:
+                    if waiting and worker not in busy:
+                        number, items = waiting.pop()
+                        worker.send(
+                            "score", 60, items=items, step=step, planned_steps=planned_steps
+                        )
+                        busy[worker] = number, time.monotonic() + job_seconds
+                for worker in select.select(list(busy), [], [], 0.1)[0]:
+                    outcomes[busy.pop(worker)[0]] = worker.receive(60)
+                for worker in [
+                    worker for worker, (_, due) in busy.items() if time.monotonic() > due
+                ]:
+                    del busy[worker]
+                    self._workers.remove(worker)
+                    worker.close()
+                self._poll()
+                if time.monotonic() > deadline:
+                    raise Overdue
+        except BaseException:
+            self.close()
+            raise
+        return outcomes
+
+    def close(self) -> None:
+        """End the workers."""
+        while self._workers:
+            self._workers.pop().close()
+
+    def _fill(self, size: int) -> None:
+        settings = {"config": self._config, "path": [os.path.abspath(entry) for entry in sys.path]}
+        present = len(self._workers)
+        for _ in range(present, size):
+            self._workers.append(
+                Worker(f"{__name__}:Served", settings, self._log, os.environ, poll=self._poll)
+            )
+        for worker in self._workers[present:]:
+            worker.receive(_START_SECONDS)

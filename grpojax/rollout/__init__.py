@@ -1,0 +1,1 @@
+"""The trainer's side of generation: the engine interface, the JAX engine and the workers."""

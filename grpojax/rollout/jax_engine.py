@@ -1,0 +1,109 @@
+"""The embedded engine: the trainer's own Flax model, with a KV cache."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from grpojax.models.sharding import from_host, to_host
+from grpojax.models.tensors import Architecture, Params
+from grpojax.rollout.decoding import BLOCK, Decoding
+from grpojax.rollout.engine import Request, Sampling, completions
+from grpojax.samples import Completion
+from grpojax.worker.server import Sampled
+
+_TOKENS_BETWEEN_POLLS = 32
+
+
+class JaxEngine:
+    """Decodes whole groups in waves. Publishing copies nothing: it samples the arrays it is given."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        mesh: Mesh,
+        stop_ids: Collection[int],
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.epoch = 1
+        self.version: int | None = None
+        self.params: Params = {}
+        self._architecture, self._mesh, self._poll = architecture, mesh, poll
+        self._stop_ids = tuple(sorted(stop_ids))
+
+    def publish(self, params: Params, version: int) -> None:
+        """Make these weights the policy."""
+        self.params, self.version = params, version
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        """Sample each request's completions, in order."""
+        assert self.version is not None
+        return completions(self.sample(requests, sampling), self.version, self.epoch)
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sampled]]:
+        """Sample wave by wave. Prompts of like length share a wave, which shortens its prefill."""
+        decoding = Decoding(self._architecture, self._mesh, self._stop_ids, sampling)
+        params = {
+            name: array
+            if name.endswith((".codes", ".absmax"))
+            else array.astype(self._architecture.dtype)
+            for name, array in self.params.items()
+        }
+        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        groups: dict[int, list[Sampled]] = {}
+        for start in range(0, len(order), sampling.wave):
+            wave = order[start : start + sampling.wave]
+            sampled = self._wave(decoding, params, [requests[index] for index in wave])
+            groups.update(zip(wave, sampled, strict=True))
+        return [groups[index] for index in range(len(requests))]
+
+    def _wave(
+        self, decoding: Decoding, params: Params, requests: list[Request]
+    ) -> list[list[Sampled]]:
+        sampling = decoding.sampling
+        prompts_WP = np.zeros(
+            (sampling.wave, sampling.prompt_tokens + -sampling.prompt_tokens % BLOCK), np.int32
+        )
+        length_W = np.zeros(sampling.wave, np.int32)
+        seeds_WG = np.zeros((sampling.wave, len(requests[0].seeds)), np.uint32)
+        for w, request in enumerate(requests):
+            length_W[w], seeds_WG[w] = len(request.prompt), request.seeds
+            prompts_WP[w, : length_W[w]] = request.prompt
+        tokens, *given = (
+            from_host(x, self._mesh, "rows") for x in (prompts_WP, length_W, seeds_WG)
+        )
+
+        self._poll()
+        prompts, own, wave = decoding.prefill(params, tokens, *given)
+        for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
+            until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)
+            own, wave = decoding.decode(params, prompts, own, wave, *given, until)
+            if to_host(jnp.all(wave.done_WG)):
+                break
+            self._poll()
+        _, *results = map(to_host, wave)
+        return [
+            [
+                (ids[:length].tolist(), logprobs[:length].tolist(), "stop" if done else "length")
+                for ids, logprobs, length, done in zip(*(x[w] for x in results), strict=True)
+            ]
+            for w in range(len(requests))
+        ]
+
+    def prefetch(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        """Do nothing: this engine cannot work while the trainer does."""
+
+    def sleep(self) -> None:
+        """Do nothing: between calls this engine holds no memory of its own."""
+
+    def wake(self) -> None:
+        """Do nothing, as `sleep` does."""
+
+    def pids(self) -> list[int]:
+        """List no process."""
+        return []
+
+    def close(self) -> None:
+        """Let go of the weights."""
+        self.params = {}

@@ -1,0 +1,78 @@
+"""The records that every stage passes on."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Messages = list[dict[str, Any]]
+
+
+def digest(value: Any) -> str:
+    """Hash a JSON-like value with SHA-256, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a data set. `id` is a hash of its prompt and answer; `origin` says where it is."""
+
+    id: str
+    origin: str
+    prompt: str | Messages
+    answer: str | None
+    columns: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row as the model sees it: rendered and tokenized, once."""
+
+    row: Row
+    text: str
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What an engine sampled and, after scoring, what it earned.
+
+    `sampled` marks the tokens that the policy chose; only those are trained on. `reward` is the
+    weighted sum of `rewards`, and None if no function gave a number. `extras` holds whatever else
+    the reward functions reported.
+    """
+
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    sampled: tuple[bool, ...]
+    finish_reason: str
+    policy_version: int
+    engine_epoch: int
+    text: str = ""
+    reward: float | None = None
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    def figure(self, name: str) -> float | None:
+        """Look up `reward`, one function's reward, or an extra number."""
+        value = self.reward if name == "reward" else self.rewards.get(name, self.extras.get(name))
+        return float(value) if isinstance(value, int | float) else None
+
+
+@dataclass(frozen=True)
+class Group:
+    """One draw of one row, with all its completions. The same row drawn twice is two groups."""
+
+    draw: int
+    prompt: Prompt
+    completions: tuple[Completion, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The scored groups of one step, the number of the next draw, and figures for the log."""
+
+    groups: tuple[Group, ...]
+    cursor: int
+    metrics: Mapping[str, float]

@@ -1,0 +1,1 @@
+"""The loop and what it calls: planning, batch collection, validation and stopping."""

@@ -1,0 +1,176 @@
+"""From the data cursor to a scored batch. Nothing here changes the run's state."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from grpojax.data.stream import prompt_at
+from grpojax.errors import RunFailure
+from grpojax.rewards.judge import Judge, means, reward_metrics
+from grpojax.rollout.engine import Engine, Request, Sampling
+from grpojax.samples import Batch, Group, Prompt, digest
+from grpojax.training.meters import Meters
+from grpojax.training.metric_names import require
+from grpojax.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+class Collector:
+    """Samples and scores groups. `turn` holds the devices for the engine, where they are shared."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        judge: Judge,
+        meters: Meters,
+        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._meters = meters
+        self._plan, self._engine, self._judge, self._turn = plan, engine, judge, turn
+        rollout, algorithm = plan.config.rollout, plan.config.algorithm
+        self._round = (
+            algorithm.dynamic_sampling and algorithm.prompts_per_round
+        ) or rollout.prompts_per_step
+        shape = rollout.max_new_tokens, plan.budget.prompt_tokens
+        wave = plan.budget.wave(self._round, rollout.group_size, *shape)
+        self._sampling = Sampling(*shape, wave, rollout.temperature)
+
+    def prefetch(self, cursor: int) -> None:
+        """Let the engine start on the batch that `collect(cursor)` will ask for."""
+        self._engine.prefetch(
+            self._requests(self._draws(cursor), self._plan.config.rollout.group_size),
+            self._sampling,
+        )
+
+    def collect(self, cursor: int, step: int) -> Batch:
+        """Gather the batch of a step, from draw number `cursor` on."""
+        rollout, algorithm = self._plan.config.rollout, self._plan.config.algorithm
+        drawn: list[Group] = []
+        kept: list[Group] = []
+        logged: list[tuple[str, float]] = []
+        with self._turn():
+            for _ in range(algorithm.max_sampling_rounds):
+                draws = self._draws(cursor + len(drawn))
+                groups, metrics = self._sample(draws, rollout.group_size, self._sampling, step - 1)
+                drawn += groups
+                logged += metrics.items()
+                kept += (
+                    filter(self._is_informative, groups) if algorithm.dynamic_sampling else groups
+                )
+                if len(kept) >= rollout.prompts_per_step:
+                    break
+        # Rewards are reported over all that was drawn: the kept groups' mean says little of the policy.
+        metrics = means(logged) | reward_metrics(drawn)
+        metrics["tokens/generated"] = sum(len(c.ids) for group in drawn for c in group.completions)
+        if algorithm.dynamic_sampling:
+            metrics |= self._sampling_metrics(len(drawn), len(kept))
+        return Batch(tuple(kept[: rollout.prompts_per_step]), cursor + len(drawn), metrics)
+
+    def validate(self, step: int) -> tuple[list[Group], dict[str, float]]:
+        """Sample each distinct validation row, with keys that training never uses."""
+        config, plan = self._plan.config.validation, self._plan
+        prompts = list({prompt.row.id: prompt for prompt in plan.validation}.values())
+        shape = (
+            config.max_new_tokens or plan.config.rollout.max_new_tokens,
+            max(len(p.ids) for p in prompts),
+        )
+        wave = plan.budget.wave(len(prompts), config.samples, *shape)
+        sampling = Sampling(*shape, wave, config.temperature, config.top_p, config.top_k)
+        with self._turn(), self._meters("validation"):
+            draws = [(-number, prompt) for number, prompt in enumerate(prompts, 1)]
+            groups, logged = self._sample(draws, config.samples, sampling, step)
+        metrics = logged | reward_metrics(groups)
+        metrics |= means(
+            (f"{source}/reward", completion.reward)
+            for group in groups
+            if (source := group.prompt.row.columns.get("data_source"))
+            for completion in group.completions
+        )
+        return groups, {"step": step} | {
+            f"validation/{name}": value for name, value in metrics.items()
+        }
+
+    def _sample(
+        self,
+        draws: Sequence[tuple[int, Prompt]],
+        size: int,
+        sampling: Sampling,
+        version: int,
+    ) -> tuple[list[Group], dict[str, float]]:
+        """Generate `size` completions for each draw, and score them."""
+        plan = self._plan
+        with self._meters("rollout"):
+            sampled = self._engine.generate(self._requests(draws, size), sampling)
+        with self._meters("reward"):
+            texts = iter(
+                plan.tokenizer.decode(
+                    [
+                        c.ids[: len(c.ids) - (c.finish_reason == "stop")]
+                        for group in sampled
+                        for c in group
+                    ]
+                )
+            )
+            groups = [
+                Group(
+                    draw,
+                    prompt,
+                    tuple(replace(completion, text=next(texts)) for completion in group),
+                )
+                for (draw, prompt), group in zip(draws, sampled, strict=True)
+            ]
+            return plan.hardware.hosts.lead(lambda: self._judge.score(groups, version, plan.steps))
+
+    def _draws(self, cursor: int) -> list[tuple[int, Prompt]]:
+        return [
+            (draw, drawn_prompt(self._plan, draw)) for draw in range(cursor, cursor + self._round)
+        ]
+
+    def _requests(self, draws: Sequence[tuple[int, Prompt]], size: int) -> list[Request]:
+        seed = self._plan.config.run.seed
+        return [
+            Request(
+                prompt.ids, tuple(int(digest([seed, draw, index])[:8], 16) for index in range(size))
+            )
+            for draw, prompt in draws
+        ]
+
+    def _is_informative(self, group: Group) -> bool:
+        name, first = self._plan.config.algorithm.filter_metric, group.completions[0]
+        valid = [completion for completion in group.completions if completion.reward is not None]
+        if valid:
+            require(
+                "algorithm.filter_metric",
+                name,
+                {"reward", *first.rewards, *(k for c in valid for k in c.extras)},
+            )
+        return len({completion.figure(name) for completion in valid} - {None}) > 1
+
+    def _sampling_metrics(self, drawn: int, informative: int) -> dict[str, float]:
+        wanted, rounds = self._plan.config.rollout.prompts_per_step, drawn // self._round
+        if not informative:
+            raise RunFailure(
+                f"Dynamic sampling found no group with differing rewards among {drawn} prompts. The "
+                "task is too hard or too easy for this model; check the reward with `grpojax score`, "
+                "or raise rollout.group_size or algorithm.max_sampling_rounds."
+            )
+        if informative < wanted:
+            log.warning(
+                "After %d rounds only %d of %d groups are informative; training on those.",
+                rounds,
+                informative,
+                wanted,
+            )
+        return {
+            "sampling/rounds": rounds,
+            "sampling/dropped_groups": drawn - informative,
+            "sampling/surplus_groups": max(informative - wanted, 0),
+        }
+
+
+def drawn_prompt(plan: Plan, draw: int) -> Prompt:
+    """Give the training prompt of a draw."""
+    return prompt_at(plan.train, draw, plan.config.run.seed, plan.config.data.shuffle)

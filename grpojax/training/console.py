@@ -1,0 +1,109 @@
+"""What a run tells its user: log lines, a progress bar, and advice when nothing is being learnt."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from grpojax.text import clock, printable
+
+_PATIENCE = 10
+_ADVICE = {
+    "flat": "The last %d steps had nothing to learn from: no group had differing rewards. Read "
+    "samples/ and try the reward with `grpojax score`; then raise rollout.group_size or "
+    "rollout.temperature, or use rows that this model sometimes solves.",
+    "cut": "In the last %d steps most completions were cut off. If they lose their answers by it, "
+    "raise rollout.max_new_tokens or set algorithm.mask_truncated=true.",
+}
+log = logging.getLogger("grpojax")
+
+
+class _Terminal(logging.Handler):
+    """Looks the streams up each time, because the progress bar replaces them while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        text = "warning: " * is_warning + printable(record.getMessage())
+        print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send the package's messages to a handler for a while, and to no handler of the root's."""
+    before = log.level, log.propagate
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+        log.setLevel(before[0])
+        log.propagate = before[1]
+
+
+def terminal(quiet: bool = False) -> logging.Handler:
+    """Make the handler for the terminal. A quiet one shows only warnings."""
+    return _Terminal(logging.WARNING if quiet else logging.INFO)
+
+
+def log_file(path: Path) -> logging.Handler:
+    """Make the handler for `logs/`."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    return handler
+
+
+class Display:
+    """A bar on a terminal, and one plain line for each step anywhere else."""
+
+    def __init__(self, step: int, planned_steps: int) -> None:
+        self._planned, self._streaks = planned_steps, Counter[str]()
+        self._bar: Progress | None = None
+        if sys.stdout.isatty():
+            columns = (
+                "step",
+                MofNCompleteColumn(),
+                BarColumn(),
+                TextColumn("{task.description}", markup=False),
+            )
+            self._bar = Progress(
+                *columns, console=Console(markup=False, emoji=False, highlight=False)
+            )
+            self._task = self._bar.add_task("starting", total=planned_steps, completed=step)
+            self._bar.start()
+
+    def show(self, metrics: Mapping[str, float], was_useful: bool) -> None:
+        """Show a step."""
+        reward = f"{metrics['reward']:.3f}" if "reward" in metrics else "none"
+        figures = (
+            f"reward {reward}  length {metrics['completions/mean_length']:.0f}  "
+            f"{metrics['step_time']:.1f} s/step  ETA {clock(metrics['eta_seconds'])}"
+        )
+        log.log(
+            logging.DEBUG if self._bar else logging.INFO,
+            "step %d/%d  %s",
+            metrics["step"],
+            self._planned,
+            figures,
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=metrics["step"], description=figures)
+        for sign, holds in (
+            ("flat", not was_useful),
+            ("cut", metrics["completions/clipped_ratio"] > 0.5),
+        ):
+            self._streaks[sign] = streak = (self._streaks[sign] + 1) * holds
+            if streak == _PATIENCE or (streak and streak % (10 * _PATIENCE) == 0):
+                log.warning(_ADVICE[sign], streak)
+
+    def close(self) -> None:
+        """Leave the bar as it stands."""
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,190 @@
+"""Fitting a run to devices: the placement, the values that `auto` takes, and what would fit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from grpojax.config.schema import Config, LoraConfig
+from grpojax.errors import Refusal
+from grpojax.hosts import ALONE, Hosts
+from grpojax.models.spec import Spec
+from grpojax.models.tensors import Architecture, Lora
+from grpojax.placement import process
+from grpojax.placement.gpus import Gpu
+from grpojax.placement.layouts import Placement, place
+from grpojax.rollout.launching import OWN_VLLM_OPTIONS
+from grpojax.training.memory import Budget
+
+_LOGPROB_GAPS = {"float32": 0.01, "bfloat16": 0.15}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a run may use. `gpus` may be imagined, and then nothing about this host is asked."""
+
+    gpus: Sequence[Gpu]
+    has_vllm: bool
+    cpu_devices: int = 1
+    hosts: Hosts = ALONE
+    threads: int = 0
+
+    @staticmethod
+    def here(config: Config, hosts: Hosts, stored: Mapping[str, Any]) -> "Hardware":
+        """Look at this host, without taking a GPU."""
+        gpus, threads = process.usable_gpus(), process.fix_threads(config, stored.get("threads"))
+        has_vllm = config.rollout.engine != "jax" and process.has_vllm(config.rollout.python)
+        return Hardware(gpus, has_vllm, 0 if gpus else jax.local_device_count(), hosts, threads)
+
+    def describe(self) -> dict[str, Any]:
+        """Say what must be the same for stored choices to be reused."""
+        kinds = [gpu.name for gpu in self.gpus] or ["cpu"] * self.cpu_devices
+        return {"kinds": kinds, "hosts": self.hosts.count, "threads": self.threads}
+
+
+def architecture_of(config: Config, spec: Spec) -> Architecture:
+    """Combine a spec with a config whose `model.dtype` is decided."""
+    lora = config.model.lora
+    return Architecture(
+        spec,
+        config.model.dtype,
+        lora and Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))),
+        quantized=config.model.quantize is not None,
+        value_head=config.algorithm.baseline == "value",
+    )
+
+
+def fit(
+    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, earlier: Mapping[str, Any]
+) -> Budget:
+    """Place a run and decide its `auto` values, taking those of an `earlier` start where they hold."""
+    config = _with_earlier_choices(config, earlier, hardware)
+    if config.model.dtype == "auto":
+        config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
+    budget = _placed(config, spec, prompt_tokens, hardware)
+    placement, rollout = budget.placement, config.rollout
+    _check(config, spec, placement)
+    if not budget.fits():
+        remedies = [
+            words
+            for words, changed, machine in _remedies(config, placement, hardware)
+            if _fits(changed, spec, prompt_tokens, machine)
+        ]
+        advice = (
+            "Any of these would fit:\n  " + "\n  ".join(remedies)
+            if remedies
+            else "Use more or larger GPUs."
+        )
+        raise Refusal(f"This run does not fit ({placement}). {budget.shortfall()} {advice}")
+
+    tokens, rematerialize = budget.choose()
+    config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
+    gap = (
+        _LOGPROB_GAPS[config.model.dtype]
+        if rollout.max_logprob_gap == "auto"
+        else rollout.max_logprob_gap
+    )
+    config = config.changed(
+        "rollout", engine=placement.engine, layout=placement.layout, max_logprob_gap=gap
+    )
+    if config.algorithm.importance_cap == "auto":
+        is_off_policy = placement.engine == "vllm" or rollout.max_staleness
+        config = config.changed("algorithm", importance_cap=2.0 if is_off_policy else None)
+    return replace(budget, config=config)
+
+
+def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: Hardware) -> Config:
+    keys = [("model", "dtype"), ("rollout", "engine")]
+    # The row size is a function of the devices and the config, but another release's may differ.
+    if (
+        earlier.get("devices") == hardware.describe()
+        and earlier["config"]["train"]["mesh"] == config.train.mesh.model_dump()
+    ):
+        keys += [("train", "microbatch_tokens"), ("train", "rematerialize")]
+    for section, key in keys if earlier else []:
+        if getattr(getattr(config, section), key) == "auto":
+            config = config.changed(section, **{key: earlier["config"][section][key]})
+    return config
+
+
+def _placed(config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware) -> Budget:
+    def budget(placement: Placement) -> Budget:
+        return Budget(config, architecture_of(config, spec), placement, prompt_tokens)
+
+    machine = hardware.cpu_devices, hardware.hosts.count
+    return budget(
+        place(config, hardware.gpus, hardware.has_vllm, lambda p: budget(p).fits(), *machine)
+    )
+
+
+def _fits(config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware) -> bool:
+    try:
+        return _placed(config, spec, prompt_tokens, hardware).fits()
+    except Refusal:
+        return False
+
+
+def _remedies(
+    config: Config, placement: Placement, hardware: Hardware
+) -> Iterator[tuple[str, Config, Hardware]]:
+    rollout, lora = config.rollout, config.model.lora or LoraConfig()
+    shorter, wider = max(rollout.max_new_tokens // 4, 1), rollout.tensor_parallel * 2
+    changes: list[tuple[str, str, dict[str, Any]]] = [
+        (
+            "train.microbatch_tokens=auto train.rematerialize=auto",
+            "train",
+            {"microbatch_tokens": "auto", "rematerialize": "auto"},
+        ),
+        ("model.dtype=bfloat16", "model", {"dtype": "bfloat16"}),
+        (
+            "rollout.layout=auto rollout.devices=auto",
+            "rollout",
+            {"layout": "auto", "devices": "auto"},
+        ),
+        (
+            "rollout.layout=resident rollout.offload=true",
+            "rollout",
+            {"layout": "resident", "offload": True},
+        ),
+        (f"rollout.tensor_parallel={wider}", "rollout", {"tensor_parallel": wider}),
+        (f"rollout.max_new_tokens={shorter}", "rollout", {"max_new_tokens": shorter}),
+        ("algorithm.kl_coef=0", "algorithm", {"kl_coef": 0.0}),
+        (f"model.lora.rank={lora.rank}", "model", {"lora": lora}),
+        (
+            f"model.lora.rank={lora.rank} model.quantize=nf4",
+            "model",
+            {"lora": lora, "quantize": "nf4"},
+        ),
+    ]
+    if placement.layout == "resident":
+        changes += [
+            (f"rollout.memory_share={share}", "rollout", {"memory_share": share})
+            for share in (0.2, 0.5)
+        ]
+    for words, section, keys in changes:
+        yield words, config.changed(section, **keys), hardware
+    yield f"{2 * len(hardware.gpus)} GPUs", config, replace(hardware, gpus=[*hardware.gpus] * 2)
+
+
+def _check(config: Config, spec: Spec, placement: Placement) -> None:
+    if spec.kv_heads % placement.tensor or spec.mlp % placement.tensor:
+        raise Refusal(
+            f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} key-value "
+            f"heads and its MLP's {spec.mlp} features."
+        )
+    if spec.heads % config.rollout.tensor_parallel:
+        raise Refusal(
+            f"rollout.tensor_parallel must divide the model's {spec.heads} attention heads."
+        )
+    if taken := [name for name in config.rollout.vllm if name in OWN_VLLM_OPTIONS]:
+        raise Refusal(f"rollout.vllm.{taken[0]} is set by grpojax, and cannot be changed there.")
+    if (
+        placement.engine == "vllm"
+        and config.model.lora
+        and placement.trainer
+        and config.model.dtype == "float32"
+    ):
+        raise Refusal(
+            "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or rollout.engine=jax."
+        )

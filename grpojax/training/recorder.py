@@ -1,0 +1,219 @@
+"""Puts a run on record as it goes: steps, validations, checkpoints, and the proof at the end."""
+
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TypeVar
+
+from grpojax.learner.learner import Learner, Update
+from grpojax.models.unloading import fingerprints, tree_checksums
+from grpojax.records import files, retention
+from grpojax.records.checkpoints import Checkpoints
+from grpojax.records.folder import RunFolder
+from grpojax.records.journal import Journal
+from grpojax.records.loggers import LOGGERS
+from grpojax.records.status import Heartbeat
+from grpojax.samples import Batch, digest
+from grpojax.training.console import Display
+from grpojax.training.metric_names import ranks_checkpoints, require
+from grpojax.training.plan import Plan
+from grpojax.training.state import Progress
+
+T = TypeVar("T")
+_ASSUMED_DISK_BYTES_A_SECOND = 100e6
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """All hosts call each method together, and only the leader, which has the journal, writes.
+
+    `progress` is the last step on record. The learner is at that step whenever a save is possible.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        journal: Journal | None,
+        heartbeat: Heartbeat | None,
+        learner: Learner,
+        progress: Progress,
+        stack: ExitStack,
+    ) -> None:
+        self.progress, self.step_seconds = progress, 0.0
+        self._plan, self._folder, self._learner = plan, folder, learner
+        self._journal, self._heartbeat, self._hosts = journal, heartbeat, plan.hardware.hosts
+        self._checkpoints = Checkpoints(folder, self._hosts)
+        stack.callback(self._checkpoints.close)
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self._is_on_record = True
+        self._recent: deque[float] = deque(maxlen=20)
+        self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
+        self._display = Display(progress.step, plan.steps) if journal else None
+        for part in filter(None, [*self._loggers, self._display]):
+            stack.callback(part.close)  # type: ignore[attr-defined]
+
+    @property
+    def save_seconds(self) -> float:
+        """How long a save and the proof may take: by the last save, else by the state's size."""
+        size = 3 * sum(array.nbytes for array in self._learner.arrays["params"].values())
+        return 5 + 3 * (self._checkpoints.seconds or size / _ASSUMED_DISK_BYTES_A_SECOND)
+
+    def record(
+        self, batch: Batch, update: Update, ahead: Batch | None, costs: Mapping[str, float]
+    ) -> None:
+        """Store the step that the learner has just taken."""
+        self._is_on_record = False
+        step, keep = self.progress.step + 1, self._plan.config.run.keep_groups
+        # A start's first step compiles, so it stands for the others only until there are some.
+        self._recent.append(self.step_seconds and costs["step_time"])
+        self.step_seconds = costs["step_time"]
+        eta = (self._plan.steps - step) * statistics.fmean(
+            [s for s in self._recent if s] or [self.step_seconds]
+        )
+        metrics = {"step": step} | {
+            **batch.metrics,
+            **update.metrics,
+            **costs,
+            "step": step,
+            "eta_seconds": eta,
+        }
+        weights = digest(tree_checksums(self._learner.arrays["params"]))
+
+        def write(journal: Journal) -> None:
+            journal.add_checkpoints()
+            journal.add_step(
+                metrics,
+                batch.groups,
+                update.advantages,
+                len(batch.groups) if keep == "all" else keep,
+                weights,
+            )
+            assert self._heartbeat and self._display
+            self._heartbeat.update(step=step, eta_seconds=eta)
+            self._display.show(metrics, update.useful)
+            self._mirror(metrics)
+
+        self._lead(write)
+        self.progress = Progress(
+            step, batch.cursor, self.progress.useful_updates + update.useful, ahead
+        )
+        self._is_on_record = True
+        if step == 1:
+            self._require_metric(metrics, is_validation=False)
+
+    def wants_validation(self) -> bool:
+        """Tell whether this step is to be validated, and has not been."""
+        step, period = self.progress.step, self._plan.config.validation.every_steps
+        is_due = step in (0, self._plan.steps) or bool(period and step % period == 0)
+        return (
+            bool(self._plan.validation)
+            and is_due
+            and self._lead(lambda journal: journal.validated != step)
+        )
+
+    def record_validation(self, metrics: Mapping[str, float]) -> None:
+        """Store a validation."""
+        self._lead(lambda journal: journal.add_validation(metrics))
+        self._mirror(metrics)
+        if "validation/reward" in metrics:
+            log.info(
+                "validation at step %d: reward %.3f", metrics["step"], metrics["validation/reward"]
+            )
+        if metrics["step"] == 0:
+            self._require_metric(metrics, is_validation=True)
+
+    def wants_save(self) -> bool:
+        """Tell whether a period is over, or this step's validation is among the best."""
+        config, step = self._plan.config.checkpoint, self.progress.step
+
+        def decide(journal: Journal) -> bool:
+            if config.every_steps and step % config.every_steps == 0:
+                return True
+            if (
+                config.every_minutes
+                and time.monotonic() - self._saved_at > 60 * config.every_minutes
+            ):
+                return True
+            if not (config.keep_best and journal.validated == step):
+                return False
+            self._checkpoints.wait()
+            scores = retention.logged_scores(self._folder, config.metric)
+            return (
+                step
+                in retention.ranked([*self._folder.saved_steps(), step], scores, config.mode)[
+                    : config.keep_best
+                ]
+            )
+
+        self._hosts.gather(self._checkpoints.check)
+        return self._lead(decide)
+
+    def save(self) -> None:
+        """Start saving the last step, unless it is saved, or the logs failed to store it."""
+        config, step = self._plan.config.checkpoint, self.progress.step
+        if step == self._saved_step or not self._is_on_record:
+            return
+
+        def to_keep(journal: Journal) -> set[int]:
+            scores = (
+                retention.logged_scores(self._folder, config.metric) if config.keep_best else {}
+            )
+            return retention.kept({*self._folder.saved_steps(), step}, scores, config)
+
+        self._hosts.gather(self._checkpoints.wait)
+        stored = self.progress.to_json() | {"kl_coef": self._learner.kl_coef}
+        self._checkpoints.save(step, self._learner.arrays, stored, self._lead(to_keep))
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def finish(self, status: str, before: Mapping[str, str]) -> None:
+        """Save, wait for the disk, and write the proof."""
+        if not self._is_on_record:
+            return
+        self.save()
+        after = fingerprints(self._learner.arrays["params"])
+        self._hosts.gather(self._checkpoints.wait)
+        unchanged = [name for name in after if after[name] == before[name]]
+
+        def write(journal: Journal) -> None:
+            journal.add_checkpoints()
+            files.replace_json(self._folder.path / "fingerprints" / "after.json", after)
+            proof = {
+                "status": status,
+                "planned_steps": self._plan.steps,
+                "completed_steps": self.progress.step,
+                "log_records": len(files.lines(self._folder.path / "metrics.jsonl")),
+                "train_rows": len(self._plan.train),
+                "validation_rows": len(self._plan.validation),
+                "before_hash": digest(before),
+                "after_hash": digest(after),
+                "trainable_tensors": len(after),
+                "changed_tensors": len(after) - len(unchanged),
+                "unchanged_tensors": len(unchanged),
+                "unchanged_names": unchanged,
+                "useful_updates": self.progress.useful_updates,
+            }
+            journal.add("end", self.progress.step, proof=digest(proof))
+            files.replace_json(
+                self._folder.path / "proof.json", proof | {"chain_head": journal.head}
+            )
+
+        self._lead(write)
+
+    def _lead(self, work: Callable[[Journal], T]) -> T:
+        return self._hosts.lead(lambda: work(self._journal))  # type: ignore[arg-type]
+
+    def _mirror(self, metrics: Mapping[str, float]) -> None:
+        for logger in self._loggers:
+            logger.log(metrics)
+
+    def _require_metric(self, metrics: Mapping[str, float], is_validation: bool) -> None:
+        metric = self._plan.config.checkpoint.metric
+        if (
+            ranks_checkpoints(self._plan.config)
+            and metric.startswith("validation/") == is_validation
+        ):
+            require("checkpoint.metric", metric, metrics)

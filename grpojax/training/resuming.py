@@ -1,0 +1,131 @@
+"""Opening a locked run folder for one more start: where it goes on from, and what is set aside."""
+
+import logging
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpojax.config import yaml_text
+from grpojax.errors import Refusal
+from grpojax.records import files
+from grpojax.records.checkpoints import clear_leftovers, read_progress
+from grpojax.records.folder import FORMAT_VERSION, SEAL, RunFolder, damage
+from grpojax.records.journal import Journal, set_aside
+from grpojax.samples import digest
+from grpojax.training import identity
+
+_FINAL_FILES = ("proof.json", "fingerprints/before.json", "fingerprints/after.json", "config.yaml")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a start goes on from: nothing, its own checkpoint, or another run's (a fork)."""
+
+    checkpoint: Path | None = None
+    stored: Mapping[str, Any] = field(default_factory=dict)
+    is_fork: bool = False
+    damaged: tuple[int, ...] = ()
+
+    @property
+    def step(self) -> int:
+        """The last step that is done."""
+        return int(self.stored.get("step", 0))
+
+
+def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
+    """Choose the newest sound checkpoint, or refuse. The folder is not changed."""
+    if folder.has_trained():
+        identity.check_same_run(folder.manifest()["starts"][-1], start, folder.path)
+    damaged = []
+    for step in reversed(folder.saved_steps()):
+        if not (fault := damage(folder.checkpoint(step))):
+            return Origin(
+                folder.checkpoint(step),
+                read_progress(folder.checkpoint(step)),
+                False,
+                tuple(damaged),
+            )
+        log.warning(
+            "The checkpoint of step %d is damaged (%s). It is set aside, and the run goes on from before it.",
+            step,
+            fault,
+        )
+        damaged.append(step)
+    if parent := start["config"]["run"]["resume_from"]:
+        return Origin(*_fork(Path(parent), start), True, tuple(damaged))
+    return Origin(damaged=tuple(damaged))
+
+
+def is_done(folder: RunFolder, origin: Origin, last_step: int, planned_steps: int) -> bool:
+    """Tell whether there is no step left to take, and no final file to rebuild."""
+    if origin.step < last_step or origin.damaged or origin.is_fork:
+        return False
+    proof, ended = folder.read("proof.json"), ("finished", "stopped")
+    is_current = (proof.get("completed_steps"), proof.get("planned_steps")) == (
+        origin.step,
+        planned_steps,
+    )
+    has_files = all((folder.path / name).exists() for name in _FINAL_FILES)
+    return (
+        is_current
+        and has_files
+        and proof["status"] in ended
+        and folder.read("status.json").get("state") in ended
+    )
+
+
+def begin(folder: RunFolder, origin: Origin, start: Mapping[str, Any]) -> Journal:
+    """Set aside what lies past the origin, and put this start on record."""
+    manifest, journal = folder.manifest(), Journal(folder)
+    number = len(manifest.get("starts", [])) + 1
+    aside = folder.path / "set_aside" / f"start_{number}"
+    for step in origin.damaged:
+        set_aside(folder.checkpoint(step), aside / "checkpoints" / str(step))
+    journal.rewind(0 if origin.is_fork else origin.step, aside)
+    for name in ("proof.json", "fingerprints/after.json"):
+        (folder.path / name).unlink(missing_ok=True)
+    clear_leftovers(folder)
+
+    seal = origin.checkpoint and files.sha256((origin.checkpoint / SEAL).read_bytes())
+    start = {**start, "step": origin.step, "checkpoint_seal": seal}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "run_id": manifest.get("run_id") or uuid.uuid4().hex,
+        **{key: start[key] for key in ("hashes", "versions", "devices")},
+        "starts": [*manifest.get("starts", []), start],
+    }
+    files.replace_json(folder.path / "manifest.json", manifest)
+    files.replace(folder.path / "config.yaml", yaml_text.write(start["config"]).encode())
+    journal.add("start", origin.step, number=number, start=digest(start))
+    journal.add_checkpoints()
+    return journal
+
+
+def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
+    is_checkpoint = (path / SEAL).exists()
+    parent = RunFolder.open(path.parents[1] if is_checkpoint else path)
+    if not (is_checkpoint or parent.saved_steps()):
+        raise Refusal(f"run.resume_from: {path} has no checkpoint.")
+    checkpoint = path if is_checkpoint else parent.checkpoint(parent.saved_steps()[-1])
+    if fault := damage(checkpoint):
+        raise Refusal(f"run.resume_from: {fault}.")
+    old, stored = parent.manifest()["starts"][-1], read_progress(checkpoint)
+    changes = list(identity.differences(old, start))
+    has_critic = [entry["config"]["algorithm"]["baseline"] == "value" for entry in (old, start)]
+    fixed = [change for change in changes if change.startswith(("the model's", "model.lora"))]
+    fixed += ["one has a value head, and the other none"] * (has_critic[0] != has_critic[1])
+    if fixed:
+        raise Refusal(f"run.resume_from: {checkpoint} holds another model: {'; '.join(fixed)}.")
+    if stored["step"] >= start["planned_steps"]:
+        raise Refusal(
+            f"run.resume_from is at step {stored['step']}, so train.steps must be more than that."
+        )
+    stored["useful_updates"] = 0
+    if changes:
+        stored["ahead"] = None
+    if any(change.startswith("algorithm.kl_") for change in changes):
+        stored["kl_coef"] = start["config"]["algorithm"]["kl_coef"]
+    return checkpoint, stored

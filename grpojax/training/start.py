@@ -1,0 +1,168 @@
+"""One start of a run, from the config to the proof, however it ends."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpojax.config.schema import Config
+from grpojax.errors import Interrupted, Refusal, RunFailure
+from grpojax.models.unloading import fingerprints
+from grpojax.placement import process
+from grpojax.records import files
+from grpojax.records.folder import RunFolder
+from grpojax.records.status import Heartbeat
+from grpojax.training import console, resuming
+from grpojax.training.crew import Crew
+from grpojax.training.identity import describe_start
+from grpojax.training.loop import run_steps
+from grpojax.training.plan import Given, Plan, Source, find_hosts, make_plan
+from grpojax.training.recorder import Recorder
+from grpojax.training.state import Progress
+from grpojax.training.stopping import Stopping
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a call of `train` ended.
+
+    `status` is `finished`, `stopped` (at `run.stop_after`) or `interrupted` (by a signal or the time
+    limit). `exit_status` is what the command would exit with.
+    """
+
+    dir: Path
+    status: str
+    step: int
+    exit_status: int = 0
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """Every step's line of `metrics.jsonl`."""
+        return RunFolder(self.dir).records("metrics.jsonl")
+
+    @property
+    def validation(self) -> list[dict[str, float]]:
+        """Every line of `validation.jsonl`."""
+        return RunFolder(self.dir).records("validation.jsonl")
+
+
+def start(config: Config, given: Given, started: float) -> Result:
+    """Check, lock, resume and train. `started` is when the time limit began to run."""
+    with ExitStack() as stack:
+        hosts, folder = find_hosts(config), RunFolder(Path(config.run.dir))
+        stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
+        plan = make_plan(config, given, hosts)
+        source = Source.find(plan.config, weights=True)
+        source.weights(plan.budget.architecture)
+        process.take_devices(plan.config, plan.budget.placement, hosts)
+        entry = describe_start(plan, source, given) if hosts.index == 0 else {}
+        hosts.lead(lambda: stack.enter_context(folder.locked()))
+        origin = hosts.lead(lambda: resuming.find_origin(folder, entry))
+        if hosts.lead(lambda: resuming.is_done(folder, origin, plan.last_step, plan.steps)):
+            result = Result(folder.path, _status(origin.step, plan), origin.step)
+            log.info(
+                "Nothing to do: this run has already %s, at step %d (%s).",
+                result.status,
+                result.step,
+                folder.path,
+            )
+            return result
+        stopping = Stopping(config.run.time_limit_minutes, hosts, started)
+        stack.enter_context(stopping.listening())
+        return _train(plan, source, folder, origin, entry, stopping, stack)
+
+
+def _train(
+    plan: Plan,
+    source: Source,
+    folder: RunFolder,
+    origin: resuming.Origin,
+    entry: Mapping[str, Any],
+    stopping: Stopping,
+    stack: ExitStack,
+) -> Result:
+    hosts, logs = plan.hardware.hosts, folder.path / "logs"
+    journals = []
+    hosts.lead(lambda: journals.append(resuming.begin(folder, origin, entry)))
+    journal = journals[0] if journals else None
+    heartbeat = journal and Heartbeat(folder, step=origin.step, planned_steps=plan.steps)
+    ending = "failed", "The run ended unexpectedly."
+    stack.callback(lambda: heartbeat and heartbeat.end(*ending))
+    with files.writing(logs):
+        logs.mkdir(exist_ok=True)
+        stack.enter_context(
+            console.logging_to(console.log_file(logs / f"trainer_{hosts.index}.log"))
+        )
+    log.info("%s: %s, %s.", folder.path, plan.budget.placement, plan.config.model.dtype)
+    if origin.checkpoint:
+        log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)
+
+    run = None
+    try:
+        try:
+            crew = Crew(plan, source, logs, stopping.poll, stack)
+            if heartbeat:
+                heartbeat.worker_pids = crew.engine.pids
+            before = _restore(plan, crew, folder, origin)
+            progress = Progress.from_json(origin.stored, plan) if origin.checkpoint else Progress()
+            run = Recorder(plan, folder, journal, heartbeat, crew.learner, progress, stack)
+            run_steps(plan, crew, run, stopping)
+            result, why = (
+                Result(folder.path, _status(run.progress.step, plan), run.progress.step),
+                "",
+            )
+        except Interrupted as stop:
+            step = run.progress.step if run else origin.step
+            result, why = (
+                Result(folder.path, "interrupted", step, stop.exit_status),
+                f" by {stop.reason}",
+            )
+        except (RunFailure, Refusal):
+            if run:
+                run.finish("failed", before)
+            raise
+        if run:
+            run.finish(result.status, before)
+    except (RunFailure, Refusal) as failure:
+        ending = "failed", str(failure)
+        log.debug("%s", failure, exc_info=True)
+        raise
+    ending = (
+        result.status,
+        f"{result.status.capitalize()}{why} after step {result.step} of {plan.steps}.",
+    )
+    _summarize(result, ending[1])
+    return result
+
+
+def _restore(plan: Plan, crew: Crew, folder: RunFolder, origin: resuming.Origin) -> dict[str, str]:
+    """Load the origin's state, and give the fingerprints of the weights that this folder began with."""
+    hosts, name = plan.hardware.hosts, "fingerprints/before.json"
+    before = (
+        hosts.lead(lambda: folder.read(name)) if origin.checkpoint and not origin.is_fork else {}
+    )
+    if not before and not origin.is_fork:
+        before = fingerprints(crew.learner.arrays["params"])
+    if origin.checkpoint:
+        crew.restore(origin.checkpoint, origin.stored["kl_coef"])
+    before = before or fingerprints(crew.learner.arrays["params"])
+    hosts.lead(lambda: files.replace_json(folder.path / name, before))
+    return before
+
+
+def _status(step: int, plan: Plan) -> str:
+    return "finished" if step >= plan.steps else "stopped"
+
+
+def _summarize(result: Result, sentence: str) -> None:
+    log.info("%s%s", sentence, " The same command resumes it." * (result.status == "interrupted"))
+    scores = [record for record in result.validation if "validation/reward" in record]
+    if len(scores) > 1:
+        ends = (
+            f"{r['validation/reward']:.3f} at step {r['step']}" for r in (scores[0], scores[-1])
+        )
+        log.info("Held-out reward: %s before, %s after.", *ends)

@@ -1,0 +1,60 @@
+"""Signals and the time limit. They only set a flag; the run stops where it is safe to."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from grpojax.errors import Interrupted
+from grpojax.hosts import Hosts
+
+TIME_LIMIT_STATUS = 75
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stopping:
+    """`reserve` is the time that must be left for saving."""
+
+    def __init__(self, limit_minutes: float | None, hosts: Hosts, started: float) -> None:
+        self.reserve = 0.0
+        self._limit = limit_minutes * 60 if limit_minutes else math.inf
+        self._hosts, self._started = hosts, started
+        self._signal: int | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take the signals for a while. Only the main thread can."""
+
+        def note(number: int, _: object) -> None:
+            self._signal = self._signal or number
+
+        is_main = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def poll(self) -> None:
+        """Abandon the step in hand if it is time. Several hosts can stop only between steps."""
+        if self._hosts.count == 1 and (reason := self._reason(0)):
+            raise Interrupted(*reason)
+
+    def between_steps(self, step_seconds: float) -> None:
+        """Stop if any host must, now or, where steps cannot be abandoned, before the next one ends."""
+        ahead = step_seconds if self._hosts.count > 1 else 0
+        for reason in filter(None, self._hosts.gather(lambda: self._reason(ahead))):
+            raise Interrupted(*reason)
+
+    def _reason(self, ahead: float) -> tuple[str, int] | None:
+        if self._signal:
+            return signal.Signals(self._signal).name, 128 + self._signal
+        if (
+            time.monotonic() - self._started + ahead + min(self.reserve, self._limit / 2)
+            > self._limit
+        ):
+            return "the time limit", TIME_LIMIT_STATUS
+        return None

@@ -1,0 +1,52 @@
+"""Runs a worker, and takes it and all its children down when the trainer is gone.
+
+The trainer holds the other end of a pipe, which the kernel closes however the trainer ends. This
+process leads the worker's process group and does nothing else, so it reacts even when the worker is
+stuck. It is run as a script, with the standard library alone.
+"""
+
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def main(lifeline: int, control: int, python: str) -> None:
+    """Start the worker, wait for it or the trainer to end, and leave nothing behind."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(
+            number, signal.SIG_IGN
+        )  # The worker inherits this: signals are the trainer's.
+    scratch = Path(tempfile.mkdtemp(prefix="grpojax-worker-"))
+    try:
+        # The link lets another interpreter import this package, and none of its neighbours.
+        (scratch / "grpojax").symlink_to(Path(__file__).resolve().parents[1])
+        path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+        worker = subprocess.Popen(
+            [python, "-u", "-m", "grpojax.worker.main", str(control)],
+            env={
+                **os.environ,
+                "PYTHONPATH": path,
+                "PYTHONSAFEPATH": "1",
+                "GRPOJAX_SCRATCH": str(scratch),
+            },
+            pass_fds=[control],
+        )
+        os.close(control)
+        while worker.poll() is None and not select.select([lifeline], [], [], 0.05)[0]:
+            pass
+        if worker.returncode:
+            print(f"The worker ended with status {worker.returncode}.", flush=True)
+    except OSError as error:
+        print(f"{python} could not be started: {error}", flush=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

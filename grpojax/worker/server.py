@@ -1,0 +1,114 @@
+"""The worker's half of the publication transaction, around whichever engine it is told to load."""
+
+import mmap
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from grpojax.worker import segment
+from grpojax.worker.main import build
+
+Probes = Mapping[str, list[tuple[int, int]]]
+"""Places (row, column) to read back, by tensor. A vector is one row."""
+
+Sampled = tuple[list[int], list[float], str]
+"""A completion's token ids, their log-probabilities, and why it ended."""
+
+
+class Backend(Protocol):
+    """An engine as the server drives it."""
+
+    def load(self, kind: str, path: str, image: mmap.mmap) -> None:
+        """Copy the `full` or `adapter` tensors of a segment in, and forget cached prefixes."""
+
+    def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
+        """Read values from the parameters that generation uses."""
+
+    def generate(self, requests: list[dict], sampling: dict) -> list[list[Sampled]]:
+        """Sample one completion for each seed of each request."""
+
+    def sleep(self) -> None:
+        """Give the device's memory back."""
+
+    def wake(self) -> None:
+        """Take the memory again. The weights may be gone."""
+
+
+class EngineServer:
+    """Generates only from weights that arrived whole.
+
+    `layouts` lists the tensors of each kind of publication that this run makes.
+    """
+
+    def __init__(
+        self,
+        backend: str,
+        settings: Mapping[str, Any],
+        layouts: Mapping[str, segment.Layout],
+        epoch: int,
+        cores: list[int] | None = None,
+    ) -> None:
+        if cores:
+            os.sched_setaffinity(0, cores)
+        self._backend: Backend = build(backend, **settings)
+        self._layouts, self._epoch = layouts, epoch
+        self._images: dict[str, mmap.mmap] = {}
+        self._whole: set[str] = set()
+        self._version: int | None = None
+
+    def begin(self, kind: str) -> None:
+        """Stop using a segment. Calls are served in order, so the answer means that none is left."""
+        self._whole.discard(kind)
+
+    def commit(self, manifest: Mapping[str, Any]) -> dict[str, list[float | None]]:
+        """Check a publication, copy it into the engine, and acknowledge with values read back."""
+        kind, path = manifest["kind"], manifest["path"]
+        self._whole.discard(kind)
+        if kind == "full":  # vLLM forgets its adapter when the base changes.
+            self._whole.clear()
+        if path not in self._images:
+            self._images[path] = segment.attach(path)
+        _check(manifest["tensors"], self._layouts[kind], self._images[path])
+        self._backend.load(kind, path, self._images[path])
+        values = self._backend.read_back(manifest["probes"])
+        self._whole.add(kind)
+        self._version = manifest["version"]
+        return values
+
+    def generate(self, requests: list[dict], sampling: dict) -> dict[str, Any]:
+        """Sample, and say from which weights."""
+        if self._whole != set(self._layouts):
+            raise RuntimeError("Generation is blocked until a whole publication arrives.")
+        groups = self._backend.generate(requests, sampling) if requests else []
+        return {"version": self._version, "epoch": self._epoch, "groups": groups}
+
+    def sleep(self) -> None:
+        """Give the device's memory back; the weights must be published again afterwards."""
+        self._whole.clear()
+        self._backend.sleep()
+
+    def wake(self) -> None:
+        """Take the device's memory again."""
+        self._backend.wake()
+
+
+def _check(
+    tensors: list[tuple[str, str, tuple[int, ...], int]], layout: segment.Layout, image: mmap.mmap
+) -> None:
+    counts, held = Counter(name for name, *_ in tensors), segment.views(image)
+    faults = {
+        "missing": [name for name in layout if name not in counts or name not in held],
+        "unknown": [name for name in {**counts, **held} if name not in layout],
+        "repeated": [name for name, count in counts.items() if count > 1],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise ValueError(f"The publication has a {fault} tensor: {names[0]}.")
+    for name, dtype, shape, checksum in tensors:
+        if (dtype, tuple(shape)) != layout[name] or held[name].shape != tuple(shape):
+            raise ValueError(
+                f"The publication has a misshapen tensor: {name} must be {layout[name]}."
+            )
+        if segment.checksum(held[name]) != checksum:
+            raise ValueError(f"The publication was cut off or damaged: {name} fails its checksum.")

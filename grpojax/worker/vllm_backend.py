@@ -1,0 +1,122 @@
+"""vLLM as a backend. It uses only calls that both 0.32 and 0.35 have."""
+
+import json
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+from grpojax.worker import vllm_plugin
+from grpojax.worker.server import Probes, Sampled
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class VllmBackend:
+    """An engine that starts on random weights, and so can only ever sample what was published."""
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        stop_ids: list[int],
+        lora: dict | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._stop_ids, self._lora = stop_ids, lora
+        self._adapter: LoRARequest | None = None
+        self._folder = Path(os.environ["GRPOJAX_SCRATCH"], "model")
+        self._folder.mkdir()
+        (self._folder / "config.json").write_text(json.dumps(config))
+        if lora:
+            rank = next((rank for rank in _LORA_RANKS if rank >= lora["r"]), lora["r"])
+            options = {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank, **options}
+        self._sleeps = options.get("enable_sleep_mode", False)
+        vllm_plugin.register()
+        self.llm = LLM(
+            str(self._folder),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",
+            worker_extension_cls="grpojax.worker.vllm_extension.Extension",
+            **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
+        )
+
+    def load(self, kind: str, path: str, image: mmap.mmap) -> None:
+        """Reload the weights in place, or replace the adapter."""
+        if kind == "full":
+            self.llm.collective_rpc("grpojax_load", args=(path,))
+        else:
+            self._replace_adapter(path)
+        self._forget_prefixes()
+
+    def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
+        """Ask every rank; a place's value comes from the ranks that hold it, if they agree."""
+        ranks = self.llm.collective_rpc("grpojax_read_back", args=(dict(probes),))
+        return {
+            name: [_agreed(values) for values in zip(*(rank[name] for rank in ranks), strict=True)]
+            for name in probes
+        }
+
+    def generate(self, requests: list[dict], sampling: dict) -> list[list[Sampled]]:
+        """Submit everything in a fixed order to an empty prefix cache, which makes it repeatable."""
+        self._forget_prefixes()
+        flat = [(request["prompt"], seed) for request in requests for seed in request["seeds"]]
+        shared = {
+            "temperature": sampling["temperature"],
+            "top_p": sampling["top_p"],
+            "top_k": sampling["top_k"] or 0,
+            "max_tokens": sampling["max_new_tokens"],
+            "stop_token_ids": self._stop_ids,
+            "logprobs": 0,
+            "detokenize": False,
+        }
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": list(prompt)} for prompt, _ in flat],
+            [SamplingParams(seed=seed, **shared) for _, seed in flat],
+            lora_request=self._adapter,
+            use_tqdm=False,
+        )
+        sampled = (_sampled(output.outputs[0]) for output in outputs)
+        return [[next(sampled) for _ in request["seeds"]] for request in requests]
+
+    def sleep(self) -> None:
+        """Drop the cache and the weights. Level 1 keeps what LoRA's layers hold besides them."""
+        if self._sleeps:
+            self.llm.sleep(level=1 if self._lora else 2)
+
+    def wake(self) -> None:
+        """Allocate again, at the same addresses."""
+        if self._sleeps:
+            self.llm.wake_up()
+
+    def _replace_adapter(self, path: str) -> None:
+        """Show the segment to vLLM as a PEFT folder, under an id that it has not seen."""
+        folder = self._folder.with_name("adapter")
+        if self._adapter:
+            self.llm.llm_engine.remove_lora(self._adapter.lora_int_id)
+        else:
+            folder.mkdir()
+            (folder / "adapter_config.json").write_text(json.dumps(self._lora))
+            (folder / "adapter_model.safetensors").symlink_to(path)
+        number = self._adapter.lora_int_id + 1 if self._adapter else 1
+        self._adapter = LoRARequest(f"policy-{number}", number, str(folder))
+        self.llm.llm_engine.add_lora(self._adapter)
+
+    def _forget_prefixes(self) -> None:
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM could not drop its prefix cache.")
+
+
+def _agreed(values: tuple[float | None, ...]) -> float | None:
+    found = set(values) - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def _sampled(output: Any) -> Sampled:
+    ids = list(output.token_ids)
+    logprobs = [step[token].logprob for step, token in zip(output.logprobs, ids, strict=True)]
+    return ids, logprobs, output.finish_reason

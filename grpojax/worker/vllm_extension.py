@@ -1,0 +1,104 @@
+"""Methods that run inside each of vLLM's ranks: loading a segment, and reading values back."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import set_current_vllm_config
+
+from grpojax.worker import segment, vllm_plugin
+from grpojax.worker.server import Probes
+
+vllm_plugin.register()  # Each rank imports this module before it builds the model.
+
+_FUSED = {
+    "q_proj": ("qkv_proj", 0),
+    "k_proj": ("qkv_proj", 1),
+    "v_proj": ("qkv_proj", 2),
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+}
+
+
+@cache
+def tensors_of(path: str) -> dict[str, torch.Tensor]:
+    """Map a segment once, as tensors that alias it."""
+    image = segment.attach(path)
+    types = {np.dtype(np.uint32): torch.float32, np.dtype(np.uint16): torch.bfloat16}
+    return {
+        n: torch.from_numpy(words).view(types[words.dtype])
+        for n, words in segment.views(image).items()
+    }
+
+
+class Extension:
+    """vLLM mixes this into its worker class."""
+
+    model_runner: Any
+    vllm_config: Any
+
+    def grpojax_load(self, path: str) -> None:
+        """Copy a segment into the live parameters."""
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner.reload_weights(weights_iterator=iter(tensors_of(path).items()))
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+    def grpojax_read_back(self, probes: Probes) -> dict[str, list[float | None]]:
+        """Read the probed places that this rank holds; the others give None."""
+        model = self.model_runner.get_model()
+        with torch.inference_mode():
+            return {name: _read(model, name, places) for name, places in probes.items()}
+
+    def grpojax_addresses(self) -> dict[str, int]:
+        """Give each parameter's address, on which captured CUDA graphs depend."""
+        return {n: p.data_ptr() for n, p in self.model_runner.get_model().named_parameters()}
+
+
+def _read(model: Any, name: str, places: list[tuple[int, int]]) -> list[float | None]:
+    """Find a Hugging Face tensor's places among vLLM's fused and sharded parameters."""
+    path, _, attribute = name.removeprefix("base_model.model.").rpartition(".")
+    path, _, matrix = path.partition(".lora_")
+    parent, _, leaf = path.rpartition(".")
+    leaf, part = _FUSED.get(leaf, (leaf, 0))
+    module = model.get_submodule(f"{parent}.{leaf}".lstrip("."))
+    layer = getattr(module, "base_layer", module)
+
+    if hasattr(layer, "shard_indices"):
+        first, end = (
+            layer.shard_indices.org_vocab_start_index,
+            layer.shard_indices.org_vocab_end_index,
+        )
+        return [float(layer.weight[r - first, c]) if first <= r < end else None for r, c in places]
+    if not hasattr(layer, "input_size_per_partition"):
+        return [float(torch.atleast_2d(getattr(layer, attribute))[place]) for place in places]
+
+    # This rank holds `rows` of the outputs from `top`, and `columns` of the inputs from `left`.
+    rows, columns = layer.output_partition_sizes[part], layer.input_size_per_partition
+    offset = sum(layer.output_partition_sizes[:part])
+    copies = layer.num_kv_head_replicas if leaf == "qkv_proj" and part else 1
+    splits_inputs = leaf in ("o_proj", "down_proj")
+    top = 0 if splits_inputs else layer.tp_rank // copies * rows
+    left = layer.tp_rank * columns if splits_inputs else 0
+    if attribute == "bias":
+        return _pick(layer.bias[None, offset : offset + rows], places, 0, top)
+    if matrix == "A":
+        return _pick(module.lora_a_stacked[part][0, 0], places, 0, left)
+    if matrix == "B":
+        return _pick(module.lora_b_stacked[part][0, 0], places, top, 0)
+    if layer.weight.numel():
+        return _pick(layer.weight[offset : offset + rows], places, top, left)
+    # The CPU backend repacks a weight out of sight. Multiplying by one-hot rows shows its columns.
+    picks = torch.tensor([column - left for _, column in places])[:, None] == torch.arange(columns)
+    found = layer.quant_method.apply(layer, picks.to(layer.weight.dtype), None).T
+    shown = [(row, n if picks[n].any() else -1) for n, (row, _) in enumerate(places)]
+    return _pick(found[offset : offset + rows], shown, top, 0)
+
+
+def _pick(
+    held: torch.Tensor, places: list[tuple[int, int]], top: int, left: int
+) -> list[float | None]:
+    rows, columns = held.shape
+    local = [(row - top, column - left) for row, column in places]
+    return [float(held[r, c]) if 0 <= r < rows and 0 <= c < columns else None for r, c in local]

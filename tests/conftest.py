@@ -1,0 +1,70 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+if not os.environ.get("GRPOJAX_TEST_GPU"):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "xla")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["PJRT_NPROC"] = "2"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+from tests import tiny  # noqa: E402  (It imports JAX, which reads the settings above.)
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if not os.environ.get("GRPOJAX_DATA"):
+        unavailable("GRPOJAX_DATA does not name the folder with gsm8k/ and verl/")
+    return Path(os.environ["GRPOJAX_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def vllm_python():
+    python = Path(os.environ.get("GRPOJAX_VLLM_PYTHON", ROOT / ".venv-vllm/bin/python"))
+    if not python.exists():
+        unavailable("real vLLM is missing: run `make .venv-vllm`")
+    return str(python)
+
+
+@pytest.fixture(scope="session")
+def browser_path():
+    import shutil
+
+    found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
+    return found or unavailable("there is no Chromium on PATH")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Give the folder of a small random model, made once for each family and settings."""
+    made = {}
+
+    def get(family="llama", **settings):
+        key = repr((family, settings))
+        if key not in made:
+            made[key] = tiny.save_model(tmp_path_factory.mktemp(family), family, **settings)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture
+def job(models, tmp_path):
+    return tiny.Job(models(), tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    import jax
+
+    for item in items:
+        if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from grpojax.config.schema import TrainConfig
+from grpojax.learner.optimizer import learning_rate
+from grpojax.learner.packing import Sample, Shapes, pack
+
+groups = st.tuples(st.integers(1, 150), st.lists(st.integers(1, 100), min_size=1, max_size=12))
+
+
+def samples_of(lengths):
+    members = [(group, prompt, own) for group, (prompt, owns) in enumerate(lengths) for own in owns]
+    return [
+        Sample(
+            n,
+            group,
+            tuple(range(1000 * group, 1000 * group + prompt)),
+            tuple(range(-1000 * n - own, -1000 * n)),
+        )
+        for n, (group, prompt, own) in enumerate(members)
+    ]
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    st.lists(groups, min_size=1, max_size=6),
+    st.sampled_from([1, 3]),
+    st.sampled_from([1, 600]),
+    st.booleans(),
+)
+def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tokens, fused):
+    samples, shapes, seen = samples_of(lengths), Shapes.of(rows, tokens, 250, fused), []
+    for batch in pack(samples, shapes):
+        assert batch.tokens.shape in [(rows, size) for size in shapes.sizes]
+        keys = np.arange(batch.tokens.shape[1])
+        for r, slot in zip(*np.nonzero(batch.used), strict=True):
+            sample, offset, at = (
+                samples[batch.sample[r, slot]],
+                batch.offset[r, slot],
+                batch.source[r, slot],
+            )
+            position, own, first, end = (field[r, at] for field in batch.who)
+            past = [*sample.prompt, *sample.ids[:offset]]
+            assert (
+                batch.tokens[
+                    r, (keys <= at) & ((keys >= own) | ((keys >= first) & (keys < end)))
+                ].tolist()
+                == past
+            )
+            assert (position, batch.target[r, slot]) == (len(past) - 1, sample.ids[offset])
+            if fused:
+                number, place = divmod(batch.sequences.home[r, at], shapes.sequence_length)
+                assert (
+                    batch.tokens[r, batch.sequences.source[r, number, : place + 1]].tolist() == past
+                )
+            seen.append((sample.index, offset))
+    assert sorted(seen) == [(s.index, offset) for s in samples for offset in range(len(s.ids))]
+
+
+def test_a_prompt_is_stored_once_and_devices_get_even_rows():
+    [batch] = pack(samples_of([(300, [20] * 8)] * 4), Shapes.of(4, 1024, 320))
+    assert batch.tokens.shape == (4, 512)
+    assert batch.used.sum(axis=1).tolist() == [160] * 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "wanted"),
+    [
+        ({}, [1]),
+        ({"schedule": "cosine"}, [1]),
+        ({"warmup_steps": 4}, [0.25, 0.5]),
+        ({"schedule": "linear", "warmup_steps": 2}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"schedule": "cosine"}, [1, 0.75, 0.25]),
+    ],
+)
+def test_no_step_has_a_learning_rate_of_zero(keys, wanted):
+    train = TrainConfig(learning_rate=1, **keys)
+    assert [
+        learning_rate(train, step + 1, len(wanted)) for step in range(len(wanted))
+    ] == pytest.approx(wanted)

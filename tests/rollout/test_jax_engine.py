@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from grpojax.models.loading import load
+from grpojax.models.sharding import make_mesh
+from grpojax.rollout.engine import Request, Sampling
+from grpojax.rollout.jax_engine import JaxEngine
+from grpojax.rollout.sampler import draw
+from tests import naive
+from tests.parts import make_groups, open_model
+
+REQUESTS = [
+    Request(g.prompt.ids, (3 * n, 3 * n + 1, 3 * n + 2))
+    for n, g in enumerate(make_groups(prompt_lengths=(130, 1, 64)))
+]
+SAMPLING = Sampling(max_new_tokens=70, prompt_tokens=130, wave=2, temperature=0.8)
+
+
+def make_engine(folder, mesh=(1, 1), stop_ids=(0,), **keys):
+    _, architecture, weights = open_model(folder, **keys)
+    engine = JaxEngine(architecture, make_mesh(*mesh), stop_ids)
+    engine.publish(load(architecture, weights, make_mesh(*mesh)), 0)
+    return engine
+
+
+def assert_samples_from(model, engine):
+    groups = engine.generate(REQUESTS, SAMPLING)
+    assert {len(c.ids) for group in groups for c in group} > {70}
+    for request, group in zip(REQUESTS, groups, strict=True):
+        wanted = naive.logprobs(model, [(request.prompt, c.ids) for c in group], 0.8)
+        np.testing.assert_allclose(
+            np.concatenate([c.logprobs for c in group]), wanted, atol=2e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (2, 2)])
+def test_cached_decoding_matches_transformers_across_blocks_waves_and_windows(models, mesh):
+    folder = models("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
+    assert_samples_from(naive.load(folder), make_engine(folder, mesh))
+
+
+def test_each_loop_has_its_own_cache_whatever_the_loop_count(models):
+    for loops in (1, 2, 4):
+        assert_samples_from(
+            naive.Ouro(models("ouro"), loops), make_engine(models("ouro"), model__loops=loops)
+        )
+
+
+def test_each_stop_id_stops_and_is_kept_and_the_limit_adds_none(models):
+    groups = make_engine(models(), stop_ids=(0, 2)).generate(
+        [Request((4,), tuple(range(64)))], Sampling(20, 1, 1)
+    )
+    endings = {
+        (c.finish_reason, c.ids[-1] if c.ids[-1] in (0, 2) else len(c.ids)) for c in groups[0]
+    }
+    assert endings == {("stop", 0), ("stop", 2), ("length", 20)}
+    assert not any({0, 2} & set(c.ids[:-1]) for c in groups[0])
+
+
+def test_a_completion_depends_on_its_seed_and_not_on_its_neighbours(models):
+    engine = make_engine(models())
+    together, [alone] = engine.generate(REQUESTS, SAMPLING), engine.generate(REQUESTS[2:], SAMPLING)
+    assert [c.ids for c in together[2]] == [c.ids for c in alone]
+    assert len({c.ids for c in alone}) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({}, [0.5, 0.3, 0.2]),
+        ({"top_k": 2}, [0.625, 0.375, 0]),
+        ({"top_p": 0.7}, [0.625, 0.375, 0]),
+        ({"top_p": 0.4}, [1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probability_reported(settings, wanted):
+    logits, places = np.full(600, -np.inf, np.float32), [599, 3, 4]
+    logits[places] = np.log([0.5, 0.3, 0.2])
+    sampling = Sampling(1, 1, 1, **settings)
+    tokens, logprobs = jax.vmap(lambda key: draw(key, jax.numpy.asarray(logits), sampling))(
+        jax.random.split(jax.random.key(0), 5000)
+    )
+    np.testing.assert_allclose([(tokens == place).mean() for place in places], wanted, atol=0.02)
+    np.testing.assert_allclose(
+        np.exp(logprobs), [wanted[places.index(token)] for token in tokens.tolist()], rtol=1e-5
+    )
+
+
+def test_log_probabilities_are_taken_after_the_temperature():
+    token, logprob = draw(
+        jax.random.key(0), jax.numpy.array([2.0, 0.0]), replace(SAMPLING, temperature=0.5)
+    )
+    assert (token, logprob) == (0, pytest.approx(-0.01815, abs=1e-5))
