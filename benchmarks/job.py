@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,7 @@ def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any
     return [float(last_number(turns[0]["content"]) == int(truth)) for turns, truth in pairs]
 
 
-REWARDS = {"noise": noise, "correct": correct}
+REWARDS: dict[str, Callable[..., list[float]]] = {"noise": noise, "correct": correct}
 
 
 class Driver:

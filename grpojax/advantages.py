@@ -4,8 +4,9 @@
 any order. An invalid sample gets 0 and takes no part, whatever its reward holds.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ __all__ = ["gae", "group_advantages", "informative", "leave_one_out_advantages"]
 class _Moments(NamedTuple):
     """Each sample's view of its group's members."""
 
-    count: jax.Array
+    size: jax.Array
     centred: jax.Array
     squares: jax.Array
     varied: jax.Array
@@ -46,7 +47,7 @@ def _moments(rewards_N: jax.Array, group_N: jax.Array, member_N: jax.Array) -> _
     least_N = jax.ops.segment_min(jnp.where(member_N, rewards_N, jnp.inf), group_N, len(group_N))
     above_N = jnp.where(member_N, rewards_N - least_N[group_N], 0)
     count_N = total(jnp.ones_like(above_N))
-    centred_N = jnp.where(member_N, above_N - total(above_N) / jnp.maximum(count_N, 1), 0)
+    centred_N = jnp.where(member_N, above_N * count_N - total(above_N), 0) / jnp.maximum(count_N, 1)
     return _Moments(count_N, centred_N, total(centred_N**2), total(above_N != 0) > 0)
 
 
@@ -72,7 +73,7 @@ def group_advantages(
     The deviation divides by n − 1. A group whose rewards are all equal gets exactly 0.
     """
     group = _moments(*_inputs(rewards, group_ids, valid))
-    deviation_N = jnp.sqrt(group.squares / jnp.maximum(group.count - 1, 1))
+    deviation_N = jnp.sqrt(group.squares / jnp.maximum(group.size - 1, 1))
     return group.centred / jnp.where(group.varied & scale, deviation_N + epsilon, 1)
 
 
@@ -91,7 +92,7 @@ def leave_one_out_advantages(
     """
     rewards_N, group_N, valid_N = _inputs(rewards, group_ids, valid)
     group = _moments(rewards_N, group_N, valid_N)
-    advantages_N = group.centred * group.count / jnp.maximum(group.count - 1, 1)
+    advantages_N = group.centred * group.size / jnp.maximum(group.size - 1, 1)
 
     # Taking a sample's share out of the sum of squares cancels badly only for the sample farthest
     # from the mean, so that one's others are summed afresh.
@@ -103,8 +104,8 @@ def leave_one_out_advantages(
     squares_N = jnp.where(
         index_N == farthest_N, rest.squares, group.squares - group.centred * advantages_N
     )
-    others_vary_N = jnp.where(index_N == farthest_N, rest.varied, group.varied & (group.count > 2))
-    deviation_N = jnp.sqrt(jnp.maximum(squares_N, 0) / jnp.maximum(group.count - 2, 1))
+    others_vary_N = jnp.where(index_N == farthest_N, rest.varied, group.varied & (group.size > 2))
+    deviation_N = jnp.sqrt(jnp.maximum(squares_N, 0) / jnp.maximum(group.size - 2, 1))
     return advantages_N / jnp.where(others_vary_N & scale, deviation_N + epsilon, 1)
 
 
@@ -130,12 +131,12 @@ def gae(
     def step(later: Pair, now: tuple[jax.Array, ...]) -> tuple[Pair, Pair]:
         (later_advantage_N, later_value_N), (reward_N, value_N, live_N) = later, now
         advantage_N = reward_N + gamma * (later_value_N + lam * later_advantage_N) - value_N
-        pick = partial(jnp.where, live_N)
+        pick: Callable[..., Any] = partial(jnp.where, live_N)
         carried = pick(advantage_N, later_advantage_N), pick(value_N, later_value_N)
         return carried, (pick(advantage_N, 0), pick(advantage_N + value_N, 0))
 
     rewards_TN, values_TN = (jnp.asarray(array, float).T for array in (rewards, values))
     zeros_N = jnp.zeros(rewards_TN.shape[1:])
     columns = rewards_TN, values_TN, jnp.asarray(mask, bool).T
-    _, (advantages_TN, returns_TN) = jax.lax.scan(step, (zeros_N, zeros_N), columns, reverse=True)
-    return advantages_TN.T, returns_TN.T
+    results: Pair = jax.lax.scan(step, (zeros_N, zeros_N), columns, reverse=True)[1]
+    return results[0].T, results[1].T

@@ -21,7 +21,7 @@ class Hosts:
     count: int = 1
 
     def gather(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` everywhere and give all the results. If it fails anywhere, it fails everywhere."""
+        """Run `work` everywhere and give all the results. If one fails, all do."""
         if self.count == 1:
             return [work()]
         outcome: object

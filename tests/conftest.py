@@ -7,6 +7,7 @@ ROOT = Path(__file__).resolve().parents[1]
 if not os.environ.get("GRPOJAX_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # On small models, compiling takes longest.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "xla")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["PJRT_NPROC"] = "2"
@@ -68,3 +69,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ppo-rows", type=int, default=9, help="900 is the full 36-layer PPO run")

@@ -73,9 +73,11 @@ class Ouro(torch.nn.Module):
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    model.get_input_embeddings().padding_idx = None  # Here that id is a token like any other.
+    return model
 
 
 def forward(model, prompt, ids, temperature=1.0):

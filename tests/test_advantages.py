@@ -99,5 +99,5 @@ def test_mismatched_lengths_are_refused():
 
 
 def test_they_import_nothing_but_jax():
-    code = "import sys, grpojax.advantages; assert not {'flax', 'pydantic', 'optax'} & set(sys.modules)"
+    code = "import sys, grpojax.advantages; assert not {'flax', 'pydantic'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -126,6 +126,8 @@ class Job:
 
     def __init__(self, model, folder):
         self.folder, self.file = folder, folder / "job.yaml"
+        if model is None:  # The folder holds a job already.
+            return
         (folder / "rewards.py").write_text(REWARDS)
         rows = [{"prompt": f"{n} + {n * n}?", "answer": n + n * n} for n in range(1, 8)]
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -188,9 +190,9 @@ def assert_close(found, wanted, tolerance):
         )
 
 
-def flip_a_bit(path, at=None):
+def flip_a_bit(path):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2 if at is None else at] ^= 1
+    content[len(content) // 2] ^= 1
     path.write_bytes(content)
 
 

@@ -131,6 +131,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command as the whole program."""
-    # transformers would say that it finds no PyTorch, and tokenizers warn of forks that exec at once.
+    # Otherwise transformers warns that it finds no PyTorch.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.exit(main(arguments))

@@ -46,7 +46,8 @@ def prepare_command(args: Namespace) -> int:
     rows = by_hash(read_rows(data.train, "SOURCE", data), args.seed)
     if min(args.train, args.validation) < 0 or args.train + args.validation > len(rows):
         raise Refusal(
-            f"{args.source} has {len(rows)} distinct rows, which cannot give {args.train} + {args.validation}."
+            f"{args.source} has {len(rows)} distinct rows, which cannot give {args.train} + "
+            f"{args.validation}."
         )
     # Validation rows come first, so that asking for more training rows leaves them as they are.
     parts = {"validation": rows[: args.validation], "train": rows[args.validation :][: args.train]}

@@ -6,7 +6,6 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +24,9 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
         module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise Refusal(f"{key}: importing {place} raised {describe(error)}") from None
-    function: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    function: Any = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         raise Refusal(f"{key}: {place} has no function {name!r}.")
     return function

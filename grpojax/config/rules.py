@@ -19,7 +19,9 @@ def contradictions(config: "Config") -> Iterator[str]:
             f"step has {rollout.prompts_per_step} (rollout.prompts_per_step)."
         )
     if config.model.quantize and not config.model.lora:
-        yield "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."
+        yield (
+            "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."
+        )
     if (
         len({key is None for key in (cluster.coordinator, cluster.processes, cluster.process_id)})
         > 1
@@ -40,11 +42,15 @@ def _algorithm(config: "Config") -> Iterator[str]:
     elif rollout.group_size == 1 and algorithm.dynamic_sampling:
         yield "algorithm.dynamic_sampling would drop every group, as rollout.group_size is 1."
     if has_critic and algorithm.scale == "group":
-        yield "algorithm.scale: group does not apply to a value head's advantages. Use batch or none."
+        yield (
+            "algorithm.scale: group does not apply to a value head's advantages. Use batch or none."
+        )
     if has_critic and algorithm.advantage:
         yield "algorithm.advantage replaces the baseline, so algorithm.baseline cannot be value."
     if has_critic and algorithm.objective == "sequence_clip":
-        yield "algorithm.objective: sequence_clip needs one advantage a sequence, not a value head's."
+        yield (
+            "algorithm.objective: sequence_clip needs one advantage a sequence, not a value head's."
+        )
     if algorithm.kl_estimator == "k1" and algorithm.kl_coef and not has_critic:
         yield (
             "algorithm.kl_estimator: k1 belongs only in rewards (algorithm.baseline: value); as a "
@@ -53,8 +59,14 @@ def _algorithm(config: "Config") -> Iterator[str]:
     if algorithm.dual_clip and (algorithm.loss or algorithm.objective in ("cispo", "rltt")):
         yield "algorithm.dual_clip applies only to the objectives clip and sequence_clip."
     if algorithm.objective == "rltt" and config.train.passes * config.train.minibatches > 1:
-        yield "algorithm.objective: rltt has no ratio, so train.passes and train.minibatches must be 1."
+        yield (
+            "algorithm.objective: rltt has no ratio, so train.passes and train.minibatches must "
+            "be 1."
+        )
     if algorithm.overlong_buffer != "auto" and algorithm.overlong_buffer > rollout.max_new_tokens:
         yield "algorithm.overlong_buffer cannot exceed rollout.max_new_tokens."
     if rollout.max_staleness and algorithm.importance_cap is None:
-        yield "rollout.max_staleness: 1 needs importance correction; leave algorithm.importance_cap on."
+        yield (
+            "rollout.max_staleness: 1 needs importance correction; leave "
+            "algorithm.importance_cap on."
+        )

@@ -96,7 +96,7 @@ class DataConfig(Section):
     prompt_field: str = "auto"
     """`auto` takes `prompt`, else the only one of `messages`, `question` and `problem`."""
     answer_field: str = "auto"
-    """`auto` takes the first of `answer`, `ground_truth`, `reward_model.ground_truth`, `solution`."""
+    """`auto` tries `answer`, `ground_truth`, `reward_model.ground_truth`, `solution`."""
     chat: bool = True
     """A string prompt becomes a user message, if the model has a chat template."""
     prefill: bool = False

@@ -74,7 +74,7 @@ class Tokenizer:
 
     def _tokenize(self, rows: Sequence[Row], data: DataConfig) -> list[Prompt]:
         texts, templated = zip(*(self._render(row, data) for row in rows), strict=True)
-        ids = {}
+        ids: dict[int, list[int]] = {}
         for is_chat in set(templated):
             # A template writes its own BOS; plain text gets the tokenizer's.
             chosen = [index for index, kind in enumerate(templated) if kind == is_chat]

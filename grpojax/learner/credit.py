@@ -18,7 +18,7 @@ from grpojax.samples import Group
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A step's completions as arrays. `rewards_N` are shaped; `mask_NC` marks what is trained on."""
+    """A step's completions as arrays. `rewards_N` are shaped; `mask_NC` is what is trained."""
 
     group_N: np.ndarray
     valid_N: np.ndarray
@@ -28,7 +28,7 @@ class Rollouts:
 
     @staticmethod
     def of(groups: Sequence[Group], config: Config) -> "Rollouts":
-        """Lay groups out in order. A batch that dynamic sampling left short ends in invalid rows."""
+        """Lay groups out in order. A short batch ends in invalid rows."""
         algorithm, rollout = config.algorithm, config.rollout
         count, limit = rollout.prompts_per_step * rollout.group_size, rollout.max_new_tokens
         buffer = limit // 5 if algorithm.overlong_buffer == "auto" else algorithm.overlong_buffer
@@ -80,7 +80,7 @@ def outcome_advantages(
 def critic_advantages(
     rollouts: Rollouts, values_NC: np.ndarray, penalty_NC: np.ndarray, algorithm: AlgorithmConfig
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Give GAE advantages and returns. Each token pays its penalty, and the last earns the score."""
+    """Give GAE advantages and returns. Each token pays its penalty; the last earns the score."""
     mask_NC = rollouts.mask_NC
     is_last_NC = mask_NC & (mask_NC[:, ::-1].cumsum(axis=1)[:, ::-1] == 1)
     rewards_NC = is_last_NC * rollouts.rewards_N[:, None] - penalty_NC

@@ -220,7 +220,7 @@ class Learner:
             gradient, running = self._programs.accumulate(gradient, *inputs)
             sums.update({name: float(to_host(total)) for name, total in finished.items()})
         sums.update({name: float(to_host(total)) for name, total in running.items()})
-        return gradient  # type: ignore[no-any-return]
+        return gradient
 
     def _microbatches(self, samples: Sequence[Sample]) -> Iterator[Microbatch]:
         for batch in pack(samples, self._shapes):
@@ -277,7 +277,7 @@ def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
         )
     if (gap := sums["sampling/logprob_gap"] / max(sums["tokens"], 1)) > max_gap:
         raise RunFailure(
-            f"The engine's log-probabilities differ from the learner's by {gap:.4g} on average, past "
-            f"rollout.max_logprob_gap ({max_gap}). The engine is not sampling the learner's policy; "
-            "check rollout.vllm for settings that change the model or its sampling."
+            f"The engine's log-probabilities differ from the learner's by {gap:.4g} on average, "
+            f"past rollout.max_logprob_gap ({max_gap}). The engine is not sampling the learner's "
+            "policy; check rollout.vllm for settings that change the model or its sampling."
         )

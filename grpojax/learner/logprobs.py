@@ -17,7 +17,7 @@ from grpojax.models.tensors import Architecture, Params
 
 
 class Scores(NamedTuple):
-    """What the model says of each slot. K is 1 unless every loop is scored; the last is the policy."""
+    """What the model says of each slot. K is 1 unless every loop is scored."""
 
     logprobs_KRT: jax.Array
     entropy_RT: jax.Array
@@ -61,7 +61,7 @@ class Scorer:
             attention = partial(fused_attention, spec=self.architecture.spec, kernel=self.kernel)
 
         def local(window: jax.Array, *rows: Any) -> jax.Array:
-            return attention(*jax.tree.map(lambda x: x[0], rows), window)[None]  # type: ignore[no-any-return]
+            return attention(*jax.tree.map(lambda x: x[0], rows), window)[None]
 
         heads = PartitionSpec("fsdp", None, "tensor")
         places = PartitionSpec(), heads, heads, heads, PartitionSpec("fsdp")

@@ -92,7 +92,7 @@ class Objective:
 
     def _loop_weights(self, scores: Scores) -> jax.Array:
         if self.algorithm.loop_weights == "exit_pdf":
-            return losses.exit_distribution(scores.gates_KRT)  # type: ignore[no-any-return]
+            return losses.exit_distribution(scores.gates_KRT)
         power = self.algorithm.loop_alpha if self.algorithm.loop_weights == "progressive" else 0.0
         loops = len(scores.logprobs_KRT)
         return jax.nn.softmax(power * jnp.log(jnp.arange(1, loops + 1)))[:, None, None]

@@ -11,7 +11,7 @@ from grpojax.config.schema import TrainConfig
 from grpojax.models.tensors import Params
 
 Adam = dict[str, Any]
-"""Adam's `count`, `mu` and `nu`: a plain dictionary, so that checkpoints outlive optax's classes."""
+"""Adam's `count`, `mu` and `nu` as a dictionary, so that checkpoints outlive optax's classes."""
 
 
 def learning_rate(train: TrainConfig, step: int, planned_steps: int) -> float:

@@ -62,5 +62,5 @@ class Programs:
         total, backward, sums = jax.vjp(loss, trainable, has_aux=True)
         # Through references each layer adds its part in place, so no second gradient exists.
         accumulators = jax.tree.map(jax.new_ref, gradient)
-        backward.with_refs(accumulators)(jnp.ones_like(total))
+        backward.with_refs(accumulators)(jnp.ones_like(total))  # type: ignore[attr-defined]
         return jax.tree.map(jax.freeze, accumulators), sums

@@ -44,7 +44,7 @@ def write_model(
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         save_file(shard, out / f"part{len(shards)}", {"format": "pt"})
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         path = (out / f"part{number}").rename(out / f"model{suffix}.safetensors")

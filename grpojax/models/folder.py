@@ -61,7 +61,7 @@ def stop_ids(folder: Path) -> set[int]:
     """Collect every EOS id that the model's own settings name."""
     paths = [folder / "config.json", folder / "generation_config.json"]
     found = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
-    return {token for ids in found for token in (ids if isinstance(ids, list) else [ids])} - {None}
+    return {token for ids in found if ids is not None for token in np.ravel(ids).tolist()}
 
 
 def is_nf4(config: dict[str, Any]) -> bool:

@@ -70,7 +70,7 @@ def choose_kernel(spec: Spec, dtype: str) -> Kernel | None:
 
 
 def kernel_error(spec: Spec, kernel: Kernel) -> float:
-    """Measure a kernel's largest relative error in bfloat16 on a small input of this model's heads."""
+    """Measure a kernel's largest relative error in bfloat16 on a small input."""
     draws = np.random.default_rng(0)
     q, k, v, d_mixed = (
         jnp.asarray(draws.normal(size=(2, 128, heads, spec.head_size)), jnp.bfloat16)

@@ -19,8 +19,8 @@ _QUANT_STATE = ".quant_state.bitsandbytes__nf4"
 
 
 def check_weights(architecture: Architecture, weights: Weights, with_adapter: bool) -> None:
-    """Refuse files that lack a tensor, have one in another shape, or have one that we would drop."""
-    wanted = {}
+    """Refuse files that lack a tensor, or have one that is misshapen or unknown."""
+    wanted: dict[str, tuple[int, ...]] = {}
     for name, tensor in replace(architecture, quantized=False, value_head=False).tensors().items():
         if with_adapter or not is_adapter(name):
             shape = tensor.shape[name.startswith("layers.") :]

@@ -21,7 +21,7 @@ class Rope:
 
     def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Give cosines and sines that broadcast over heads: [..., 1, head_size / 2]."""
-        angles = positions[..., None, None] * np.float32(self.frequencies)
+        angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
 
 

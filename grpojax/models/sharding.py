@@ -29,7 +29,7 @@ def make_mesh(fsdp: int, tensor: int, devices: Sequence[Any] | None = None) -> M
 def partition(
     axes: Sequence[str], shape: Sequence[int], sizes: Mapping[str, int], whole: Collection[str] = ()
 ) -> PartitionSpec:
-    """Split each logical axis over its mesh axis, unless that is in `whole` or does not divide it."""
+    """Split each axis over its mesh axis, unless that is in `whole` or does not divide it."""
     names = (MESH_AXES.get(axis, "") for axis in axes)
     return PartitionSpec(
         *(

@@ -59,7 +59,8 @@ def read_spec(config: Mapping[str, Any], loops: int | None = None) -> Spec:
     family = str(config.get("model_type"))
     if family not in _FAMILIES:
         raise Refusal(
-            f"model.name: model_type {family!r} is not supported. Supported: {', '.join(_FAMILIES)}."
+            f"model.name: model_type {family!r} is not supported. Supported: "
+            f"{', '.join(_FAMILIES)}."
         )
     for name in config.get("architectures") or []:
         if not name.endswith("ForCausalLM"):

@@ -42,7 +42,7 @@ def place(
     cpu_devices: int = 1,
     hosts: int = 1,
 ) -> Placement:
-    """Take the first layout that the config allows and that fits; failing that, the last allowed."""
+    """Take the first allowed layout that fits; failing that, the last allowed."""
     rollout = config.rollout
     engine = rollout.engine
     if engine == "auto":
@@ -111,7 +111,8 @@ def _arrange(
         "rollout.max_staleness: 1 generates while the trainer works, so it needs rollout.layout: "
         "separate, and on GPUs at least two.": rollout.max_staleness and layout != "separate",
         "rollout.offload needs rollout.layout: resident.": rollout.offload and layout != "resident",
-        "rollout.offload needs vLLM on GPUs; the JAX engine shares memory best with rollout.layout: "
+        "rollout.offload needs vLLM on GPUs; the JAX engine shares memory best with "
+        "rollout.layout: "
         "inline.": rollout.offload and gpus and engine == "jax",
         f"rollout.devices gives the engines {len(chosen)} devices, which is no multiple of "
         f"rollout.tensor_parallel ({width}).": len(chosen) % width,

@@ -34,7 +34,7 @@ def usable_gpus() -> list[gpus.Gpu]:
     has_plugin = any(
         "cuda" in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")
     )
-    if found and (not has_plugin or jax.config.jax_platforms == "cpu"):
+    if found and (not has_plugin or jax.config.values["jax_platforms"] == "cpu"):
         log.warning(
             "THIS HOST HAS %d GPUS, BUT JAX SEES NONE, so training runs on the CPU. Install the "
             "`cuda12` or `cuda13` extra, and leave JAX_PLATFORMS unset.",
@@ -118,14 +118,14 @@ def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
     join(config, hosts, len(placement.trainer))
     if placement.trainer and jax.default_backend() != "gpu":
         raise Refusal(
-            f"THIS HOST HAS GPUS, BUT JAX STARTED ON {jax.default_backend().upper()}. See JAX's own "
-            "warning above, or set JAX_PLATFORMS=cpu to train without them."
+            f"THIS HOST HAS GPUS, BUT JAX STARTED ON {jax.default_backend().upper()}. See JAX's "
+            "own warning above, or set JAX_PLATFORMS=cpu to train without them."
         )
 
 
 def keep_compilations() -> None:
     """Store compiled programs, so that a restart does not compile them again."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpojax", "xla")
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

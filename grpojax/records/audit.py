@@ -76,7 +76,10 @@ def _log_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[st
         linked = [entry for entry in entries if entry["kind"] == kind]
         for number, (entry, line) in enumerate(zip_longest(linked, lines), 1):
             if entry is None:
-                yield f"{name}, line {number} is not in the chain (after a crash, resume the run first)"
+                yield (
+                    f"{name}, line {number} is not in the chain (after a crash, resume the run "
+                    "first)"
+                )
             elif line is None or files.sha256(line) != entry["line"]:
                 yield f"{name}, line {number} (step {entry['step']}) differs from its stored hash"
     samples = {

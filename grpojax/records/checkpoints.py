@@ -133,6 +133,6 @@ def clear_leftovers(folder: RunFolder) -> None:
 
 def _failure(step: int, error: Exception) -> RunFailure:
     return RunFailure(
-        f"The checkpoint of step {step} could not be saved: {error!s:.500}\nEarlier checkpoints are "
-        "intact; make room or mend the disk, then run the same command again."
+        f"The checkpoint of step {step} could not be saved: {error!s:.500}\nEarlier checkpoints "
+        "are intact; make room or mend the disk, then run the same command again."
     )

@@ -53,8 +53,8 @@ class Journal:
         for name, length in lengths.items():
             if len(files.lines(self.folder.path / name)) < length or (step and not reached):
                 raise Refusal(
-                    f"{self.folder.path / name} ends before the checkpoint of step {step}. Restore it, "
-                    "or continue in a new folder with run.resume_from."
+                    f"{self.folder.path / name} ends before the checkpoint of step {step}. "
+                    "Restore it, or continue in a new folder with run.resume_from."
                 )
         for name, length in lengths.items():
             _cut(self.folder.path / name, length, aside / name)

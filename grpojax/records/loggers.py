@@ -40,7 +40,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """One W&B run for the folder. Curves go by our `step`, so a redone step lands on its old place."""
+    """One W&B run for the folder. Curves go by our `step`, which a resume may repeat."""
 
     def __init__(self, folder: RunFolder) -> None:
         import wandb

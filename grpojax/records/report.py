@@ -8,7 +8,7 @@ from typing import Any
 
 from grpojax.records.folder import RunFolder
 
-_SAMPLE_BYTES = 8 * 2**20
+_SAMPLE_BYTES = 32 * 2**20
 _SAMPLE_FIELDS = (
     "group",
     "prompt",
@@ -37,7 +37,7 @@ def _run(folder: RunFolder, name: str) -> dict[str, Any]:
         sorted(folder.path.glob("samples/step_*.jsonl")),
     )
     # A long run's samples are thinned out evenly, counting back from its last step.
-    stride = max(math.ceil(sum(path.stat().st_size for path in paths) / (4 * _SAMPLE_BYTES)), 1)
+    stride = max(math.ceil(sum(path.stat().st_size for path in paths) / _SAMPLE_BYTES), 1)
     return {
         "name": name,
         "model": config["model"]["name"],

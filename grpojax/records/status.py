@@ -29,7 +29,11 @@ class Heartbeat:
             threading.Lock(),
             threading.Event(),
         )
-        self._fields = {"eta_seconds": None, "pid": os.getpid(), "host": socket.gethostname()}
+        self._fields: dict[str, Any] = {
+            "eta_seconds": None,
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+        }
         self.update(state="running", **fields)
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
@@ -57,7 +61,7 @@ def describe(folder: RunFolder) -> list[str]:
     status, saved = folder.read("status.json"), folder.saved_steps()
     state = status.get("state", "not started")
     if state == "running" and _is_gone(status):
-        state = f"the process is gone (last heard from at {status['updated_at']}); the same command resumes it"
+        state = f"the process is gone (last heard from at {status['updated_at']})"
     lines = [
         f"{folder.path}: {state}",
         f"step {status.get('step', 0)} of {status.get('planned_steps', '?')}",

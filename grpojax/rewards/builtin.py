@@ -42,7 +42,7 @@ def exact(text: str, answer: str, ignore_case: bool = False) -> float:
 
 
 def regex(text: str, pattern: str, answer: str | None = None) -> float:
-    """1 if the pattern matches. A group named `answer` must also equal the answer, in the last match."""
+    """1 if the pattern matches. The last match's group `answer`, if any, must be the answer."""
     matches = list(re.finditer(pattern, text, re.DOTALL))
     if matches and "answer" in matches[-1].re.groupindex:
         return exact(matches[-1]["answer"] or "", answer) if answer else 0.0

@@ -53,12 +53,12 @@ class Reward:
                 f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}). "
                 "Name your own as file.py:function."
             )
-        function = (
+        function: Any = (
             given or BUILT_IN.get(config.function) or load_function(config.function, "rewards")
         )
         self.name = config.name or config.function.rpartition(":")[2]
         try:
-            self._function = function(**config.args) if config.factory else function
+            self._function: Any = function(**config.args) if config.factory else function
             parameters = inspect.signature(self._function).parameters.values()
         except Exception as error:
             raise Refusal(
@@ -74,7 +74,7 @@ class Reward:
             self.style = "built-in"
         self.is_async = any(
             map(inspect.iscoroutinefunction, (self._function, self._function.__call__))
-        )  # type: ignore[operator]
+        )
 
     @property
     def may_report(self) -> bool:
@@ -93,8 +93,8 @@ class Reward:
         offered = offered or _TRL_KEYWORDS | {name for row in rows for name in row.columns}
         if missing := sorted(self._required - offered - set(self._args)):
             raise Refusal(
-                f"rewards: {self.name} needs {missing[0]!r}, which is not in its args and not among "
-                f"what it is given: {', '.join(sorted(offered))}."
+                f"rewards: {self.name} needs {missing[0]!r}, which is not in its args and not "
+                f"among what it is given: {', '.join(sorted(offered))}."
             )
         if not self._takes_any and (unknown := sorted(set(self._args) - self._accepted)):
             raise Refusal(f"rewards: {self.name} takes no argument {unknown[0]!r}.")
@@ -111,8 +111,9 @@ class Reward:
         for row in rows:
             if read and (row.answer is None or read(row.answer) is None):
                 raise Refusal(
-                    f"{row.origin}: the {self.name} reward cannot use the answer {row.answer!r:.60}. "
-                    "Mend the row, or name the answer's column with data.answer_field."
+                    f"{row.origin}: the {self.name} reward cannot use the answer "
+                    f"{row.answer!r:.60}. Mend the row, or name the answer's column with "
+                    "data.answer_field."
                 )
 
     def __call__(self, items: Sequence[Item], step: int, planned_steps: int) -> Verdict:

@@ -41,7 +41,11 @@ def within(seconds: float, poll: Callable[[], None], work: Callable[[], T]) -> T
             except (Overdue, Interrupted):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
 
-    previous = signal.signal(signal.SIGVTALRM, lambda *_: finished.is_set() or check())
+    def break_in(*_: object) -> None:
+        if not finished.is_set():
+            check()
+
+    previous = signal.signal(signal.SIGVTALRM, break_in)
     watcher = threading.Thread(target=watch, name="reward deadline", daemon=True)
     watcher.start()
     try:

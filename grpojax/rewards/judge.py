@@ -113,8 +113,9 @@ class Judge:
             )
         except Overdue:
             raise RunFailure(
-                f"The reward function {name} passed its deadline of {reward.config.timeout_seconds:g} s. "
-                "Mend it, or raise its timeout_seconds or workers."
+                f"The reward function {name} passed its deadline of "
+                f"{reward.config.timeout_seconds:g} s. Mend it, or raise its timeout_seconds or "
+                "workers."
             ) from None
         except (WorkerLost, WorkerError) as loss:
             raise RunFailure(

@@ -47,7 +47,7 @@ class Pool:
     def run(
         self, jobs: Sequence[Sequence[Item]], step: int, planned_steps: int, job_seconds: float
     ) -> list[Verdict | str | None]:
-        """Give each job's outcome in order. One that outlasts `job_seconds` is killed and gives None."""
+        """Give each job's outcome in order. One that outlasts `job_seconds` gives None."""
         outcomes: list[Verdict | str | None] = [None] * len(jobs)
         waiting, deadline = (
             list(enumerate(jobs))[::-1],

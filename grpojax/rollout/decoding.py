@@ -23,13 +23,13 @@ from grpojax.rollout.sampler import draw
 
 BLOCK = 64
 Cache = tuple[jax.Array, jax.Array]
-"""Keys and values: [slot, block, W, N, B, E] of prompts, [slot, block, W, N, G, B, E] of the rest."""
+"""Keys and values: [slot, block, W, N, B, E] of prompts, else [slot, block, W, N, G, B, E]."""
 
 
 class Wave(NamedTuple):
-    """Decoding in progress. `count` tokens have been drawn for each completion that is not done."""
+    """Decoding in progress. Each completion that is not done has `drawn` tokens."""
 
-    count: jax.Array
+    drawn: jax.Array
     tokens_WGC: jax.Array
     logprobs_WGC: jax.Array
     length_WG: jax.Array
@@ -74,7 +74,7 @@ class Decoding:
             0, _blocks(length_W.max()), read_block, (empty, nothing_WD)
         )
         wave = Wave(
-            count=jnp.int32(0),
+            drawn=jnp.int32(0),
             tokens_WGC=jnp.zeros((groups, size, limit), jnp.int32),
             logprobs_WGC=jnp.zeros((groups, size, limit)),
             length_WG=jnp.zeros((groups, size), jnp.int32),
@@ -101,7 +101,7 @@ class Decoding:
 
         def one_token(carry: tuple[Cache, Wave]) -> tuple[Cache, Wave]:
             own, wave = carry
-            at = wave.count - 1
+            at = wave.drawn - 1
             positions_WG = jnp.broadcast_to(length_W[:, None] + at, seeds_WG.shape)
 
             def attend(slot: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
@@ -117,9 +117,8 @@ class Decoding:
                     return (age > 0) & (age < window)
 
                 seen = _see(seen, q, own, slot, _blocks(at), is_earlier)
-                return _by_token(
-                    seen.add(q, *(x.swapaxes(1, 2)[..., None, :] for x in (k, v)), True), q
-                )
+                k, v = (x.swapaxes(1, 2)[..., None, :] for x in (k, v))
+                return _by_token(seen.add(q, k, v, jnp.array(True)), q)
 
             hidden, new = decoder(wave.tokens_WGC[..., at], positions_WG, attend)
             own = _written(
@@ -128,7 +127,7 @@ class Decoding:
             return own, self._drawn(wave, linear(hidden[-1], head, jnp.float32), seeds_WG)
 
         def goes_on(carry: tuple[Cache, Wave]) -> jax.Array:
-            return (carry[1].count < until) & ~carry[1].done_WG.all()
+            return (carry[1].drawn < until) & ~carry[1].done_WG.all()
 
         own, wave = jax.lax.while_loop(goes_on, one_token, (own, wave))
         return self._placed(own), self._shared(wave)
@@ -136,15 +135,15 @@ class Decoding:
     def _drawn(self, wave: Wave, logits_WGV: jax.Array, seeds_WG: jax.Array) -> Wave:
         def one(seed: jax.Array, logits_V: jax.Array) -> tuple[jax.Array, jax.Array]:
             return draw(
-                jax.random.fold_in(jax.random.key(seed), wave.count), logits_V, self.sampling
+                jax.random.fold_in(jax.random.key(seed), wave.drawn), logits_V, self.sampling
             )
 
         tokens_WG, logprobs_WG = jax.vmap(jax.vmap(one))(seeds_WG, logits_WGV)
         return self._shared(
             Wave(
-                wave.count + 1,
-                wave.tokens_WGC.at[..., wave.count].set(tokens_WG),
-                wave.logprobs_WGC.at[..., wave.count].set(logprobs_WG),
+                wave.drawn + 1,
+                wave.tokens_WGC.at[..., wave.drawn].set(tokens_WG),
+                wave.logprobs_WGC.at[..., wave.drawn].set(logprobs_WG),
                 wave.length_WG + ~wave.done_WG,
                 wave.done_WG | jnp.isin(tokens_WG, jnp.array(self.stop_ids, jnp.int32)),
             )
@@ -187,7 +186,7 @@ def _see(
     def add(n: jax.Array, seen: Softmax) -> Softmax:
         return seen.add(q, cache[0][slot, n], cache[1][slot, n], visible(n))
 
-    return jax.lax.fori_loop(0, blocks, add, seen)  # type: ignore[no-any-return]
+    return jax.lax.fori_loop(0, blocks, add, seen)
 
 
 def _asking(

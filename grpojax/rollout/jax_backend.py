@@ -1,6 +1,5 @@
 """The JAX engine inside a worker process, fed through the segment as vLLM is."""
 
-import mmap
 from pathlib import Path
 
 import jax
@@ -26,7 +25,7 @@ class JaxBackend:
         self._architecture, self._mesh = architecture, make_mesh(1, tensor_parallel)
         self._engine = JaxEngine(architecture, self._mesh, stop_ids)
 
-    def load(self, kind: str, path: str, image: mmap.mmap) -> None:
+    def load(self, kind: str, path: str) -> None:
         """Replace the published tensors one at a time, so that there is never a second model."""
         weights = Weights([Path(path)])
         for name in self._architecture.tensors():

@@ -17,7 +17,7 @@ _TOKENS_BETWEEN_POLLS = 32
 
 
 class JaxEngine:
-    """Decodes whole groups in waves. Publishing copies nothing: it samples the arrays it is given."""
+    """Decodes whole groups in waves. It samples the arrays that it is given, uncopied."""
 
     def __init__(
         self,

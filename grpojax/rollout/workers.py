@@ -53,6 +53,7 @@ class WorkerEngine:
         self._launches, self._hosts, self._poll = launches, hosts, poll
         self._timeout, self._max_restarts = timeout_seconds, max_restarts
         self._wants_sleep = False
+        self._in_flight: tuple[Sequence[Request], Sampling] | None = None
         self._start()
 
     def publish(self, params: Params, version: int) -> None:
@@ -104,9 +105,9 @@ class WorkerEngine:
         self.epoch += 1
         self._is_built = self._is_asleep = False
         self._held: dict[str, Publication] = {}
-        self._in_flight: tuple[Sequence[Request], Sampling] | None = None
+        self._in_flight = None
         for launch in self._launches:
-            settings = {
+            settings: dict[str, Any] = {
                 "backend": launch.backend,
                 "settings": launch.settings,
                 "cores": launch.cores,
@@ -140,8 +141,9 @@ class WorkerEngine:
                 is_hopeless = (
                     isinstance(loss, WorkerError) and not self._is_built and self.epoch == 1
                 )
-                lines = "\n".join(worker.last_lines() for worker in self.workers)
+                lost = list(self.workers)
                 self._stop()
+                lines = "\n".join(worker.last_lines() for worker in lost)
                 if is_hopeless or restarts == self._max_restarts:
                     tried = f" after {restarts} restarts" if restarts else ""
                     raise RunFailure(

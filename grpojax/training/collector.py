@@ -62,7 +62,7 @@ class Collector:
                 )
                 if len(kept) >= rollout.prompts_per_step:
                     break
-        # Rewards are reported over all that was drawn: the kept groups' mean says little of the policy.
+        # Rewards are reported over all that was drawn: the kept groups are a biased sample.
         metrics = means(logged) | reward_metrics(drawn)
         metrics["tokens/generated"] = sum(len(c.ids) for group in drawn for c in group.completions)
         if algorithm.dynamic_sampling:
@@ -153,9 +153,9 @@ class Collector:
         wanted, rounds = self._plan.config.rollout.prompts_per_step, drawn // self._round
         if not informative:
             raise RunFailure(
-                f"Dynamic sampling found no group with differing rewards among {drawn} prompts. The "
-                "task is too hard or too easy for this model; check the reward with `grpojax score`, "
-                "or raise rollout.group_size or algorithm.max_sampling_rounds."
+                f"Dynamic sampling found no group with differing rewards among {drawn} prompts. "
+                "The task is too hard or too easy for this model; check the reward with `grpojax "
+                "score`, or raise rollout.group_size or algorithm.max_sampling_rounds."
             )
         if informative < wanted:
             log.warning(

@@ -137,6 +137,7 @@ class Crew(Sampler):
             < self._plan.budget.memory(64, True).weights // 2
         ):
             raise RunFailure(
-                f"rollout.offload does not work here: when {what}, only {freed / gpus.GIB:.2f} GB came "
-                "free. Try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async, or a layout without offload."
+                f"rollout.offload does not work here: when {what}, only {freed / gpus.GIB:.2f} GB "
+                "came free. Try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async, or a layout without "
+                "offload."
             )

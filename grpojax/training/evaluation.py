@@ -50,7 +50,7 @@ def evaluate(config: Config, folder: RunFolder | None, step: int) -> dict[str, A
 
 
 def summary(groups: Sequence[Group]) -> dict[str, Any]:
-    """Summarize groups of one size. A sample passes if the first reward function gives it 1 or more."""
+    """Summarize groups of one size. A sample passes if its first reward is 1 or more."""
     scored = [[c.reward for c in group.completions if c.reward is not None] for group in groups]
     if not (row_means := [statistics.fmean(rewards) for rewards in scored if rewards]):
         raise RunFailure("No reward function gave any completion a score.")

@@ -49,7 +49,7 @@ def architecture_of(config: Config, spec: Spec) -> Architecture:
     return Architecture(
         spec,
         config.model.dtype,
-        lora and Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))),
+        Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))) if lora else None,
         quantized=config.model.quantize is not None,
         value_head=config.algorithm.baseline == "value",
     )
@@ -58,7 +58,7 @@ def architecture_of(config: Config, spec: Spec) -> Architecture:
 def fit(
     config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, earlier: Mapping[str, Any]
 ) -> Budget:
-    """Place a run and decide its `auto` values, taking those of an `earlier` start where they hold."""
+    """Place a run and decide its `auto` values, keeping an `earlier` start's where they hold."""
     config = _with_earlier_choices(config, earlier, hardware)
     if config.model.dtype == "auto":
         config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
@@ -170,8 +170,8 @@ def _remedies(
 def _check(config: Config, spec: Spec, placement: Placement) -> None:
     if spec.kv_heads % placement.tensor or spec.mlp % placement.tensor:
         raise Refusal(
-            f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} key-value "
-            f"heads and its MLP's {spec.mlp} features."
+            f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} "
+            f"key-value heads and its MLP's {spec.mlp} features."
         )
     if spec.heads % config.rollout.tensor_parallel:
         raise Refusal(
@@ -186,5 +186,6 @@ def _check(config: Config, spec: Spec, placement: Placement) -> None:
         and config.model.dtype == "float32"
     ):
         raise Refusal(
-            "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or rollout.engine=jax."
+            "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
+            "rollout.engine=jax."
         )

@@ -135,10 +135,16 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
     if not same_model(old, new) or old["stop_ids"] != new["stop_ids"]:
         yield f"the model's files: {was['model.name']} → {now['model.name']}, with other content"
     if any(old["hashes"][part] != new["hashes"][part] for part in ("prompts", "rows")):
-        yield f"the training data: {was['data.train']} → {now['data.train']}, with other rows or token ids"
+        yield (
+            f"the training data: {was['data.train']} → {now['data.train']}, with other rows or "
+            "token ids"
+        )
     if old["planned_steps"] != new["planned_steps"] and now["train.schedule"] != "constant":
         steps = f"{old['planned_steps']} → {new['planned_steps']}"
-        yield f"the planned steps: {steps}, which would reshape the {now['train.schedule']} train.schedule"
+        yield (
+            f"the planned steps: {steps}, which would reshape the {now['train.schedule']} "
+            "train.schedule"
+        )
 
 
 def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
@@ -158,7 +164,8 @@ def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
     }
     if changed := [what for what, differs in changes.items() if differs]:
         log.warning(
-            "Since the last start %s changed. The state is exact, but the steps from here may differ from an unbroken run's.",
+            "Since the last start %s changed. The state is exact, but the steps from here may "
+            "differ from an unbroken run's.",
             " and ".join(changed),
         )
 

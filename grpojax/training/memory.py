@@ -71,7 +71,8 @@ class Budget:
             gpu.bytes * placement.engine_share for replica in placement.replicas for gpu in replica
         ]
         if rooms and memory.engine > min(rooms):
-            return f"The engine needs {memory.engine / GIB:.1f} GB on each GPU, and has {min(rooms) / GIB:.1f}."
+            need, room = memory.engine, min(rooms)
+            return f"The engine needs {need / GIB:.1f} GB on each GPU, and has {room / GIB:.1f}."
         return ""
 
     def memory(self, tokens: int, rematerialize: bool) -> Memory:

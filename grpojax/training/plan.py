@@ -111,7 +111,8 @@ def read_model(config: Config) -> tuple[Config, Source, Spec]:
         config = config.changed("model", lora=config.model.lora.model_copy(update=shape))
     if config.algorithm.objective == "rltt" and not spec.looped:
         raise Refusal(
-            "algorithm.objective: rltt shares credit among loops, so it needs a looped model (Ouro)."
+            "algorithm.objective: rltt shares credit among loops, so it needs a looped model "
+            "(Ouro)."
         )
     return config, source, spec
 
@@ -179,8 +180,8 @@ def _steps(config: Config, rows: int) -> int:
     if steps := config.train.steps or math.floor(Fraction(str(epochs)) * rows / prompts):
         return steps
     raise Refusal(
-        f"{epochs:g} epochs of {rows} rows do not fill one step of {prompts} prompts. Set train.steps, "
-        "or lower rollout.prompts_per_step."
+        f"{epochs:g} epochs of {rows} rows do not fill one step of {prompts} prompts. Set "
+        "train.steps, or lower rollout.prompts_per_step."
     )
 
 
@@ -200,8 +201,8 @@ def _check_fit(budget: Budget, train: list[Prompt], validation: list[Prompt]) ->
         longest = max(prompts, key=lambda prompt: len(prompt.ids), default=None)
         if longest and len(longest.ids) + limit > spec.max_positions:
             problem = (
-                f"{longest.row.origin}: its {len(longest.ids)} tokens and {limit} new ones pass the "
-                f"model's {spec.max_positions} positions. Lower max_new_tokens."
+                f"{longest.row.origin}: its {len(longest.ids)} tokens and {limit} new ones pass "
+                f"the model's {spec.max_positions} positions. Lower max_new_tokens."
             )
             if config.rollout.engine == "vllm":
                 raise Refusal(problem)
@@ -232,7 +233,7 @@ def _check_own_functions(config: Config) -> None:
 
 
 def find_hosts(config: Config) -> Hosts:
-    """Find this process's place. On CPUs it joins at once, as its devices can be counted only then."""
+    """Find this process's place. On CPUs it joins at once, before it counts its devices."""
     hosts = process.find_hosts(config)
     if hosts.count > 1 and not process.usable_gpus():
         process.join(config, hosts, 0)

@@ -54,7 +54,7 @@ class Recorder:
         self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
         self._display = Display(progress.step, plan.steps) if journal else None
         for part in filter(None, [*self._loggers, self._display]):
-            stack.callback(part.close)  # type: ignore[attr-defined]
+            stack.callback(part.close)
 
     @property
     def save_seconds(self) -> float:

@@ -39,7 +39,7 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     """Choose the newest sound checkpoint, or refuse. The folder is not changed."""
     if folder.has_trained():
         identity.check_same_run(folder.manifest()["starts"][-1], start, folder.path)
-    damaged = []
+    damaged: list[int] = []
     for step in reversed(folder.saved_steps()):
         if not (fault := damage(folder.checkpoint(step))):
             return Origin(
@@ -49,7 +49,8 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
                 tuple(damaged),
             )
         log.warning(
-            "The checkpoint of step %d is damaged (%s). It is set aside, and the run goes on from before it.",
+            "The checkpoint of step %d is damaged (%s). It is set aside, and the run goes on "
+            "from before it.",
             step,
             fault,
         )

@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 class Result:
     """How a call of `train` ended.
 
-    `status` is `finished`, `stopped` (at `run.stop_after`) or `interrupted` (by a signal or the time
-    limit). `exit_status` is what the command would exit with.
+    `status` is `finished`, `stopped` (at `run.stop_after`) or `interrupted` (by a signal or the
+    time limit). `exit_status` is what the command would exit with.
     """
 
     dir: Path
@@ -89,9 +89,10 @@ def _train(
     journals = []
     hosts.lead(lambda: journals.append(resuming.begin(folder, origin, entry)))
     journal = journals[0] if journals else None
-    heartbeat = journal and Heartbeat(folder, step=origin.step, planned_steps=plan.steps)
+    heartbeat = Heartbeat(folder, step=origin.step, planned_steps=plan.steps) if journal else None
     ending = "failed", "The run ended unexpectedly."
-    stack.callback(lambda: heartbeat and heartbeat.end(*ending))
+    if heartbeat:
+        stack.callback(lambda: heartbeat.end(*ending))
     with files.writing(logs):
         logs.mkdir(exist_ok=True)
         stack.enter_context(
@@ -140,7 +141,7 @@ def _train(
 
 
 def _restore(plan: Plan, crew: Crew, folder: RunFolder, origin: resuming.Origin) -> dict[str, str]:
-    """Load the origin's state, and give the fingerprints of the weights that this folder began with."""
+    """Load the origin's state, and give the fingerprints of this folder's first weights."""
     hosts, name = plan.hardware.hosts, "fingerprints/before.json"
     before = (
         hosts.lead(lambda: folder.read(name)) if origin.checkpoint and not origin.is_fork else {}

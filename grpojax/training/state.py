@@ -11,7 +11,7 @@ from grpojax.training.plan import Plan
 
 @dataclass(frozen=True)
 class Progress:
-    """`cursor` is the first draw not yet trained on. `ahead` is a batch sampled for the next step."""
+    """`cursor` is the first draw not yet trained on. `ahead` is the next step's batch."""
 
     step: int = 0
     cursor: int = 0

@@ -44,7 +44,7 @@ class Stopping:
             raise Interrupted(*reason)
 
     def between_steps(self, step_seconds: float) -> None:
-        """Stop if any host must, now or, where steps cannot be abandoned, before the next one ends."""
+        """Stop if any host must. Several cannot abandon a step, so they look one step ahead."""
         ahead = step_seconds if self._hosts.count > 1 else 0
         for reason in filter(None, self._hosts.gather(lambda: self._reason(ahead))):
             raise Interrupted(*reason)

@@ -30,9 +30,10 @@ def choose_step(folder: RunFolder, config: Config, wanted: str | None) -> int:
         return retention.ranked(saved, scores, config.checkpoint.mode)[0]
     if wanted is None and saved:
         return saved[-1]
-    if wanted not in map(str, [0, *saved]):
+    if wanted not in [str(step) for step in (0, *saved)]:
         raise Refusal(
-            f"{folder.path} has no checkpoint{f' of step {wanted}' if wanted else ''}. Saved steps: {saved}."
+            f"{folder.path} has no checkpoint{f' of step {wanted}' if wanted else ''}. Saved "
+            f"steps: {saved}."
         )
     return int(wanted or 0)
 
@@ -56,7 +57,7 @@ def with_trained(
 def export_run(
     folder: RunFolder, config: Config, step: int, out: Path, adapter: bool, dtype: str
 ) -> None:
-    """Write a step's model or adapter. It runs on the CPU, and `out` appears whole or not at all."""
+    """Write a step's model or adapter, on the CPU. `out` appears whole or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"{out} is in use. Name a new or an empty folder.")
     if adapter and not config.model.lora:

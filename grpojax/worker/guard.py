@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -39,6 +40,8 @@ def main(lifeline: int, control: int, python: str) -> None:
         os.close(control)
         while worker.poll() is None and not select.select([lifeline], [], [], 0.05)[0]:
             pass
+        with suppress(subprocess.TimeoutExpired):  # It may be the worker's death that ended us.
+            worker.wait(0.02)
         if worker.returncode:
             print(f"The worker ended with status {worker.returncode}.", flush=True)
     except OSError as error:

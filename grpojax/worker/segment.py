@@ -40,7 +40,7 @@ def attach(path: str) -> mmap.mmap:
 
 
 class Segment:
-    """The trainer's end. /dev/shm's size does not bound it, and it is freed with its last holder."""
+    """The trainer's end. /dev/shm's size does not bound it, and it dies with its last holder."""
 
     def __init__(self, layout: Layout) -> None:
         entries, end = {}, 0

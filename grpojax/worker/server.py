@@ -19,7 +19,7 @@ Sampled = tuple[list[int], list[float], str]
 class Backend(Protocol):
     """An engine as the server drives it."""
 
-    def load(self, kind: str, path: str, image: mmap.mmap) -> None:
+    def load(self, kind: str, path: str) -> None:
         """Copy the `full` or `adapter` tensors of a segment in, and forget cached prefixes."""
 
     def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
@@ -58,7 +58,7 @@ class EngineServer:
         self._version: int | None = None
 
     def begin(self, kind: str) -> None:
-        """Stop using a segment. Calls are served in order, so the answer means that none is left."""
+        """Stop using a segment. Calls are served in order, so an answer means that none is left."""
         self._whole.discard(kind)
 
     def commit(self, manifest: Mapping[str, Any]) -> dict[str, list[float | None]]:
@@ -70,7 +70,7 @@ class EngineServer:
         if path not in self._images:
             self._images[path] = segment.attach(path)
         _check(manifest["tensors"], self._layouts[kind], self._images[path])
-        self._backend.load(kind, path, self._images[path])
+        self._backend.load(kind, path)
         values = self._backend.read_back(manifest["probes"])
         self._whole.add(kind)
         self._version = manifest["version"]

@@ -1,7 +1,6 @@
 """vLLM as a backend. It uses only calls that both 0.32 and 0.35 have."""
 
 import json
-import mmap
 import os
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,7 @@ class VllmBackend:
             **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
         )
 
-    def load(self, kind: str, path: str, image: mmap.mmap) -> None:
+    def load(self, kind: str, path: str) -> None:
         """Reload the weights in place, or replace the adapter."""
         if kind == "full":
             self.llm.collective_rpc("grpojax_load", args=(path,))
@@ -62,7 +61,7 @@ class VllmBackend:
         }
 
     def generate(self, requests: list[dict], sampling: dict) -> list[list[Sampled]]:
-        """Submit everything in a fixed order to an empty prefix cache, which makes it repeatable."""
+        """Submit all in a fixed order to an empty prefix cache, which makes it repeatable."""
         self._forget_prefixes()
         flat = [(request["prompt"], seed) for request in requests for seed in request["seeds"]]
         shared = {

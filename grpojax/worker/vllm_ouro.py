@@ -30,7 +30,7 @@ class OuroLayer(LlamaDecoderLayer):
         config, attention = vllm_config.model_config.hf_config, self.self_attn
         self.input_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        # vLLM gives a cache to each attention layer, which it tells apart by the number in its name.
+        # vLLM gives a cache to each attention layer, told apart by the number in its name.
         self.later_loops = nn.ModuleList(
             type(attention.attn)(
                 attention.num_heads,

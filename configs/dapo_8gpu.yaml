@@ -1,0 +1,25 @@
+# DAPO with full fine-tuning of Qwen3-8B on eight GPUs of 80 GB: four train, and four sample.
+# For harder problems than GSM8K's, replace the data and keep the math reward.
+model:
+  name: Qwen/Qwen3-8B
+data:
+  train: {hub: openai/gsm8k, config: main, split: train}
+  validation: {hub: openai/gsm8k, config: main, split: test}
+  system_prompt: Think step by step, then give the final answer in \boxed{}.
+  template_args: {enable_thinking: false}
+rewards:
+  - math
+algorithm:
+  name: dapo
+rollout:
+  prompts_per_step: 128
+  group_size: 16
+  max_new_tokens: 4096
+train:
+  steps: 200
+  minibatches: 4
+  warmup_steps: 10
+validation:
+  every_steps: 10
+checkpoint:
+  keep_best: 1

@@ -1,0 +1,139 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from grpojax import Refusal
+from grpojax.config.schema import DataConfig
+from grpojax.data.rows import hold_out, read_rows
+from grpojax.data.stream import prompt_at
+
+WANTED = [('Café: 1, "2"; 3?', "18"), ("two\nlines", "0.5")]
+RECORDS = [{"question": WANTED[0][0], "answer": 18.0}, {"question": WANTED[1][0], "answer": 0.5}]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+CSV = 'question,answer\n"Café: 1, ""2""; 3?",18\n"two\nlines",0.5\n'
+
+
+def table(delimiter):
+    return CSV.replace(",answer", f"{delimiter}answer").replace('",', f'"{delimiter}')
+
+
+def read(source, **keys):
+    return [
+        (row.prompt, row.answer)
+        for row in read_rows(source, "data.train", DataConfig(train="", **keys))
+    ]
+
+
+def written(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.jsonl", "\ufeff\n" + JSONL.replace("\n", "\r\n\r\n")),
+        ("a.jsonl", JSONL.encode("utf-16")),
+        ("a.jsonl", JSONL.encode("utf-16-be")),
+        ("a.JSONL.gz", gzip.compress(JSONL.encode(), mtime=0)),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.csv", CSV),
+        ("a.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.csv", table(";")),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", "Sums, week 3\n\n" + CSV + ",\n"),
+        ("a.csv", "Question\n" + CSV.replace("question,answer", " QUESTION , Answer")),
+        ("a.tsv", table("\t").encode("utf-16")),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
+)
+def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
+    assert read(written(tmp_path, name, content)) == WANTED
+
+
+def test_folders_globs_parquet_lists_and_objects(tmp_path):
+    from datasets import Dataset
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
+    written(tmp_path, "b.csv", CSV)
+    for source in (
+        tmp_path,
+        f"{tmp_path}/*",
+        [tmp_path / "a.parquet", f"{tmp_path}/*.csv"],
+        RECORDS * 2,
+        Dataset.from_list(RECORDS * 2),
+    ):
+        assert read(source) == WANTED * 2
+
+
+def test_a_data_set_repository_gives_the_named_config_and_split(tmp_path):
+    written(tmp_path, "x.jsonl", JSONL)
+    written(tmp_path, "y.jsonl", '{"question": "no"}\n')
+    configs = [
+        {"config_name": name, "data_files": [{"split": "test", "path": f"{name}.jsonl"}]}
+        for name in "yx"
+    ]
+    written(tmp_path, "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert read({"hub": str(tmp_path), "config": "x", "split": "test"}) == WANTED
+    with pytest.raises(Refusal, match="could not be loaded"):
+        read({"hub": str(tmp_path), "config": "x", "split": "train"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"question": "cut', "a.jsonl, line 4: this row is not JSON"),
+        ("a.jsonl", JSONL + '{"question": null}', "line 3: 'question' must be text"),
+        ("a.jsonl", JSONL + "7", "line 3: a row must be an object"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "'prompt' is repeated"),
+        ("a.jsonl", '{"question": "a", "problem": "b"}', "Set data.prompt_field"),
+        ("a.jsonl", '{"prompt": "a", "answer": NaN}', "the answer is nan"),
+        ("a.jsonl", '{"prompt": ' + "[" * 99_999, "nested over 32"),
+        ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "nested over 32"),
+        ("a.jsonl", json.dumps({"prompt": "a" * 5_000_000}), "over 4,194,304 characters"),
+        ("a.jsonl", JSONL.encode("cp1252"), "line 1: byte 0xe9 is not UTF-8"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read"),
+        ("a.json", json.dumps(RECORDS)[:-1], "not closed"),
+        ("a.csv", CSV + "1,2,3\n", "line 5 has 3 cells"),
+        ("a.csv", CSV + '"open,3\nnext,4\n', "line 5: unexpected end"),
+        ("a.csv", "question,Answer,answer\na,1,2\n", "differ only in case"),
+        ("a.parquet", "text", "not readable as Parquet"),
+        ("a.xlsx", "", "must end in one of"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(Refusal, match=message):
+        read(written(tmp_path, name, content))
+
+
+def test_a_transform_maps_each_row_and_cannot_drop_one(tmp_path):
+    code = written(
+        tmp_path, "t.py", "def ask(row): return {'prompt': row['q'] + '!'}\ndef drop(row): pass\n"
+    )
+    rows = written(tmp_path, "a.csv", "Title\nq,answer\nx,1\n")
+    assert read(rows, transform=f"{code}:ask") == [("x!", "1")]
+    with pytest.raises(Refusal, match=r"line 3: data\.transform must return a dict"):
+        read(rows, transform=f"{code}:drop")
+
+
+def test_a_hold_out_goes_by_identity_and_not_by_order():
+    rows = read_rows([{"prompt": str(n % 10)} for n in range(30)], "", DataConfig(train=""))
+    (train, held), (_, again) = hold_out(rows, 3), hold_out(rows[::-1], 3)
+    assert (len(train), [row.id for row in held]) == (21, [row.id for row in again])
+    assert not {row.id for row in train} & {row.id for row in held}
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order():
+    first, second = (
+        [prompt_at(range(20), draw, 7, True) for draw in range(start, start + 20)]
+        for start in (0, 20)
+    )
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second

@@ -1,0 +1,113 @@
+import pytest
+
+from grpojax import Refusal
+from grpojax.config.loading import load, parse_overrides
+from grpojax.placement import gpus, process
+from grpojax.placement.layouts import place
+
+HOST = [gpus.Gpu(f"GPU-{name}", "H100", 80 * 2**30) for name in ("aa1", "ab2", "c3")]
+
+
+def config_of(words):
+    return load({"model": {"name": "m"}, "data": {"train": "d"}}, parse_overrides(words.split()))
+
+
+def placed(count, words="", has_vllm=True, **options):
+    found = place(
+        config_of(words), gpus.imagined(f"{count}x80GB") if count else [], has_vllm, **options
+    )
+    parts = ("".join(gpu.id for gpu in part) or "cpu" for part in (found.trainer, *found.replicas))
+    return f"{found.engine} {found.layout} {found.fsdp}x{found.tensor} {' '.join(parts)}"
+
+
+@pytest.mark.parametrize(
+    ("count", "words", "wanted"),
+    [
+        (0, "", "jax inline 1x1 cpu"),
+        (0, "rollout.engine=vllm rollout.devices=2", "vllm separate 1x1 cpu cpu cpu"),
+        (1, "", "vllm resident 1x1 0 0"),
+        (1, "rollout.engine=jax", "jax inline 1x1 0"),
+        (2, "", "vllm separate 1x1 0 1"),
+        (2, "rollout.offload=true", "vllm resident 2x1 01 0 1"),
+        (2, "rollout.tensor_parallel=2", "vllm resident 2x1 01 01"),
+        (2, "rollout.engine=jax rollout.max_staleness=1", "jax separate 1x1 0 1"),
+        (4, "", "vllm separate 2x1 01 2 3"),
+        (4, "rollout.devices=[0]", "vllm separate 3x1 123 0"),
+        (4, "rollout.layout=resident train.mesh.tensor=2", "vllm resident 2x2 0123 0 1 2 3"),
+        (8, "", "vllm separate 4x1 0123 4 5 6 7"),
+        (8, "rollout.tensor_parallel=2", "vllm separate 4x1 0123 45 67"),
+        (8, "rollout.devices=2 train.mesh.tensor=2", "vllm separate 3x2 012345 6 7"),
+        (8, "train.mesh.fsdp=2", "vllm separate 2x1 01 2 3 4 5 6 7"),
+    ],
+)
+def test_placements(count, words, wanted):
+    assert placed(count, words) == wanted
+
+
+def test_auto_gives_the_trainer_more_until_it_fits():
+    assert placed(8, fits=lambda found: found.fsdp >= 6) == "vllm separate 6x1 012345 6 7"
+    assert placed(4, fits=lambda found: found.fsdp >= 4) == "vllm resident 4x1 0123 0 1 2 3"
+    assert placed(4, has_vllm=False) == "jax inline 4x1 0123"
+    assert placed(4, hosts=2) == "vllm separate 4x1 01 2 3"
+
+
+@pytest.mark.parametrize(
+    ("count", "words", "message"),
+    [
+        (1, "rollout.layout=separate", "leaves the trainer none"),
+        (1, "rollout.max_staleness=1", "leaves the trainer none"),
+        (1, "rollout.tensor_parallel=2", "1 are visible"),
+        (2, "rollout.layout=inline rollout.engine=vllm", "JAX engine only"),
+        (2, "rollout.layout=inline rollout.devices=1", "no devices of its own"),
+        (2, "rollout.layout=resident rollout.max_staleness=1", "needs rollout.layout: separate"),
+        (2, "rollout.layout=separate rollout.offload=true", "needs rollout.layout: resident"),
+        (2, "rollout.engine=jax rollout.offload=true", "needs vLLM"),
+        (4, "rollout.devices=5", "4 are visible"),
+        (4, "rollout.devices=[1,1]", "named once"),
+        (4, "rollout.devices=3 rollout.tensor_parallel=2", "no multiple"),
+        (8, "train.mesh.fsdp=16", "does not match"),
+        (0, "train.mesh.tensor=2", "does not match"),
+    ],
+)
+def test_impossible_requests(count, words, message):
+    with pytest.raises(Refusal, match=message):
+        placed(count, words)
+
+
+def test_vllm_must_be_there_if_it_is_asked_for():
+    with pytest.raises(Refusal, match="not installed"):
+        placed(2, "rollout.engine=vllm", has_vllm=False)
+
+
+@pytest.mark.parametrize(
+    ("setting", "wanted"),
+    [(None, [0, 1, 2]), ("2, 0", [2, 0]), ("GPU-ab,GPU-c3", [1, 2]), ("1,-1,0", [1]), ("", [])],
+)
+def test_cuda_visible_devices(setting, wanted):
+    assert gpus.visible(HOST, setting) == [HOST[number] for number in wanted]
+
+
+@pytest.mark.parametrize("setting", ["3", "GPU-a", "0,0", "MIG-aa1"])
+def test_an_entry_that_names_no_single_gpu_is_refused(setting):
+    with pytest.raises(Refusal, match="CUDA_VISIBLE_DEVICES"):
+        gpus.visible(HOST, setting)
+
+
+def test_a_worker_gets_its_own_gpus_by_their_place_on_the_bus(monkeypatch):
+    monkeypatch.setattr(gpus, "installed", lambda: HOST)
+    monkeypatch.setenv("PYTHONPATH", "/the/trainers/packages")
+    config = config_of("rollout.python=python run.deterministic=true")
+    environment = process.worker_environment(config, place(config, [HOST[2], HOST[1]], True), 0)
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["VLLM_BATCH_INVARIANT"]) == ("1", "1")
+    assert "PYTHONPATH" not in environment
+
+
+def test_gpus_that_jax_cannot_use_give_a_loud_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho 'GPU-aa1, NVIDIA H100 80GB HBM3, 81559'\n"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(process, "_GIVEN_GPUS", None)
+    assert process.usable_gpus() == []
+    assert "HAS 1 GPUS, BUT JAX SEES NONE" in caplog.text

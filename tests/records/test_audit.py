@@ -1,0 +1,98 @@
+import json
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from grpojax.cli.main import main
+from grpojax.config.schema import CheckpointConfig
+from grpojax.records import retention
+from tests.tiny import Job, flip_a_bit, largest_file
+
+
+@pytest.fixture(scope="module")
+def trained(models, tmp_path_factory):
+    job = Job(
+        shutil.copytree(models(), tmp_path_factory.mktemp("own") / "model"),
+        tmp_path_factory.mktemp("job"),
+    )
+    for step in (2, 3):
+        job.train(data__validation=2, run__stop_after=step)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("path", "named"),
+    [
+        ("run/checkpoints/2", "checkpoints/2/arrays"),
+        ("run/checkpoints/3/progress/metadata", "checkpoints/3/progress"),
+        ("run/checkpoints/3/seal.json", "checkpoints/3/seal.json"),
+        ("run/samples/step_000002.jsonl", "step_000002.jsonl"),
+        ("run/metrics.jsonl", "metrics.jsonl, line 2 (step 2)"),
+        ("run/validation.jsonl", "validation.jsonl"),
+        ("run/chain.jsonl", "chain.jsonl"),
+        ("run/manifest.json", "manifest.json"),
+        ("run/config.yaml", "config.yaml"),
+        ("run/proof.json", "proof.json"),
+        ("run/fingerprints/after.json", "after.json"),
+        ("rows.jsonl", "rows.jsonl"),
+        ("rewards.py", "rewards.py"),
+    ],
+)
+def test_verify_names_the_place_of_one_changed_byte(trained, capsys, path, named):
+    path = trained.folder / path
+    path = largest_file(path) if path.is_dir() else path
+    flip_a_bit(path)
+    try:
+        assert main(["verify", str(trained.folder / "run")]) == 1
+    finally:
+        flip_a_bit(path)
+    assert named in capsys.readouterr().out
+    assert main(["verify", str(trained.folder / "run")]) == 0
+
+
+@pytest.mark.parametrize(
+    "path", ["samples/step_000001.jsonl", "checkpoints/3", "proof.json", "metrics.jsonl"]
+)
+def test_verify_notices_what_is_missing(trained, tmp_path, path):
+    shutil.copytree(trained.folder / "run", tmp_path / "run")
+    shutil.move(tmp_path / "run" / path, tmp_path / "gone")
+    assert path in Job(None, tmp_path).broken_link()
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"run__seed": 1}, "step 1: the tokens differ"),
+        ({"train__learning_rate": 2e-3}, "step 1: the weights differ"),
+        ({"train__steps": 2}, "step 3 is only in"),
+    ],
+)
+def test_compare_names_the_first_difference(trained, tmp_path, capsys, keys, named):
+    trained.train(tmp_path, data__validation=2, **keys)
+    assert main(["compare", str(trained.folder / "run"), str(tmp_path)]) == 1
+    assert named in capsys.readouterr().out
+
+
+def test_status_goes_by_the_heartbeat_on_another_host(trained, tmp_path, capsys):
+    run = shutil.copytree(trained.folder / "run", tmp_path / "run")
+    for age, said in ((1, "step 3 of 3, ETA 1:01:01"), (600, "the process is gone")):
+        heard = (datetime.now(UTC) - timedelta(seconds=age)).isoformat()
+        beat = {"state": "running", "host": "elsewhere", "updated_at": heard, "eta_seconds": 3661}
+        (run / "status.json").write_text(json.dumps(trained.run().read("status.json") | beat))
+        assert main(["status", str(run)]) == 0
+        assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("scores", "keys", "wanted"),
+    [
+        ({1: 0.9, 2: 0.1, 3: 0.5}, {"keep_best": 2}, {1, 3, 4}),
+        ({1: 0.9, 2: 0.1, 3: 0.5}, {"keep_best": 1, "mode": "min"}, {2, 4}),
+        ({1: 0.5, 2: 0.5}, {"keep_best": 1}, {2, 4}),
+        ({1: -5.0}, {"keep_best": 1}, {1, 4}),
+    ],
+    ids=["best two", "least", "ties go to the newer", "no score ranks last"],
+)
+def test_retention(scores, keys, wanted):
+    assert retention.kept([1, 2, 3, 4], scores, CheckpointConfig(keep_latest=1, **keys)) == wanted

@@ -1,0 +1,53 @@
+"""Runs in vLLM's environment: a backend that watches the real one, and a user serving an export."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+from grpojax.worker import vllm_extension, vllm_plugin
+from grpojax.worker.vllm_backend import VllmBackend
+
+
+class Probe(VllmBackend):
+    """Fails if a publication moves a parameter. PROBE_SKIPS names a load and a tensor to miss."""
+
+    loads, stale = 0, None
+
+    def load(self, kind, path):
+        self.loads += 1
+        number, name = os.environ.get("PROBE_SKIPS", "0 model.norm.weight").split()
+        tensors, before = (
+            vllm_extension.tensors_of(path),
+            self.llm.collective_rpc("grpojax_addresses"),
+        )
+        fresh = tensors[name]
+        if self.loads == int(number):
+            tensors[name] = self.stale
+        super().load(kind, path)
+        self.stale = fresh.clone()
+        assert self.llm.collective_rpc("grpojax_addresses") == before
+        print("addresses unchanged", flush=True)
+
+
+if __name__ == "__main__":
+    vllm_plugin.register()
+    llm = LLM(
+        sys.argv[1],
+        dtype="float32",
+        enforce_eager=True,
+        max_model_len=64,
+        kv_cache_memory_bytes=2**26,
+    )
+    [answer] = llm.chat(
+        [{"role": "user", "content": "1 + 1?"}], SamplingParams(max_tokens=8, logprobs=0, seed=0)
+    )
+    ids = answer.outputs[0].token_ids
+    logprobs = [
+        step[token].logprob for step, token in zip(answer.outputs[0].logprobs, ids, strict=True)
+    ]
+    Path(sys.argv[1], "sampled.json").write_text(
+        json.dumps([answer.prompt_token_ids, list(ids), logprobs])
+    )

@@ -1,0 +1,117 @@
+"""Each failure gives a clear message, and the same command then ends as an unbroken run does."""
+
+import errno
+import os
+import time
+
+import pytest
+
+from grpojax import RunFailure
+from grpojax.records import checkpoints, files
+from grpojax.rollout.jax_engine import JaxEngine
+
+
+def reward_that(fault):
+    def reward(completions, trainer_state):
+        scores = [len(set(text)) for text in completions]
+        return fault(scores) if fault and trainer_state.global_step == 2 else scores
+
+    return [{"function": reward, "timeout_seconds": 2}]
+
+
+def hang(scores):
+    try:
+        time.sleep(999)
+    except BaseException:
+        return scores  # Even a function that swallows the deadline gives no score.
+
+
+def assert_recovers(job):
+    assert job.run().read("status.json")["state"] == "failed"
+    for name in ("run", "other"):
+        job.train(name, rewards=reward_that(None))
+    assert (job.difference(), job.broken_link()) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda scores: 1 / 0, r"ZeroDivisionError.*test_failures.py, line"),
+        (lambda scores: [float("nan"), *scores[1:]], "returned nan"),
+        (lambda scores: scores[1:], "must return 8 numbers"),
+        (hang, "deadline of 2 s"),
+    ],
+    ids=["raises", "nan", "short", "hangs"],
+)
+def test_a_failing_reward_saves_and_stops(job, fault, message):
+    with pytest.raises(RunFailure, match=message):
+        job.train(rewards=reward_that(fault))
+    assert (job.run().saved_steps(), job.run().read("proof.json")["status"]) == ([2], "failed")
+    assert_recovers(job)
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(job):
+    (job.folder / "own.py").write_text(
+        "def loss(logprobs, old_logprobs, advantages):\n    return logprobs * (5 - advantages) "
+        "** 0.5\n"
+    )
+    keys = {"algorithm": {"loss": f"{job.folder}/own.py:loss", "scale": "none"}}
+    rewards = reward_that(lambda scores: [99, *scores[1:]])
+    with pytest.raises(RunFailure, match="not finite"):
+        job.train(rewards=rewards, **keys)
+    job.train("other", rewards=rewards, run__stop_after=2, **keys)
+    assert job.difference() is None
+
+
+@pytest.mark.parametrize("place", ["metrics.jsonl", "checkpoint"])
+def test_a_full_disk_leaves_the_saved_state(job, monkeypatch, place):
+    append, seal = files.append, checkpoints.seal
+
+    def full_log(path, content):
+        append(
+            path.with_name("full") if path.name == place and b'"step": 2' in content else path,
+            content,
+        )
+
+    def full_checkpoint(path):
+        if path.name.startswith("2") and place == "checkpoint":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        seal(path)
+
+    (job.folder / "run").mkdir()
+    (job.folder / "run/full").symlink_to("/dev/full")
+    with monkeypatch.context() as patch, pytest.raises(RunFailure, match="No space left"):
+        patch.setattr(files, "append", full_log)
+        patch.setattr(checkpoints, "seal", full_checkpoint)
+        job.train(
+            rewards=reward_that(None),
+            checkpoint={"every_steps": 1, "keep_latest": 1},
+            run__stop_after=2,
+        )
+    assert job.run().saved_steps() == [1]
+    assert_recovers(job)
+
+
+def test_an_engine_on_other_weights_stops_the_run(job, monkeypatch):
+    def publish_once(self, params, version):
+        self.params, self.version = (
+            self.params or {name: x.copy() for name, x in params.items()},
+            version,
+        )
+
+    monkeypatch.setattr(JaxEngine, "publish", publish_once)
+    with pytest.raises(RunFailure, match="not sampling the learner's policy"):
+        job.train()
+
+
+def test_equal_rewards_are_no_useful_update_though_decay_moves_the_weights(job, capsys):
+    keys = {"train__steps": 10, "train__weight_decay": 0.1, "rollout__max_new_tokens": 2}
+    job.train(rewards=[lambda completions: [0.35] * len(completions)], **keys)
+    proof, warnings = job.run().read("proof.json"), capsys.readouterr().err
+    assert (proof["useful_updates"], proof["unchanged_tensors"], proof["changed_tensors"]) == (
+        0,
+        0,
+        21,
+    )
+    assert "nothing to learn from" in warnings
+    assert "raise rollout.max_new_tokens" in warnings

@@ -1,0 +1,62 @@
+"""Two trainer processes on loopback, with two devices each."""
+
+import socket
+import time
+
+import pytest
+
+from tests.tiny import assert_close, finish
+
+pytestmark = pytest.mark.slow
+WORDS = "train.mesh.fsdp=auto", "train.epsilon=1e-4", "cluster.heartbeat_seconds=10"
+
+
+def start_pair(job, name, *words):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = f"cluster.coordinator=127.0.0.1:{free.getsockname()[1]}", "cluster.processes=2"
+    options = {"devices": 2, "env": {"GLOO_SOCKET_IFNAME": "lo"}}
+    return [
+        job.start(name, *WORDS, *cluster, f"cluster.process_id={n}", *words, **options)
+        for n in (0, 1)
+    ]
+
+
+def train_pair(job, name, *words):
+    pair = start_pair(job, name, *words)
+    try:
+        list(map(finish, pair))
+    finally:
+        pair[1].kill()
+
+
+def test_they_match_one_process_and_resume_exactly(job):
+    job.train("alone", train__mesh={"fsdp": 4}, train__epsilon=1e-4, data__validation=2)
+    words = "rollout.layout=separate", "data.validation=2"
+    train_pair(job, "other", *words)
+    assert_close(job.arrays("other"), job.arrays("alone"), 1e-3)
+    assert sorted(path.name for path in (job.folder / "other/logs").glob("worker*")) == [
+        "worker_0.log",
+        "worker_1.log",
+    ]
+    train_pair(job, "run", *words, "run.stop_after=2")
+    train_pair(job, "run", *words)
+    assert (job.difference(), job.broken_link()) == (None, None)
+
+
+@pytest.mark.parametrize("how", ["kill", "terminate"])
+def test_both_exit_when_one_is_stopped(job, how):
+    pair = start_pair(job, "run", "train.steps=99999")
+    try:
+        while not job.run().read("status.json").get("step"):
+            assert pair[0].poll() is None, pair[0].communicate()
+            time.sleep(0.1)
+        getattr(pair[1], how)()
+        statuses = [process.wait(120) for process in pair]
+    finally:
+        for process in pair:
+            process.kill()
+    assert all(statuses)
+    if how == "terminate":
+        assert statuses == [143, 143]
+        assert job.run().saved_steps() == [len(job.run().records("metrics.jsonl"))]

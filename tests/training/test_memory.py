@@ -1,0 +1,106 @@
+"""Bytes as the compiler and the plan count them. Nothing here is run."""
+
+import json
+
+import pytest
+
+from grpojax import Refusal
+from grpojax.cli.main import main
+from grpojax.config.loading import RECIPES, load, parse_overrides
+from grpojax.models.spec import read_spec
+from grpojax.placement.gpus import imagined
+from grpojax.training.hardware import Hardware, fit
+from tests.shapes import MODELS, compiled_bytes, config_for, trace_update
+
+SMOL, SMALL, MEDIUM, LARGE, OURO = MODELS.values()
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh", "tokens", "rematerialize", "keys"),
+    [
+        (SMOL, (1, 1), 1024, False, {}),
+        (MEDIUM, (2, 2), 4096, False, {}),
+        (LARGE, (8, 1), 8192, True, {}),
+        (LARGE, (1, 1), 4096, True, {"model__lora": {}, "model__quantize": "nf4"}),
+    ],
+    ids=["135M", "1.5B", "8B", "8B nf4"],
+)
+def test_the_plan_is_within_a_quarter_of_the_compiler(model, mesh, tokens, rematerialize, keys):
+    train = {
+        "microbatch_tokens": tokens,
+        "rematerialize": rematerialize,
+        "mesh": {"fsdp": mesh[0], "tensor": mesh[1]},
+    }
+    config = config_for(train=train, **keys)
+    budget = fit(config, read_spec(model), 64, Hardware([], False, 8), {})
+    planned = budget.memory(tokens, rematerialize).trainer
+    compiled, _ = compiled_bytes(trace_update(model, config, mesh, tokens, rematerialize))
+    print(f"planned {planned / 1e9:.2f} GB, compiled {compiled / 1e9:.2f} GB")
+    assert planned == pytest.approx(compiled, rel=0.25)
+    assert mesh[0] < 8 or compiled < 40e9
+
+
+def test_the_update_of_qwen3_8b_lowers_for_cuda_with_the_fused_kernel(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    traced = trace_update(LARGE, config_for(model__dtype="bfloat16"), (8, 1), 8192, kernel="cudnn")
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmax" in text and "__cudnn$fmhaSoftmaxBackward" in text
+
+
+def test_no_array_of_tokens_by_vocabulary_exists():
+    _, temporary = compiled_bytes(
+        trace_update(
+            SMALL | {"hidden_size": 448, "intermediate_size": 1024}, config_for(), (1, 1), 16384
+        )
+    )
+    print(f"temporaries {temporary / 1e9:.2f} GB")
+    assert temporary < 16384 * 151936 * 4 / 4
+
+
+def test_more_loops_cost_only_their_saved_layer_inputs():
+    two, four = (
+        compiled_bytes(trace_update(OURO, config_for(model__loops=k), (1, 1), 2048))[1]
+        for k in (2, 4)
+    )
+    assert four - two < 1.25 * 2 * 24 * 2048 * 2048 * 4
+
+
+RECIPE_HOSTS = {
+    "quickstart": "1x16GB",
+    "gsm8k_smollm2_cpu": "1x16GB",
+    "gsm8k_qwen_gpu": "1x80GB",
+    "gsm8k_lora_1gpu": "1x24GB",
+    "gsm8k_overlap_2gpu": "2x40GB",
+    "dapo_8gpu": "8x80GB",
+    "qwen3_8b_ppo_nf4": "1x80GB",
+    "ouro_recovery": "2x80GB",
+    "ouro_rltt": "2x80GB",
+}
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+def test_each_recipe_fits_the_host_that_it_names_from_config_json_alone(recipe, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[load(recipe).model.name]))
+    assert (
+        main(
+            ["check", recipe, "--devices", RECIPE_HOSTS[recipe], f"model.name={tmp_path}", "--json"]
+        )
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["bytes_per_device"]["weights"] > 0
+
+
+def test_a_run_that_cannot_fit_is_refused_with_settings_that_do():
+    def plan(words=""):
+        config = load(
+            {"model": {"name": "m"}, "data": {"train": "d"}}, parse_overrides(words.split())
+        )
+        return fit(config, read_spec(LARGE), 512, Hardware(imagined("1x80GB"), True), {})
+
+    with pytest.raises(Refusal, match="does not fit") as refusal:
+        plan()
+    remedies = str(refusal.value).splitlines()[1:]
+    assert "  model.lora.rank=16" in remedies
+    assert all(plan(words).fits() for words in remedies)
