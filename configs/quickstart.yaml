@@ -11,7 +11,7 @@ rollout:
   group_size: 8
   max_new_tokens: 14
 train:
-  steps: 40
+  steps: 32
   learning_rate: 1.0e-5
 validation:
   temperature: 1.0

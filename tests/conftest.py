@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,16 @@ if not os.environ.get("GRPOJAX_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # On small models, compiling takes longest.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Tests share a GPU with the runs they start.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "xla")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["PJRT_NPROC"] = "2"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
-from tests import tiny  # noqa: E402  (It imports JAX, which reads the settings above.)
+import jax  # noqa: E402  (It reads the settings above.)
+
+from tests import tiny  # noqa: E402
 
 
 def unavailable(reason):
@@ -38,8 +42,6 @@ def vllm_python():
 
 @pytest.fixture(scope="session")
 def browser_path():
-    import shutil
-
     found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
     return found or unavailable("there is no Chromium on PATH")
 
@@ -63,9 +65,22 @@ def job(models, tmp_path):
     return tiny.Job(models(), tmp_path)
 
 
-def pytest_collection_modifyitems(items):
-    import jax
+def pytest_terminal_summary(terminalreporter):
+    """Under `make test-gpu`, end with a table to paste into a bug report."""
+    if not os.environ.get("GRPOJAX_TEST_GPU"):
+        return
+    write, stats = terminalreporter.write_line, terminalreporter.stats
+    write(f"\njax {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}\n")
+    write("| Test | Result | Seconds | Figures |\n| --- | --- | --- | --- |")
+    for result in ("passed", "failed", "error", "skipped"):
+        for report in stats.get(result, []):
+            figures = ", ".join(f"{name}: {value}" for name, value in report.user_properties)
+            write(f"| {report.head_line} | {result} | {report.duration:.0f} | {figures} |")
 
+
+def pytest_collection_modifyitems(items):
+    if os.environ.get("GRPOJAX_TEST_GPU") and jax.default_backend() != "gpu":
+        raise pytest.UsageError("JAX sees no GPU, so there is nothing to test.")
     for item in items:
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))

@@ -105,7 +105,12 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--out", metavar="FILE", help="report.html in the first run's folder by default"
     )
-    command("verify", "runs", "Recompute a run's audit chain.", "RUN")
+    verify = command("verify", "runs", "Recompute a run's audit chain.", "RUN")
+    verify.add_argument(
+        "--skip-inputs",
+        action="store_true",
+        help="leave out the model, data and code, which lie outside the folder",
+    )
     command("compare", "runs", "Tell whether two runs are identical.", "RUN_A", "RUN_B")
     return top
 

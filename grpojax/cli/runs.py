@@ -26,11 +26,12 @@ def report_command(args: Namespace) -> int:
 
 def verify_command(args: Namespace) -> int:
     """Name the first broken link of a run's chain."""
-    if broken := audit.first_broken_link(Path(args.run)):
+    if broken := audit.first_broken_link(Path(args.run), not args.skip_inputs):
         print(printable(f"Broken: {broken}."))
         return 1
     links = files.lines(Path(args.run, "chain.jsonl"))
-    print(f"Verified: {len(links)} links, with the head {files.sha256(links[-1])}.")
+    scope = ", but not the inputs" if args.skip_inputs else ""
+    print(f"Verified {len(links)} links{scope}. The head is {files.sha256(links[-1])}.")
     return 0
 
 

@@ -12,12 +12,19 @@ from typing import Any
 
 from grpojax.errors import Refusal
 
+FROM_PYTHON = "<python>"
+"""What a stored config says in place of the file of a function that was passed as an object."""
+
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
     """Import the function that the config names under `key`."""
     place, _, name = reference.rpartition(":")
     if not (place and name):
         raise Refusal(f"{key}: write {reference!r} as file.py:function or package.module:function.")
+    if place == FROM_PYTHON:
+        raise Refusal(
+            f"{key}: this run got {name} from Python. Name its file with '{key}=[file.py:{name}]'."
+        )
     if place.endswith(".py") and not Path(place).is_file():
         raise Refusal(f"{key}: the file {place} does not exist.")
     try:

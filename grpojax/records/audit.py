@@ -13,13 +13,13 @@ from grpojax.records.journal import LOGS
 from grpojax.samples import digest
 
 
-def first_broken_link(path: Path) -> str | None:
+def first_broken_link(path: Path, with_inputs: bool = True) -> str | None:
     """Recompute the chain of the run at `path`. Say where it first fails, or None if it holds."""
     folder = RunFolder(path)
     if not (path / "manifest.json").is_file():
         RunFolder.open(path)
     try:
-        return next(_faults(folder), None)
+        return next(_faults(folder, with_inputs), None)
     except Refusal as refusal:
         if "is damaged" not in str(refusal):
             raise
@@ -28,7 +28,7 @@ def first_broken_link(path: Path) -> str | None:
         return f"manifest.json or chain.jsonl is damaged ({type(error).__name__}: {error})"
 
 
-def _faults(folder: RunFolder) -> Iterator[str]:
+def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
     manifest, entries = folder.manifest(), folder.records("chain.jsonl")
     head = ""
     for number, (entry, line) in enumerate(
@@ -46,7 +46,7 @@ def _faults(folder: RunFolder) -> Iterator[str]:
     if any(manifest[key] != latest[key] for key in ("hashes", "versions", "devices")):
         yield "manifest.json differs from its own last start"
     yield from _changed({folder.path / "config.yaml": latest["hashes"]["config"]})
-    for kind in ("data", "model", "tokenizer", "code"):
+    for kind in ("data", "model", "tokenizer", "code") if with_inputs else ():
         yield from _changed({Path(name): found for name, found in latest["hashes"][kind].items()})
     yield from _log_faults(folder, entries)
     yield from _checkpoint_faults(folder, entries)

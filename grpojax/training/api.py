@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from grpojax.config.functions import FROM_PYTHON
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.data import sources
@@ -47,7 +48,9 @@ def train(
             if callable(function := entry.get("function")):
                 functions[number] = function
                 named = getattr(function, "func", function)  # A partial has no name of its own.
-                entry["function"] = f"<python>:{getattr(named, '__name__', type(named).__name__)}"
+                entry["function"] = (
+                    f"{FROM_PYTHON}:{getattr(named, '__name__', type(named).__name__)}"
+                )
         changes["rewards"] = entries
     rows = {"train": data, "validation": validation}
     loaded = load(

@@ -130,7 +130,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
     was, now = dict(_flat(old["config"])), dict(_flat(new["config"]))
     # A key that only one side has was added by a later release, unless its section came or went.
     for key in was.keys() & now.keys():
-        if was[key] != now[key] and not key.startswith(_MAY_CHANGE):
+        follows_engine = (
+            key == "algorithm.importance_cap" and was["rollout.engine"] != now["rollout.engine"]
+        )
+        if was[key] != now[key] and not (key.startswith(_MAY_CHANGE) or follows_engine):
             yield f"{key}: {was[key]!r} → {now[key]!r}"
     if not same_model(old, new) or old["stop_ids"] != new["stop_ids"]:
         yield f"the model's files: {was['model.name']} → {now['model.name']}, with other content"

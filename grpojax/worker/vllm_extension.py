@@ -42,6 +42,11 @@ class Extension:
         """Copy a segment into the live parameters."""
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.reload_weights(weights_iterator=iter(tensors_of(path).items()))
+            # The CPU backend multiplies by a repacked copy of the head, which a reload leaves as it
+            # was if the head is tied.
+            head = _plain(self.model_runner.get_model().lm_head)
+            if head.weight.is_cpu and self.vllm_config.model_config.hf_config.tie_word_embeddings:
+                head.quant_method.process_weights_after_loading(head)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
 
@@ -63,14 +68,17 @@ def _read(model: Any, name: str, places: list[tuple[int, int]]) -> list[float | 
     parent, _, leaf = path.rpartition(".")
     leaf, part = _FUSED.get(leaf, (leaf, 0))
     module = model.get_submodule(f"{parent}.{leaf}".lstrip("."))
-    layer = getattr(module, "base_layer", module)
+    layer = _plain(module)
 
     if hasattr(layer, "shard_indices"):
-        first, end = (
-            layer.shard_indices.org_vocab_start_index,
-            layer.shard_indices.org_vocab_end_index,
-        )
-        return [float(layer.weight[r - first, c]) if first <= r < end else None for r, c in places]
+        held, head = layer.shard_indices, _plain(model.lm_head)
+        top, words = held.org_vocab_start_index, slice(held.num_org_elements)
+        stored = _pick(layer.weight[words], places, top, 0)
+        is_head = leaf == "lm_head" or model.config.tie_word_embeddings
+        applied = _applied(head, head.embedding_dim, words, places, top, 0) if is_head else stored
+        return [
+            value if value == other else None for value, other in zip(stored, applied, strict=True)
+        ]
     if not hasattr(layer, "input_size_per_partition"):
         return [float(torch.atleast_2d(getattr(layer, attribute))[place]) for place in places]
 
@@ -89,11 +97,22 @@ def _read(model: Any, name: str, places: list[tuple[int, int]]) -> list[float | 
         return _pick(module.lora_b_stacked[part][0, 0], places, top, 0)
     if layer.weight.numel():
         return _pick(layer.weight[offset : offset + rows], places, top, left)
-    # The CPU backend repacks a weight out of sight. Multiplying by one-hot rows shows its columns.
+    return _applied(layer, columns, slice(offset, offset + rows), places, top, left)
+
+
+def _plain(module: Any) -> Any:
+    """Look through a LoRA wrapper."""
+    return getattr(module, "base_layer", module)
+
+
+def _applied(
+    layer: Any, columns: int, rows: slice, places: list[tuple[int, int]], top: int, left: int
+) -> list[float | None]:
+    """Read the weight that a layer multiplies by, though it be repacked, with one-hot inputs."""
     picks = torch.tensor([column - left for _, column in places])[:, None] == torch.arange(columns)
-    found = layer.quant_method.apply(layer, picks.to(layer.weight.dtype), None).T
+    found = layer.quant_method.apply(layer, picks.to(layer.weight), None).T
     shown = [(row, n if picks[n].any() else -1) for n, (row, _) in enumerate(places)]
-    return _pick(found[offset : offset + rows], shown, top, 0)
+    return _pick(found[rows], shown, top, 0)
 
 
 def _pick(

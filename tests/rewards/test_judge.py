@@ -164,7 +164,7 @@ def test_verls_parquet_trains_with_its_function_and_no_field_settings(job, data_
         "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
         "    assert data_source == 'openai/gsm8k' and extra_info['answer'].replace(',', "
         "'').endswith(ground_truth)\n    return "
-        f"{{'score': len(solution_str), 'acc': ground_truth in solution_str}}\n"
+        "{'score': len(solution_str), 'acc': ground_truth in solution_str}\n"
     )
     keys = {"data__train": data_folder / "verl/gsm8k_test.parquet", "train__steps": 1}
     [metrics] = job.train(rewards=[f"{job.folder}/verl.py:compute_score"], **keys).metrics

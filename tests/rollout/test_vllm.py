@@ -87,7 +87,7 @@ def test_a_withheld_publication_shows_in_the_gap_and_addresses_never_move(
 
 def test_the_read_back_catches_one_skipped_tensor_in_bfloat16(models, tmp_path, vllm, probed):
     probed.setenv("PROBE_SKIPS", "3 model.layers.1.self_attn.k_proj.weight")
-    job = Job(models("qwen2"), tmp_path)
+    job = Job(models("qwen2", hidden_size=128), tmp_path)
     with pytest.raises(
         RunFailure, match=r"version 2: 1 tensors .* model.layers.1.self_attn.k_proj.weight"
     ):

@@ -259,7 +259,7 @@ def test_a_run_stored_in_format_1_opens_verifies_and_resumes(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     job = Job(None, tmp_path)
     stored = job.run().read("proof.json")
-    for words in (["status", "run"], ["report", "run"], ["verify", "run"]):
+    for words in (["status", "run"], ["report", "run"], ["verify", "run", "--skip-inputs"]):
         assert main(words) == 0
     assert job.train().step == 3
     assert (logged_steps(job), job.broken_link(), job.arrays()["adam/count"]) == (

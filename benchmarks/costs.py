@@ -1,0 +1,190 @@
+"""grpojax against itself: each measurement is a ratio of two figures from one run."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import grpojax
+from benchmarks import random_model
+from benchmarks.job import MODEL, noise
+from grpojax.cli.main import main as command
+from grpojax.models import folder as model_folder
+from grpojax.models.loading import load
+from grpojax.models.sharding import make_mesh
+from grpojax.models.spec import read_spec
+from grpojax.models.tensors import Architecture, Params
+from grpojax.records.folder import RunFolder
+from grpojax.rollout.publisher import Publisher
+from grpojax.training.recorder import Recorder
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """Time one call."""
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def small_run(folder: Path, hidden: int = 64, layers: int = 2) -> dict[str, Any]:
+    """Give the config of a run on a random model."""
+    return {
+        "run": {"dir": str(folder / "run")},
+        "model": {"name": str(random_model.save(folder / "model", hidden=hidden, layers=layers))},
+        "data": {"train": {"task": "arithmetic"}},
+        "rewards": ["benchmarks.job:noise"],
+        "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 8},
+    }
+
+
+def _smollm2() -> tuple[Architecture, Params]:
+    source = model_folder.find(MODEL, None, "model", weights=True)
+    architecture = Architecture(read_spec(model_folder.read_json(source / "config.json")))
+    return architecture, load(
+        architecture, model_folder.Weights(model_folder.weight_files(source)), make_mesh(1, 1)
+    )
+
+
+def publication(_: Path) -> str:
+    """The trainer's side of publishing SmolLM2-135M, against a plain copy of as many bytes."""
+    architecture, params = _smollm2()
+    versions = [params, {name: array * 1.001 for name, array in params.items()}]
+    publisher, (source, target) = (
+        Publisher(architecture),
+        np.ones((2, sum(x.nbytes for x in params.values())), np.uint8),
+    )
+    pairs = [
+        (
+            seconds(lambda: publisher.write("full", versions[n % 2], n)),
+            seconds(lambda: np.copyto(target, source)),
+        )  # noqa: B023
+        for n in range(8)
+    ]
+    ours, copy = map(statistics.median, zip(*pairs[1:], strict=True))
+    return f"publishing {ours:.3f} s, a copy {copy:.3f} s: {ours / copy:.2f} ×"
+
+
+def audit(folder: Path) -> str:
+    """Putting a step on record (digests, samples, fsyncs), against the step itself."""
+    record, costs = Recorder.record, []
+    Recorder.record = lambda *arguments: costs.append(seconds(lambda: record(*arguments)))  # type: ignore[method-assign, assignment]
+    try:
+        overrides = {"run.dir": folder / "run", "train.steps": 4, "data.validation": None}
+        metrics = grpojax.train("quickstart", rewards=[noise], overrides=overrides).metrics
+    finally:
+        Recorder.record = record  # type: ignore[method-assign]
+    cost, step = (
+        statistics.median(costs[1:]),
+        statistics.median(m["step_time"] for m in metrics[1:]),
+    )
+    return f"recording {cost:.3f} s, a step {step:.2f} s: {cost / step:.1%}"
+
+
+def host_memory(folder: Path) -> str:
+    """Resident memory over 1,000 steps of a small model, with a save every 50."""
+    sizes = []
+
+    def reward(completion_ids: list[list[int]]) -> list[float]:
+        sizes.append(
+            int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+        )
+        return noise(completion_ids)
+
+    grpojax.train(
+        small_run(folder),
+        rewards=[reward],
+        overrides={"train.steps": 1000, "checkpoint.every_steps": 50},
+    )
+    early, late = statistics.median(sizes[100:200]), statistics.median(sizes[900:])
+    return (
+        f"steps 101 to 200 {early:.0f} MB, steps 901 to 1,000 {late:.0f} MB: {late / early:.3f} ×"
+    )
+
+
+def batch(folder: Path) -> str:
+    """Ten times the batch, in new processes: seconds a step, and peak memory."""
+    (folder / "job.yaml").write_text(json.dumps(small_run(folder, hidden=256, layers=8)))
+    found = []
+    for prompts in (4, 40):
+        words = [
+            f"rollout.prompts_per_step={prompts}",
+            "rollout.group_size=8",
+            "rollout.max_new_tokens=32",
+        ]
+        words += ["train.steps=4", f"run.dir={folder}/{prompts}"]
+        process = subprocess.Popen(
+            [sys.executable, "-m", "grpojax", "train", folder / "job.yaml", *words]
+        )
+        peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1e6
+        metrics = RunFolder.open(folder / str(prompts)).records("metrics.jsonl")
+        found.append((statistics.median(record["step_time"] for record in metrics[1:]), peak))
+    (time_1, peak_1), (time_10, peak_10) = found
+    times = f"{time_1:.2f} s and {time_10:.2f} s: {time_10 / time_1:.1f} ×"
+    return f"{times}; {peak_1:.2f} GB and {peak_10:.2f} GB: {peak_10 / peak_1:.2f} ×"
+
+
+def overlap(folder: Path) -> str:
+    """A step with `max_staleness: 1`, against the longer phase without, on one core for each."""
+    config, medians = small_run(folder, hidden=256, layers=8), []
+    for staleness in (0, 1):
+        overrides = {
+            "run.dir": folder / str(staleness),
+            "train.steps": 12,
+            "rollout.max_staleness": staleness,
+        }
+        shape = {"cpu_cores": 1, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 128}
+        metrics = grpojax.train(config, overrides=overrides | {"rollout": shape}).metrics[2:]
+        medians.append(
+            [
+                statistics.median(m[name] for m in metrics)
+                for name in ("time/rollout", "time/train", "step_time")
+            ]
+        )
+    (rollout, train, _), (_, _, step) = medians
+    ratio = step / max(rollout, train)
+    return f"rollout {rollout:.2f} s, training {train:.2f} s, both {step:.2f} s: {ratio:.2f} ×"
+
+
+def check(folder: Path) -> str:
+    """`grpojax check` on 100,000 rows against 10,000, with imports already done."""
+    times = []
+    for rows in (100, 10_000, 100_000):
+        path = folder / f"{rows}.jsonl"
+        path.write_text(
+            "".join(
+                json.dumps({"prompt": f"What is {n} + 1?", "answer": n + 1}) + "\n"
+                for n in range(rows)
+            )
+        )
+        words = [
+            "check",
+            "quickstart",
+            f"data.train={path}",
+            "data.validation=10",
+            f"run.dir={folder}/run",
+            "--json",
+        ]
+        times.append(seconds(lambda: command(words)))  # noqa: B023
+    return f"{times[1]:.1f} s and {times[2]:.1f} s: {times[2] / times[1]:.1f} ×"
+
+
+MEASUREMENTS = {f.__name__: f for f in (publication, audit, host_memory, batch, overlap, check)}
+
+if __name__ == "__main__":
+    listing = "\n".join(f"{name}: {function.__doc__}" for name, function in MEASUREMENTS.items())
+    parser = argparse.ArgumentParser(
+        description=listing, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("name", choices=list(MEASUREMENTS))
+    with tempfile.TemporaryDirectory() as scratch:
+        name = parser.parse_args().name
+        print(f"{name}: {MEASUREMENTS[name](Path(scratch))}")

@@ -1,0 +1,78 @@
+"""The manual's `bash` and `python` blocks run, in order, on a small model. `text` blocks need more."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from grpojax.cli.main import main
+from grpojax.config import yaml_text
+from grpojax.config.loading import RECIPES, load, schema_keys
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_the_examples_run(page, job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    job.file.write_text(job.file.read_text().replace("run:\n  dir: run\n", ""))
+    for language, code in blocks(page):
+        if language == "yaml":
+            load(job.file, yaml_text.parse(code, page.name))
+        elif language == "python" and (name := re.match(r"# (\w+\.py)", code)):
+            (job.folder / name[1]).write_text(code)
+        elif language == "python":
+            exec(code, {})
+        for line in code.splitlines() if language == "bash" else []:
+            program, *words = shlex.split(line, comments=True)
+            if program == "grpojax":
+                assert main(words) == 0, line
+            elif program == "make":
+                subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True)
+            else:
+                subprocess.run(line, shell=True, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_config_keys_exist(page):
+    text, keys = page.read_text(), {key for key, _ in schema_keys()}
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    if "verl" not in page.name:
+        named = set(
+            re.findall(
+                r"`((?:run|model|data|algorithm|rollout|train|checkpoint|cluster)\.[a-z_.]+)", text
+            )
+        )
+        assert named <= keys
+
+
+def test_the_configuration_page_is_made_from_the_schema():
+    made = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/configuration_page.py"], text=True
+    )
+    assert made == (ROOT / "docs/configuration.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.slow
+def test_the_wheel_carries_the_recipes_and_the_report(tmp_path):
+    import zipfile
+
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT],
+        check=True,
+    )
+    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    assert {
+        "grpojax/records/report.html",
+        *(f"grpojax/recipes/{path.name}" for path in RECIPES.iterdir()),
+    } <= names
