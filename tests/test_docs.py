@@ -1,4 +1,4 @@
-"""The manual's `bash` and `python` blocks run, in order, on a small model. `text` blocks need more."""
+"""The manual's `bash` and `python` blocks run, in order, on a small model."""
 
 import re
 import shlex

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from grpojax.config import yaml_text
 from grpojax.config.paths import anchor_paths
+from grpojax.config.presets import PRESETS
 from grpojax.config.schema import Config, Section
 from grpojax.errors import Refusal
 from grpojax.text import decode
@@ -54,6 +55,10 @@ def load(
     """Build a config. Later wins: schema, preset, file, overrides."""
     if isinstance(source, Config):
         tree = _given(source)
+        for section, keys in PRESETS[source.algorithm.name].items():
+            for key, value in keys.items():
+                if tree.get(section, {}).get(key) == value:
+                    del tree[section][key]
     elif isinstance(source, Mapping):
         tree = dict(source)
     else:
@@ -141,5 +146,5 @@ def _remedy(key: str, known: list[str]) -> str:
             f"scores. Only validation can truncate it: {key.replace('rollout', 'validation')}."
         )
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key.lower(), same_leaf or known, n=1, cutoff=0)[0]
-    return f"Did you mean {nearest}?"
+    nearest = same_leaf or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
+    return f"Did you mean {' or '.join(nearest)}?"

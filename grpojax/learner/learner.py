@@ -19,7 +19,7 @@ from grpojax.learner.logprobs import Scorer
 from grpojax.learner.objective import Objective, Targets
 from grpojax.learner.packing import Microbatch, Sample, Shapes, lay_out, pack
 from grpojax.learner.parking import park, unpark
-from grpojax.learner.programs import Programs
+from grpojax.learner.programs import programs_for
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Params, without_value_head
 from grpojax.samples import Group
@@ -56,7 +56,7 @@ class Learner:
             if algorithm.advantage
             else None
         )
-        self._programs = Programs(scorer, Objective(algorithm, loss), config.train)
+        self._programs = programs_for(scorer, Objective(algorithm, loss), config.train)
         self._config, self._mesh, self._shapes, self._poll = config, scorer.mesh, shapes, poll
         self._is_warm, self._computed = False, 0
         self._updates = config.train.passes * config.train.minibatches

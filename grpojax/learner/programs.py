@@ -1,6 +1,6 @@
 """The learner's jitted programs, with their shardings and donations."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,12 @@ from grpojax.learner.packing import Microbatch
 from grpojax.models.decoder import IN_ORDER
 from grpojax.models.sharding import replicated, shardings
 from grpojax.models.tensors import Params
+
+
+def programs_for(scorer: Scorer, objective: Objective, train: TrainConfig) -> "Programs":
+    """Give the programs, which a later run in this process reuses if only its schedule differs."""
+    adam = train.model_dump(include={"betas", "epsilon", "weight_decay", "max_grad_norm"})
+    return _programs(scorer, objective, TrainConfig(**adam))
 
 
 class Programs:
@@ -64,3 +70,6 @@ class Programs:
         accumulators = jax.tree.map(jax.new_ref, gradient)
         backward.with_refs(accumulators)(jnp.ones_like(total))  # type: ignore[attr-defined]
         return jax.tree.map(jax.freeze, accumulators), sums
+
+
+_programs = lru_cache(maxsize=4)(Programs)

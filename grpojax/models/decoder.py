@@ -172,17 +172,16 @@ class Decoder(nnx.Module):
         kept = jax.checkpoint_policies.save_only_these_names(*[] if rematerialize else [COSTLY])
         scanned = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
 
-        def run_loop(h_RTD: jax.Array, slots_L: Any) -> tuple[jax.Array, Any]:
-            h_RTD, new = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
-            h_RTD = self.norm(h_RTD)
-            return h_RTD, (h_RTD, new)
-
         # The lookup stays in the master type, where a frequent token's gradient can add up.
         embedded = self.embedding[...][tokens_RT].astype(self.architecture.dtype)
         h_RTD = constrain(embedded, self.mesh, "rows")
-        slots_KL = np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1)
-        _, (h_KRTD, new) = jax.lax.scan(run_loop, h_RTD, slots_KL)
-        return h_KRTD, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), new)
+        # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
+        hidden, new = [], []
+        for slots_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
+            h_RTD, keys_values = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
+            hidden.append(h_RTD := self.norm(h_RTD))
+            new.append(keys_values)
+        return jnp.stack(hidden), jax.tree.map(lambda *parts: jnp.concatenate(parts), *new)
 
 
 def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:

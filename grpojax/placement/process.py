@@ -126,8 +126,7 @@ def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
 def keep_compilations() -> None:
     """Store compiled programs, so that a restart does not compile them again."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpojax", "xla")
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(_cache("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
@@ -136,6 +135,7 @@ def worker_environment(config: Config, placement: Placement, replica: int) -> di
     rollout, own = config.rollout, placement.replicas[replica]
     threads = max((rollout.cpu_cores or len(_GIVEN_CORES)) // len(placement.replicas), 1)
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    defaults["TORCHINDUCTOR_CACHE_DIR"] = str(_cache("inductor"))  # Else it goes with the worker.
     forced = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     if own:
         numbers = {gpu.id: str(number) for number, gpu in enumerate(gpus.installed())}
@@ -158,3 +158,7 @@ def worker_environment(config: Config, placement: Placement, replica: int) -> di
         for name, value in (defaults | os.environ | forced).items()
         if name not in dropped
     }
+
+
+def _cache(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpojax", name)

@@ -34,7 +34,7 @@ class Hardware:
     def here(config: Config, hosts: Hosts, stored: Mapping[str, Any]) -> "Hardware":
         """Look at this host, without taking a GPU."""
         gpus, threads = process.usable_gpus(), process.fix_threads(config, stored.get("threads"))
-        has_vllm = config.rollout.engine != "jax" and process.has_vllm(config.rollout.python)
+        has_vllm = process.has_vllm(config.rollout.python)
         return Hardware(gpus, has_vllm, 0 if gpus else jax.local_device_count(), hosts, threads)
 
     def describe(self) -> dict[str, Any]:

@@ -44,9 +44,8 @@ def take_step(step: int, plan: Plan, crew: Crew, run: Recorder) -> None:
     max_gap = math.inf if run.progress.ahead else float(config.rollout.max_logprob_gap)
     with crew.meters("train"):
         update = crew.learner.update(batch.groups, rate, max_gap, wait_for_next_batch)
-    run.record(
-        batch, update, ahead, crew.meters.read() | {"step_time": time.perf_counter() - began}
-    )
+    costs = crew.meters.read() | {"step_time": time.perf_counter() - began}
+    run.record(batch, update, ahead, costs)
 
 
 def validate_if_due(crew: Crew, run: Recorder) -> None:

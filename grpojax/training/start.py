@@ -102,42 +102,42 @@ def _train(
     if origin.checkpoint:
         log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)
 
-    run = None
     try:
-        try:
-            crew = Crew(plan, source, logs, stopping.poll, stack)
-            if heartbeat:
-                heartbeat.worker_pids = crew.engine.pids
-            before = _restore(plan, crew, folder, origin)
-            progress = Progress.from_json(origin.stored, plan) if origin.checkpoint else Progress()
-            run = Recorder(plan, folder, journal, heartbeat, crew.learner, progress, stack)
-            run_steps(plan, crew, run, stopping)
-            result, why = (
-                Result(folder.path, _status(run.progress.step, plan), run.progress.step),
-                "",
-            )
-        except Interrupted as stop:
-            step = run.progress.step if run else origin.step
-            result, why = (
-                Result(folder.path, "interrupted", step, stop.exit_status),
-                f" by {stop.reason}",
-            )
-        except (RunFailure, Refusal):
-            if run:
-                run.finish("failed", before)
-            raise
-        if run:
-            run.finish(result.status, before)
+        crew = Crew(plan, source, logs, stopping.poll, stack)
+        if heartbeat:
+            heartbeat.worker_pids = crew.engine.pids
+        before = _restore(plan, crew, folder, origin)
+        progress = Progress.from_json(origin.stored, plan) if origin.checkpoint else Progress()
+        run = Recorder(plan, folder, journal, heartbeat, crew.learner, progress, stack)
+        stop = _run_to_the_proof(plan, crew, run, stopping, before)
+        step = run.progress.step
+    except Interrupted as before_any_step:
+        stop, step = before_any_step, origin.step
     except (RunFailure, Refusal) as failure:
         ending = "failed", str(failure)
         log.debug("%s", failure, exc_info=True)
         raise
-    ending = (
-        result.status,
-        f"{result.status.capitalize()}{why} after step {result.step} of {plan.steps}.",
-    )
+    status, cause = ("interrupted", f" by {stop.reason}") if stop else (_status(step, plan), "")
+    ending = status, f"{status.capitalize()}{cause} after step {step} of {plan.steps}."
+    result = Result(folder.path, status, step, stop.exit_status if stop else 0)
     _summarize(result, ending[1])
     return result
+
+
+def _run_to_the_proof(
+    plan: Plan, crew: Crew, run: Recorder, stopping: Stopping, before: Mapping[str, str]
+) -> Interrupted | None:
+    """Train, then save and write the proof, however it ends. Give any interruption."""
+    try:
+        run_steps(plan, crew, run, stopping)
+    except Interrupted as stop:
+        run.finish("interrupted", before)
+        return stop
+    except (RunFailure, Refusal):
+        run.finish("failed", before)
+        raise
+    run.finish(_status(run.progress.step, plan), before)
+    return None
 
 
 def _restore(plan: Plan, crew: Crew, folder: RunFolder, origin: resuming.Origin) -> dict[str, str]:

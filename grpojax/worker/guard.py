@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def main(lifeline: int, control: int, python: str) -> None:
                 **os.environ,
                 "PYTHONPATH": path,
                 "PYTHONSAFEPATH": "1",
-                "GRPOJAX_SCRATCH": str(scratch),
+                "TMPDIR": str(scratch),
             },
             pass_fds=[control],
         )
@@ -47,8 +48,32 @@ def main(lifeline: int, control: int, python: str) -> None:
     except OSError as error:
         print(f"{python} could not be started: {error}", flush=True)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
+        try:
+            _end_the_others()
+            shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+
+def _end_the_others() -> None:
+    """Kill the group, but let Python's resource tracker first unlink what vLLM has in /dev/shm."""
+    deadline = time.monotonic() + 2
+    while (members := _members()) and time.monotonic() < deadline:
+        for pid, command in members.items():
+            if b"resource_tracker" not in command:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _members() -> dict[int, bytes]:
+    """Give the command line of every other living process of this group."""
+    commands = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.getpgid(pid := int(path.name)) == os.getpid() != pid:
+                commands[pid] = (path / "cmdline").read_bytes()
+    return {pid: command for pid, command in commands.items() if command}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """vLLM as a backend. It uses only calls that both 0.32 and 0.35 have."""
 
 import json
-import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ class VllmBackend:
     ) -> None:
         self._stop_ids, self._lora = stop_ids, lora
         self._adapter: LoRARequest | None = None
-        self._folder = Path(os.environ["GRPOJAX_SCRATCH"], "model")
+        self._folder = Path(tempfile.gettempdir(), "model")  # The guard gives each worker its own.
         self._folder.mkdir()
         (self._folder / "config.json").write_text(json.dumps(config))
         if lora:

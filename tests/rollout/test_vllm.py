@@ -110,9 +110,10 @@ def test_adapters_travel_unmerged_and_give_the_learners_policy(
     assert max(gaps(job)) < 1e-4
 
 
-def test_two_ranks_split_an_ouro_of_one_loop(models, tmp_path, vllm):
-    job = Job(models("ouro"), tmp_path)
+def test_two_ranks_split_an_ouro_and_leave_no_shared_memory(models, tmp_path, vllm):
+    job, before = Job(models("ouro"), tmp_path), set(os.listdir("/dev/shm"))
     job.train(model__loops=1, rollout__tensor_parallel=2, **vllm)
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if name.startswith("psm_")]
     assert max(gaps(job)) < 1e-4
 
 
