@@ -28,10 +28,10 @@ from grpojax.rollout.publisher import Publisher
 from grpojax.training.recorder import Recorder
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[..., object], *arguments: Any) -> float:
     """Time one call."""
     start = time.perf_counter()
-    work()
+    work(*arguments)
     return time.perf_counter() - start
 
 
@@ -58,15 +58,10 @@ def publication(_: Path) -> str:
     """The trainer's side of publishing SmolLM2-135M, against a plain copy of as many bytes."""
     architecture, params = _smollm2()
     versions = [params, {name: array * 1.001 for name, array in params.items()}]
-    publisher, (source, target) = (
-        Publisher(architecture),
-        np.ones((2, sum(x.nbytes for x in params.values())), np.uint8),
-    )
+    publisher = Publisher(architecture)
+    (source, target) = np.ones((2, sum(x.nbytes for x in params.values())), np.uint8)
     pairs = [
-        (
-            seconds(lambda: publisher.write("full", versions[n % 2], n)),
-            seconds(lambda: np.copyto(target, source)),
-        )  # noqa: B023
+        (seconds(publisher.write, "full", versions[n % 2], n), seconds(np.copyto, target, source))
         for n in range(8)
     ]
     ours, copy = map(statistics.median, zip(*pairs[1:], strict=True))
@@ -76,16 +71,14 @@ def publication(_: Path) -> str:
 def audit(folder: Path) -> str:
     """Putting a step on record (digests, samples, fsyncs), against the step itself."""
     record, costs = Recorder.record, []
-    Recorder.record = lambda *arguments: costs.append(seconds(lambda: record(*arguments)))  # type: ignore[method-assign, assignment]
+    Recorder.record = lambda *arguments: costs.append(seconds(record, *arguments))  # type: ignore[method-assign, assignment]
     try:
         overrides = {"run.dir": folder / "run", "train.steps": 4, "data.validation": None}
         metrics = grpojax.train("quickstart", rewards=[noise], overrides=overrides).metrics
     finally:
         Recorder.record = record  # type: ignore[method-assign]
-    cost, step = (
-        statistics.median(costs[1:]),
-        statistics.median(m["step_time"] for m in metrics[1:]),
-    )
+    cost = statistics.median(costs[1:])
+    step = statistics.median(m["step_time"] for m in metrics[1:])
     return f"recording {cost:.3f} s, a step {step:.2f} s: {cost / step:.1%}"
 
 
@@ -173,7 +166,7 @@ def check(folder: Path) -> str:
             f"run.dir={folder}/run",
             "--json",
         ]
-        times.append(seconds(lambda: command(words)))  # noqa: B023
+        times.append(seconds(command, words))
     return f"{times[1]:.1f} s and {times[2]:.1f} s: {times[2] / times[1]:.1f} ×"
 
 

@@ -50,10 +50,8 @@ def report(workload: str, steps: dict[str, Steps]) -> None:
     for name, found in steps.items():
         column = {key: [step[key] for step in found] for key in found[0]}
         seconds, rate = column["step"], max(column["matmul_rate"])
-        peak, tokens = (
-            max(column["device_bytes"]) or max(column["host_bytes"]),
-            sum(column["tokens"]),
-        )
+        peak = max(column["device_bytes"]) or max(column["host_bytes"])
+        tokens = sum(column["tokens"])
         totals[name] = statistics.median(seconds), peak, tokens
         cells = [
             f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})",

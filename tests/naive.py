@@ -190,10 +190,8 @@ class Trainer:
                 "A": torch.full_like(log_p[-1], advantage),
             }
             if a.baseline == "value":
-                rewards, values = (
-                    -self.beta * (sample["old"] - sample["reference"]),
-                    self.value(hidden),
-                )
+                rewards = -self.beta * (sample["old"] - sample["reference"])
+                values = self.value(hidden)
                 rewards[-1] += sample["c"].reward
                 deltas = rewards + a.gamma * torch.cat([values[1:], torch.zeros(1)]) - values
                 decay = (a.gamma * a.lam) ** torch.arange(len(deltas))
@@ -230,12 +228,10 @@ class Trainer:
         return loss - a.entropy_coef * entropy
 
     def step(self, groups):
-        a, train, samples, losses = (
-            self.config.algorithm,
-            self.config.train,
-            self.prepare(groups),
-            [],
-        )
+        a = self.config.algorithm
+        train = self.config.train
+        samples = self.prepare(groups)
+        losses = []
         for part in np.array_split(range(len(groups)), train.minibatches) * train.passes:
             terms = [self.token_losses(sample) for sample in samples if sample["group"] in part]
             loss = {

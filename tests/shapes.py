@@ -44,10 +44,8 @@ def config_for(**overrides):
 
 
 def trace_update(model, config, mesh, tokens, rematerialize=True, kernel=None):
-    architecture, devices = (
-        architecture_of(config, read_spec(model, config.model.loops)),
-        make_mesh(*mesh),
-    )
+    architecture = architecture_of(config, read_spec(model, config.model.loops))
+    devices = make_mesh(*mesh)
     scorer = Scorer(architecture, devices, 1.0, kernel, rematerialize)
     trainable, frozen, places = {}, {}, shardings(architecture, devices)
     for name, tensor in architecture.tensors().items():

@@ -53,10 +53,8 @@ def test_any_groups_match_a_naive_version(batch, scale):
     grouped, left_out, varied = np.zeros(SIZE), np.zeros(SIZE), np.zeros(SIZE, bool)
     for i in range(SIZE):
         members = [j for j in range(SIZE) if valid[j] and ids[j] == ids[i]]
-        group, others = (
-            [float(rewards[j]) for j in members],
-            [float(rewards[j]) for j in members if j != i],
-        )
+        group = [float(rewards[j]) for j in members]
+        others = [float(rewards[j]) for j in members if j != i]
         varied[i] = len(set(group)) > 1
         if valid[i] and varied[i]:
             for result, peers in ((grouped, group), (left_out, others)):

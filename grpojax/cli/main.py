@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import time
@@ -138,4 +139,6 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command as the whole program."""
     # Otherwise transformers warns that it finds no PyTorch.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
     sys.exit(main(arguments))

@@ -20,10 +20,8 @@ from grpojax.text import printable
 def score_command(args: Namespace) -> int:
     """Print one reward for each row."""
     config = _config(args.file, args.overrides, args.reward)
-    rows, reward = (
-        read_rows(config.data.train, "FILE", config.data, needs_prompt=False),
-        Reward(config.rewards[0]),
-    )
+    rows = read_rows(config.data.train, "FILE", config.data, needs_prompt=False)
+    reward = Reward(config.rewards[0])
     reward.check(rows)
     groups = [
         Group(n, Prompt(row, "", ()), (_completion(row, reward),)) for n, row in enumerate(rows)

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from grpojax.config.functions import describe, load_function
+from grpojax.config.functions import describe, load_optional
 from grpojax.config.schema import DataConfig
 from grpojax.data import sources
 from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, plain_name
@@ -21,7 +21,7 @@ _OTHER_FIELDS = ("completion", "data_source", "extra_info", "reward_model")
 
 def read_rows(source: Any, key: str, data: DataConfig, needs_prompt: bool = True) -> list[Row]:
     """Read every row of a source, or refuse the first bad one by its file and line."""
-    transform = load_function(data.transform, "data.transform") if data.transform else None
+    transform = load_optional(data.transform, "data.transform")
     known = (*PROMPT_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS, data.prompt_field, data.answer_field)
     header_names = {*PROMPT_FIELDS, plain_name(data.prompt_field)}
     rows = []

@@ -41,10 +41,8 @@ class Rollouts:
             if completion.reward is None:
                 continue
             overrun = max(0, length - (limit - buffer)) / buffer if buffer else 0
-            valid_N[n], rewards_N[n] = (
-                True,
-                completion.reward - overrun * algorithm.overlong_penalty,
-            )
+            valid_N[n] = True
+            rewards_N[n] = completion.reward - overrun * algorithm.overlong_penalty
             if not (algorithm.mask_truncated and completion.finish_reason == "length"):
                 mask_NC[n, :length] = completion.sampled
             engine_NC[n, :length] = completion.logprobs

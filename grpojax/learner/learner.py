@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from grpojax.advantages import informative
-from grpojax.config.functions import load_function
+from grpojax.config.functions import load_optional
 from grpojax.config.schema import Config
 from grpojax.errors import RunFailure
 from grpojax.learner import credit
@@ -50,16 +50,12 @@ class Learner:
         poll: Callable[[], None] = lambda: None,
     ) -> None:
         algorithm, tensors = config.algorithm, scorer.architecture.tensors()
-        loss = load_function(algorithm.loss, "algorithm.loss") if algorithm.loss else None
-        self._advantage = (
-            load_function(algorithm.advantage, "algorithm.advantage")
-            if algorithm.advantage
-            else None
-        )
+        loss = load_optional(algorithm.loss, "algorithm.loss")
+        self._advantage = load_optional(algorithm.advantage, "algorithm.advantage")
         self._programs = programs_for(scorer, Objective(algorithm, loss), config.train)
         self._config, self._mesh, self._shapes, self._poll = config, scorer.mesh, shapes, poll
         self._is_warm, self._computed = False, 0
-        self._updates = config.train.passes * config.train.minibatches
+        self._updates_a_step = config.train.passes * config.train.minibatches
 
         trainable = {name: array for name, array in params.items() if tensors[name].trainable}
         self.frozen = {name: array for name, array in params.items() if name not in trainable}
@@ -78,6 +74,12 @@ class Learner:
     def policy(self) -> Params:
         """All the weights that an engine needs."""
         return without_value_head(self.frozen | self.arrays["params"])
+
+    @property
+    def updates(self) -> int | None:
+        """The optimizer updates made so far, or None if a failure has taken the state with it."""
+        count = self.arrays.get("adam", {}).get("count")
+        return None if count is None or count.is_deleted() else int(to_host(count))
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
@@ -101,26 +103,21 @@ class Learner:
 
         `before_commit` is called at the last moment at which the step can still be abandoned.
         """
-        algorithm, train = self._config.algorithm, self._config.train
-        self._computed = 0
+        algorithm, self._computed = self._config.algorithm, 0
         rollouts = credit.Rollouts.of(groups, self._config)
-        members = [
-            (number, g.prompt.ids, c.ids) for number, g in enumerate(groups) for c in g.completions
-        ]
-        samples = [Sample(index, *member) for index, member in enumerate(members)]
+        samples: list[Sample] = []
+        for number, group in enumerate(groups):
+            for completion in group.completions:
+                samples.append(Sample(len(samples), number, group.prompt.ids, completion.ids))
         targets, wanted, metrics = self._targets(rollouts, samples)
         if not self._is_warm:
             self._warm_up(targets)
 
-        # Donation overwrites the weights, so a step of several updates needs a way back.
-        before = park(self.arrays) if self._updates > 1 else None
         sums: Counter[str] = Counter()
-        norms = []
-        parts = (
-            np.array_split(range(len(groups)), min(train.minibatches, len(groups))) * train.passes
-        )
-        try:
-            for part in parts:
+        norms: list[float] = []
+        parts = np.array_split(range(len(groups)), min(self._config.train.minibatches, len(groups)))
+        with self._undone_on_failure():
+            for part in parts * self._config.train.passes:
                 mask_NC = targets.mask & np.isin(rollouts.group_N, part)[:, None]
                 weight_NC = credit.token_weights(mask_NC, algorithm.aggregation)
                 chosen = [sample for sample in wanted if sample.group in part]
@@ -128,17 +125,12 @@ class Learner:
                 norm = self._programs.norm(gradient)
                 norms.append(float(to_host(norm)))
                 _check(norms[-1], sums, max_gap)
-                if len(norms) == len(parts):
+                if len(norms) == len(parts) * self._config.train.passes:
                     before_commit()
                 state = self.arrays["params"], self.arrays["adam"]
                 state = jax.block_until_ready(self._programs.apply(*state, gradient, norm, rate))
                 self.arrays = dict(zip(("params", "adam"), state, strict=True))
                 del gradient, state
-        except BaseException:
-            if before and norms:
-                self.arrays = {}
-                self.arrays = unpark(before)
-            raise
 
         tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
         metrics = {name: total / tokens for name, total in sums.items()} | metrics
@@ -149,9 +141,8 @@ class Learner:
             kl = metrics.setdefault("kl", 0.0) * int(targets.mask.sum()) / max(live, 1)
             metrics |= {"kl_coef": self.kl_coef, "kl_per_completion": kl}
             self.kl_coef = credit.adapted_kl_coef(self.kl_coef, kl, live, algorithm)
-        return Update(
-            metrics, _first_advantages(targets, len(samples)), self._was_useful(rollouts, norms)
-        )
+        first_advantages = targets.advantage[: len(samples), 0].tolist()
+        return Update(metrics, first_advantages, self._was_useful(rollouts, norms))
 
     def logprobs(
         self, params: Params, samples: Sequence[Sample], shape: tuple[int, ...]
@@ -160,12 +151,23 @@ class Learner:
         results = np.zeros((2, *shape), np.float32)
         for batch in self._microbatches(samples):
             places = batch.sample[batch.used], batch.offset[batch.used]
-            for result, found in zip(
-                results, self._programs.score(params, self._place(batch)), strict=True
-            ):
+            scores = self._programs.score(params, self._place(batch))
+            for result, found in zip(results, scores, strict=True):
                 if found is not None:
                     result[places] = to_host(found)[batch.used]
         return results
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Donation overwrites the weights, so a step of several updates needs a way back."""
+        before = park(self.arrays) if self._updates_a_step > 1 else None
+        try:
+            yield
+        except BaseException:
+            if before:
+                self.arrays = {}  # There may be no room for two states.
+                self.arrays = unpark(before)
+            raise
 
     def _targets(
         self, rollouts: credit.Rollouts, samples: list[Sample]
@@ -187,7 +189,7 @@ class Learner:
         if algorithm.kl_coef:
             reference_NC, _ = self.logprobs(self.frozen | self._reference, wanted, mask_NC.shape)
             targets = targets._replace(reference=reference_NC)
-        if has_critic or self._updates > 1:
+        if has_critic or self._updates_a_step > 1:
             old_NC, values_NC = self.logprobs(
                 self.frozen | self.arrays["params"], wanted, mask_NC.shape
             )
@@ -264,16 +266,13 @@ class Learner:
         return bool((mixed_N & rollouts.mask_NC.any(axis=1)).any()) and max(norms) > 0
 
 
-def _first_advantages(targets: Targets, count: int) -> list[float]:
-    return [float(advantage) for advantage in targets.advantage[:count, 0]]
-
-
 def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
     """Stop before a bad gradient reaches the weights."""
-    if not math.isfinite(norm):
+    if not all(map(math.isfinite, (norm, *sums.values()))):
         raise RunFailure(
-            "The gradient is not finite, so the weights were left as they were. Look for huge "
-            "rewards, a custom loss that divides by zero, or too high a train.learning_rate."
+            "The gradient or the loss is not finite, so the weights were left as they were. Look "
+            "for huge rewards, a custom loss that divides by zero, or too high a "
+            "train.learning_rate."
         )
     if (gap := sums["sampling/logprob_gap"] / max(sums["tokens"], 1)) > max_gap:
         raise RunFailure(

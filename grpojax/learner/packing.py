@@ -173,11 +173,9 @@ def lay_out(rows: Sequence[Sequence[Sample]], size: int, shapes: Shapes) -> Micr
                 at += len(prompt)
             own = np.arange(at, at + len(sample.ids) - 1)
             tokens[r, own], position[r, own] = sample.ids[:-1], own - at + len(prompt)
-            own_start[r, own], prompt_start[r, own], prompt_end[r, own] = (
-                at,
-                prompt[0],
-                prompt[-1] + 1,
-            )
+            own_start[r, own] = at
+            prompt_start[r, own] = prompt[0]
+            prompt_end[r, own] = prompt[-1] + 1
             at += len(own)
 
             slots = np.arange(slot, slot + len(sample.ids))

@@ -9,6 +9,8 @@ from grpojax.placement.gpus import GIB, Gpu
 
 _WHOLE_GPU = 0.9
 """The share of a GPU for a process that has it alone. CUDA's context and NCCL need the rest."""
+_AWAKE_ENGINE = 0.7
+"""vLLM's share while the trainer is offloaded, which leaves room for what does not move."""
 
 
 @dataclass(frozen=True)
@@ -101,33 +103,8 @@ def _arrange(
     hosts: int,
 ) -> Placement:
     rollout, width = config.rollout, config.rollout.tensor_parallel
-    objections = {
-        "rollout.layout: inline runs the JAX engine only. Use separate or resident for vLLM.": (
-            layout == "inline" and engine == "vllm"
-        ),
-        "rollout.layout: inline has no devices of its own; leave rollout.devices and "
-        "rollout.tensor_parallel unset.": layout == "inline"
-        and (rollout.devices != "auto" or width > 1),
-        "rollout.max_staleness: 1 generates while the trainer works, so it needs rollout.layout: "
-        "separate, and on GPUs at least two.": rollout.max_staleness and layout != "separate",
-        "rollout.offload needs rollout.layout: resident.": rollout.offload and layout != "resident",
-        "rollout.offload needs vLLM on GPUs; the JAX engine shares memory best with "
-        "rollout.layout: "
-        "inline.": rollout.offload and gpus and engine == "jax",
-        f"rollout.devices gives the engines {len(chosen)} devices, which is no multiple of "
-        f"rollout.tensor_parallel ({width}).": len(chosen) % width,
-        f"rollout.devices and rollout.tensor_parallel ask for GPUs {list(chosen)}, but each may be "
-        f"named once, and {len(gpus)} are visible.": gpus
-        and (max(chosen) >= len(gpus) or len(set(chosen)) < len(chosen)),
-        f"rollout.layout: separate leaves the trainer none of the {len(gpus)} visible GPUs. Lower "
-        "rollout.devices, or use resident.": gpus
-        and layout == "separate"
-        and len(chosen) >= len(gpus),
-    }
-    for objection, holds in objections.items():
-        if holds:
-            raise Refusal(objection)
-
+    if objection := next(_objections(config, engine, layout, len(gpus), chosen), None):
+        raise Refusal(objection)
     trainer = [gpu for n, gpu in enumerate(gpus) if layout != "separate" or n not in chosen]
     fsdp, tensor = _mesh(config, len(trainer) if gpus else cpu_devices, hosts)
     replicas = tuple(
@@ -138,12 +115,48 @@ def _arrange(
     if layout == "resident":
         # A second process costs a second CUDA context, which no offloading gives back.
         both = _WHOLE_GPU - 0.05
-        shares = (
-            (both, 0.7) if rollout.offload else (both - rollout.memory_share, rollout.memory_share)
+        shares = both - rollout.memory_share, rollout.memory_share
+        if rollout.offload:
+            shares = both, _AWAKE_ENGINE
+    used = tuple(trainer[: fsdp * tensor // hosts])
+    return Placement(engine, layout, used, replicas, fsdp, tensor, *shares)
+
+
+def _objections(
+    config: Config, engine: str, layout: str, gpus: int, chosen: Sequence[int]
+) -> Iterator[str]:
+    rollout, width = config.rollout, config.rollout.tensor_parallel
+    if layout == "inline" and engine == "vllm":
+        yield "rollout.layout: inline runs the JAX engine only. Use separate or resident for vLLM."
+    if layout == "inline" and (rollout.devices != "auto" or width > 1):
+        yield (
+            "rollout.layout: inline has no devices of its own; leave rollout.devices and "
+            "rollout.tensor_parallel unset."
         )
-    return Placement(
-        engine, layout, tuple(trainer[: fsdp * tensor // hosts]), replicas, fsdp, tensor, *shares
-    )
+    if rollout.max_staleness and layout != "separate":
+        yield (
+            "rollout.max_staleness: 1 generates while the trainer works, so it needs "
+            "rollout.layout: separate, and on GPUs at least two."
+        )
+    if rollout.offload and layout != "resident":
+        yield "rollout.offload needs rollout.layout: resident."
+    if rollout.offload and gpus and engine == "jax":
+        yield "rollout.offload needs vLLM. The JAX engine shares GPUs with rollout.layout: inline."
+    if len(chosen) % width:
+        yield (
+            f"rollout.devices gives the engines {len(chosen)} devices, which is no multiple of "
+            f"rollout.tensor_parallel ({width})."
+        )
+    if gpus and (max(chosen) >= gpus or len(set(chosen)) < len(chosen)):
+        yield (
+            f"rollout.devices and rollout.tensor_parallel ask for GPUs {list(chosen)}, but each "
+            f"may be named once, and {gpus} are visible."
+        )
+    if gpus and layout == "separate" and len(chosen) >= gpus:
+        yield (
+            f"rollout.layout: separate leaves the trainer none of the {gpus} visible GPUs. Lower "
+            "rollout.devices, or use resident."
+        )
 
 
 def _mesh(config: Config, devices: int, hosts: int) -> tuple[int, int]:

@@ -32,10 +32,8 @@ def page(folders: Sequence[RunFolder]) -> str:
 
 
 def _run(folder: RunFolder, name: str) -> dict[str, Any]:
-    config, paths = (
-        folder.manifest()["starts"][-1]["config"],
-        sorted(folder.path.glob("samples/step_*.jsonl")),
-    )
+    config = folder.manifest()["starts"][-1]["config"]
+    paths = sorted(folder.path.glob("samples/step_*.jsonl"))
     # A long run's samples are thinned out evenly, counting back from its last step.
     stride = max(math.ceil(sum(path.stat().st_size for path in paths) / _SAMPLE_BYTES), 1)
     return {

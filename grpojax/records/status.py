@@ -24,11 +24,9 @@ class Heartbeat:
 
     def __init__(self, folder: RunFolder, **fields: Any) -> None:
         self.worker_pids: Callable[[], list[int]] = list
-        self._path, self._lock, self._ended = (
-            folder.path / "status.json",
-            threading.Lock(),
-            threading.Event(),
-        )
+        self._path = folder.path / "status.json"
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
         self._fields: dict[str, Any] = {
             "eta_seconds": None,
             "pid": os.getpid(),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from grpojax.rewards.answers import final_number, last_boxed, last_number
 
+_DECIMAL_COMMA = re.compile(r"\s*-?([\d.]+,(\d{1,2}|\d{4,})|(0|\d{4,}|\d+\.\d+),\d+)\s*")
 _CHOICE = re.compile(r"(?<![\w'])\(?([A-J])\)?(?![\w'])")
 _MARKED_CHOICE = re.compile(
     r"(?i:####|answer\s*(?:is\b|:)|\\boxed\{(?:\\text\{)?)[\s:*]*\(?([A-J])(?![\w'])"
@@ -73,8 +74,8 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     for function in (gsm8k, arithmetic, math, exact, regex, choice, length)
 }
 READS_ANSWER: dict[str, Callable[[str], object]] = {
-    "gsm8k": final_number,
-    "arithmetic": last_number,
+    "gsm8k": lambda answer: None if _DECIMAL_COMMA.fullmatch(answer) else final_number(answer),
+    "arithmetic": lambda answer: None if _DECIMAL_COMMA.fullmatch(answer) else last_number(answer),
     "choice": lambda answer: chosen_letter(answer.upper()),
     "math": str,
     "exact": str,

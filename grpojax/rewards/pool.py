@@ -49,10 +49,8 @@ class Pool:
     ) -> list[Verdict | str | None]:
         """Give each job's outcome in order. One that outlasts `job_seconds` gives None."""
         outcomes: list[Verdict | str | None] = [None] * len(jobs)
-        waiting, deadline = (
-            list(enumerate(jobs))[::-1],
-            time.monotonic() + self._config.timeout_seconds,
-        )
+        waiting = list(enumerate(jobs))[::-1]
+        deadline = time.monotonic() + self._config.timeout_seconds
         busy: dict[Worker, tuple[int, float]] = {}
         try:
             while waiting or busy:

@@ -59,11 +59,9 @@ class Publisher:
 
     def write(self, kind: str, params: Params, version: int) -> None:
         """Fill a segment, tensor by tensor, and make it the latest of its kind."""
-        segment, dtype, lora = (
-            self._segments[kind],
-            self._architecture.dtype,
-            self._architecture.lora,
-        )
+        segment = self._segments[kind]
+        dtype = self._architecture.dtype
+        lora = self._architecture.lora
         chosen = {
             name: array * (lora.alpha / lora.rank) if lora and "lora_B" in name else array
             for name, array in params.items()

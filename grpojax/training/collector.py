@@ -9,11 +9,13 @@ from grpojax.data.stream import prompt_at
 from grpojax.errors import RunFailure
 from grpojax.rewards.judge import Judge, means, reward_metrics
 from grpojax.rollout.engine import Engine, Request, Sampling
-from grpojax.samples import Batch, Group, Prompt, digest
+from grpojax.samples import Batch, Completion, Group, Prompt, digest
 from grpojax.training.meters import Meters
 from grpojax.training.metric_names import require
 from grpojax.training.plan import Plan
 
+Draw = tuple[int, Prompt]
+"""A prompt with the number of its draw. Validation counts down from −1."""
 log = logging.getLogger(__name__)
 
 
@@ -31,19 +33,17 @@ class Collector:
         self._meters = meters
         self._plan, self._engine, self._judge, self._turn = plan, engine, judge, turn
         rollout, algorithm = plan.config.rollout, plan.config.algorithm
-        self._round = (
-            algorithm.dynamic_sampling and algorithm.prompts_per_round
-        ) or rollout.prompts_per_step
+        self._round = rollout.prompts_per_step
+        if algorithm.dynamic_sampling and algorithm.prompts_per_round:
+            self._round = algorithm.prompts_per_round
         shape = rollout.max_new_tokens, plan.budget.prompt_tokens
         wave = plan.budget.wave(self._round, rollout.group_size, *shape)
         self._sampling = Sampling(*shape, wave, rollout.temperature)
 
     def prefetch(self, cursor: int) -> None:
         """Let the engine start on the batch that `collect(cursor)` will ask for."""
-        self._engine.prefetch(
-            self._requests(self._draws(cursor), self._plan.config.rollout.group_size),
-            self._sampling,
-        )
+        requests = self._requests(self._draws(cursor), self._plan.config.rollout.group_size)
+        self._engine.prefetch(requests, self._sampling)
 
     def collect(self, cursor: int, step: int) -> Batch:
         """Gather the batch of a step, from draw number `cursor` on."""
@@ -57,9 +57,7 @@ class Collector:
                 groups, metrics = self._sample(draws, rollout.group_size, self._sampling, step - 1)
                 drawn += groups
                 logged += metrics.items()
-                kept += (
-                    filter(self._is_informative, groups) if algorithm.dynamic_sampling else groups
-                )
+                kept += filter(self._is_wanted, groups)
                 if len(kept) >= rollout.prompts_per_step:
                     break
         # Rewards are reported over all that was drawn: the kept groups are a biased sample.
@@ -73,10 +71,8 @@ class Collector:
         """Sample each distinct validation row, with keys that training never uses."""
         config, plan = self._plan.config.validation, self._plan
         prompts = list({prompt.row.id: prompt for prompt in plan.validation}.values())
-        shape = (
-            config.max_new_tokens or plan.config.rollout.max_new_tokens,
-            max(len(p.ids) for p in prompts),
-        )
+        new_tokens = config.max_new_tokens or plan.config.rollout.max_new_tokens
+        shape = new_tokens, max(len(prompt.ids) for prompt in prompts)
         wave = plan.budget.wave(len(prompts), config.samples, *shape)
         sampling = Sampling(*shape, wave, config.temperature, config.top_p, config.top_k)
         with self._turn(), self._meters("validation"):
@@ -89,65 +85,50 @@ class Collector:
             if (source := group.prompt.row.columns.get("data_source"))
             for completion in group.completions
         )
-        return groups, {"step": step} | {
-            f"validation/{name}": value for name, value in metrics.items()
-        }
+        named = {f"validation/{name}": value for name, value in metrics.items()}
+        return groups, {"step": step, **named}
 
     def _sample(
-        self,
-        draws: Sequence[tuple[int, Prompt]],
-        size: int,
-        sampling: Sampling,
-        version: int,
+        self, draws: Sequence[Draw], size: int, sampling: Sampling, version: int
     ) -> tuple[list[Group], dict[str, float]]:
         """Generate `size` completions for each draw, and score them."""
         plan = self._plan
         with self._meters("rollout"):
             sampled = self._engine.generate(self._requests(draws, size), sampling)
         with self._meters("reward"):
-            texts = iter(
-                plan.tokenizer.decode(
-                    [
-                        c.ids[: len(c.ids) - (c.finish_reason == "stop")]
-                        for group in sampled
-                        for c in group
-                    ]
-                )
-            )
-            groups = [
-                Group(
-                    draw,
-                    prompt,
-                    tuple(replace(completion, text=next(texts)) for completion in group),
-                )
-                for (draw, prompt), group in zip(draws, sampled, strict=True)
-            ]
+            groups = [self._group(*pair) for pair in zip(draws, sampled, strict=True)]
             return plan.hardware.hosts.lead(lambda: self._judge.score(groups, version, plan.steps))
 
-    def _draws(self, cursor: int) -> list[tuple[int, Prompt]]:
+    def _group(self, draw: Draw, completions: list[Completion]) -> Group:
+        without_stop = [c.ids[:-1] if c.finish_reason == "stop" else c.ids for c in completions]
+        pairs = zip(completions, self._plan.tokenizer.decode(without_stop), strict=True)
+        return Group(*draw, tuple(replace(completion, text=text) for completion, text in pairs))
+
+    def _draws(self, cursor: int) -> list[Draw]:
+        numbers = range(cursor, cursor + self._round)
+        return [(number, drawn_prompt(self._plan, number)) for number in numbers]
+
+    def _requests(self, draws: Sequence[Draw], size: int) -> list[Request]:
+        def seed(number: int, index: int) -> int:
+            return int(digest([self._plan.config.run.seed, number, index])[:8], 16)
+
         return [
-            (draw, drawn_prompt(self._plan, draw)) for draw in range(cursor, cursor + self._round)
+            Request(prompt.ids, tuple(seed(number, index) for index in range(size)))
+            for number, prompt in draws
         ]
 
-    def _requests(self, draws: Sequence[tuple[int, Prompt]], size: int) -> list[Request]:
-        seed = self._plan.config.run.seed
-        return [
-            Request(
-                prompt.ids, tuple(int(digest([seed, draw, index])[:8], 16) for index in range(size))
-            )
-            for draw, prompt in draws
-        ]
-
-    def _is_informative(self, group: Group) -> bool:
-        name, first = self._plan.config.algorithm.filter_metric, group.completions[0]
+    def _is_wanted(self, group: Group) -> bool:
+        """Keep every group or, under dynamic sampling, those whose unshaped rewards differ."""
+        algorithm = self._plan.config.algorithm
+        if not algorithm.dynamic_sampling:
+            return True
         valid = [completion for completion in group.completions if completion.reward is not None]
         if valid:
-            require(
-                "algorithm.filter_metric",
-                name,
-                {"reward", *first.rewards, *(k for c in valid for k in c.extras)},
-            )
-        return len({completion.figure(name) for completion in valid} - {None}) > 1
+            known = {"reward"}.union(*({*c.rewards, *c.extras} for c in valid))
+            require("algorithm.filter_metric", algorithm.filter_metric, known)
+        return (
+            len({completion.figure(algorithm.filter_metric) for completion in valid} - {None}) > 1
+        )
 
     def _sampling_metrics(self, drawn: int, informative: int) -> dict[str, float]:
         wanted, rounds = self._plan.config.rollout.prompts_per_step, drawn // self._round

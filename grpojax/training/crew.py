@@ -27,11 +27,9 @@ class Sampler:
     def __init__(
         self, plan: Plan, source: Source, logs: Path, poll: Callable[[], None], stack: ExitStack
     ) -> None:
-        config, placement, architecture = (
-            plan.config,
-            plan.budget.placement,
-            plan.budget.architecture,
-        )
+        config = plan.config
+        placement = plan.budget.placement
+        architecture = plan.budget.architecture
         self._plan, self._weights = plan, source.weights(architecture)
         self.mesh = make_mesh(placement.fsdp, placement.tensor)
         self.meters = Meters()

@@ -1,11 +1,13 @@
 """Fitting a run to devices: the placement, the values that `auto` takes, and what would fit."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config, LoraConfig
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
@@ -66,28 +68,16 @@ def fit(
     placement, rollout = budget.placement, config.rollout
     _check(config, spec, placement)
     if not budget.fits():
-        remedies = [
-            words
-            for words, changed, machine in _remedies(config, placement, hardware)
-            if _fits(changed, spec, prompt_tokens, machine)
-        ]
-        advice = (
-            "Any of these would fit:\n  " + "\n  ".join(remedies)
-            if remedies
-            else "Use more or larger GPUs."
-        )
+        advice = "Use more or larger GPUs."
+        if remedies := list(_remedies(budget, hardware)):
+            advice = "\n  ".join(["Any of these would fit:", *remedies])
         raise Refusal(f"This run does not fit ({placement}). {budget.shortfall()} {advice}")
 
     tokens, rematerialize = budget.choose()
     config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
-    gap = (
-        _LOGPROB_GAPS[config.model.dtype]
-        if rollout.max_logprob_gap == "auto"
-        else rollout.max_logprob_gap
-    )
-    config = config.changed(
-        "rollout", engine=placement.engine, layout=placement.layout, max_logprob_gap=gap
-    )
+    config = config.changed("rollout", engine=placement.engine, layout=placement.layout)
+    if rollout.max_logprob_gap == "auto":
+        config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[config.model.dtype])
     if config.algorithm.importance_cap == "auto":
         is_off_policy = placement.engine == "vllm" or rollout.max_staleness
         config = config.changed("algorithm", importance_cap=2.0 if is_off_policy else None)
@@ -118,53 +108,32 @@ def _placed(config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware) 
     )
 
 
-def _fits(config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware) -> bool:
-    try:
-        return _placed(config, spec, prompt_tokens, hardware).fits()
-    except Refusal:
-        return False
-
-
-def _remedies(
-    config: Config, placement: Placement, hardware: Hardware
-) -> Iterator[tuple[str, Config, Hardware]]:
-    rollout, lora = config.rollout, config.model.lora or LoraConfig()
-    shorter, wider = max(rollout.max_new_tokens // 4, 1), rollout.tensor_parallel * 2
-    changes: list[tuple[str, str, dict[str, Any]]] = [
-        (
-            "train.microbatch_tokens=auto train.rematerialize=auto",
-            "train",
-            {"microbatch_tokens": "auto", "rematerialize": "auto"},
-        ),
-        ("model.dtype=bfloat16", "model", {"dtype": "bfloat16"}),
-        (
-            "rollout.layout=auto rollout.devices=auto",
-            "rollout",
-            {"layout": "auto", "devices": "auto"},
-        ),
-        (
-            "rollout.layout=resident rollout.offload=true",
-            "rollout",
-            {"layout": "resident", "offload": True},
-        ),
-        (f"rollout.tensor_parallel={wider}", "rollout", {"tensor_parallel": wider}),
-        (f"rollout.max_new_tokens={shorter}", "rollout", {"max_new_tokens": shorter}),
-        ("algorithm.kl_coef=0", "algorithm", {"kl_coef": 0.0}),
-        (f"model.lora.rank={lora.rank}", "model", {"lora": lora}),
-        (
-            f"model.lora.rank={lora.rank} model.quantize=nf4",
-            "model",
-            {"lora": lora, "quantize": "nf4"},
-        ),
+def _remedies(budget: Budget, hardware: Hardware) -> Iterator[str]:
+    """Yield the overrides, and the larger host, with which a run would fit."""
+    config, spec, rollout = budget.config, budget.architecture.spec, budget.config.rollout
+    rank = (config.model.lora or LoraConfig()).rank
+    trials = [
+        "train.microbatch_tokens=auto train.rematerialize=auto",
+        "model.dtype=bfloat16",
+        "rollout.layout=auto rollout.devices=auto",
+        "rollout.layout=resident rollout.offload=true",
+        "rollout.memory_share=0.2",
+        "rollout.memory_share=0.5",
+        f"rollout.tensor_parallel={2 * rollout.tensor_parallel}",
+        f"rollout.max_new_tokens={rollout.max_new_tokens // 4}",
+        "algorithm.kl_coef=0",
+        f"model.lora.rank={rank}",
+        f"model.lora.rank={rank} model.quantize=nf4",
     ]
-    if placement.layout == "resident":
-        changes += [
-            (f"rollout.memory_share={share}", "rollout", {"memory_share": share})
-            for share in (0.2, 0.5)
-        ]
-    for words, section, keys in changes:
-        yield words, config.changed(section, **keys), hardware
-    yield f"{2 * len(hardware.gpus)} GPUs", config, replace(hardware, gpus=[*hardware.gpus] * 2)
+    for words in trials:
+        with suppress(Refusal):
+            changed = load(config, parse_overrides(words.split()))
+            if _placed(changed, spec, budget.prompt_tokens, hardware).fits():
+                yield words
+    larger = replace(hardware, gpus=[*hardware.gpus] * 2)
+    with suppress(Refusal):
+        if _placed(config, spec, budget.prompt_tokens, larger).fits():
+            yield f"{len(larger.gpus)} GPUs"
 
 
 def _check(config: Config, spec: Spec, placement: Placement) -> None:
@@ -179,12 +148,8 @@ def _check(config: Config, spec: Spec, placement: Placement) -> None:
         )
     if taken := [name for name in config.rollout.vllm if name in OWN_VLLM_OPTIONS]:
         raise Refusal(f"rollout.vllm.{taken[0]} is set by grpojax, and cannot be changed there.")
-    if (
-        placement.engine == "vllm"
-        and config.model.lora
-        and placement.trainer
-        and config.model.dtype == "float32"
-    ):
+    uses_gpu_lora = placement.engine == "vllm" and placement.trainer and config.model.lora
+    if uses_gpu_lora and config.model.dtype == "float32":
         raise Refusal(
             "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
             "rollout.engine=jax."

@@ -62,143 +62,123 @@ class Budget:
 
     def shortfall(self) -> str:
         """Say what does not fit, if anything."""
-        placement, memory = self.placement, self.memory(*self.choose())
-        if not placement.trainer:
+        if not self.placement.trainer:
             return ""
-        if (need := self._trainer_peak(memory)) > (room := self._trainer_room()):
-            return f"The trainer needs {need / GIB:.1f} GB on each GPU, and has {room / GIB:.1f}."
-        rooms = [
-            gpu.bytes * placement.engine_share for replica in placement.replicas for gpu in replica
-        ]
-        if rooms and memory.engine > min(rooms):
-            need, room = memory.engine, min(rooms)
-            return f"The engine needs {need / GIB:.1f} GB on each GPU, and has {room / GIB:.1f}."
+        memory = self.memory(*self.choose())
+        demands = [("trainer", self._trainer_peak(memory), self._trainer_room())]
+        for gpu in (gpu for replica in self.placement.replicas for gpu in replica):
+            demands.append(("engine", memory.engine, gpu.bytes * self.placement.engine_share))
+        for who, need, room in demands:
+            if need > room:
+                return f"The {who} needs {need / GIB:.1f} GB on each GPU, and has {room / GIB:.1f}."
         return ""
 
     def memory(self, tokens: int, rematerialize: bool) -> Memory:
         """Estimate for rows of `tokens`."""
-        config, placement, tensors = (
-            self.config,
-            self.placement,
-            self.architecture.tensors().values(),
-        )
+        config, placement = self.config, self.placement
+        tensors = self.architecture.tensors().values()
         trained = sum(self._shard(tensor) for tensor in tensors if tensor.trainable)
-        reference = trained * self._width // 4 if config.algorithm.kl_coef else 0
-        weights = sum(map(self._shard, tensors)) + reference
-        policy = self._policy_bytes()
+        in_compute_type = trained * self._width // 4
+        weights = sum(map(self._shard, tensors)) + in_compute_type * bool(config.algorithm.kl_coef)
+        dense = replace(self.architecture, quantized=False).tensors().values()
+        policy = sum(math.prod(tensor.shape) for tensor in dense) * self._width
+
+        split = config.rollout.tensor_parallel
         if placement.layout == "inline":
-            cast = trained * self._width // 4 if self._width < 4 else 0
-            engine = cast + self._cache(
-                config.rollout.group_size, self.longest - self.prompt_tokens, self.prompt_tokens
-            )
+            engine = in_compute_type * (self._width < 4) + self._jax_cache()
         elif placement.engine == "vllm":
-            engine = (
-                policy + self.longest * self._cache_per_token()
-            ) // config.rollout.tensor_parallel + _VLLM_WORKSPACE
+            engine = (policy + self.longest * self._cache_per_token()) // split + _VLLM_WORKSPACE
         else:
-            engine = policy // config.rollout.tensor_parallel + self._cache(
-                config.rollout.group_size, self.longest - self.prompt_tokens, self.prompt_tokens
-            )
-        # The host holds a checkpoint being saved, the segment, and any state that is parked.
+            engine = policy // split + self._jax_cache()
+
+        # The host holds a checkpoint being saved, any state that is parked, and the segment.
+        held = 3 * trained * (1 + (config.train.passes * config.train.minibatches > 1))
+        held += (weights + 2 * trained) * config.rollout.offload
         local = len(placement.trainer) or placement.fsdp * placement.tensor
-        parked = 3 * trained * (config.train.passes * config.train.minibatches > 1)
-        parked += (weights + 2 * trained) * config.rollout.offload
-        host = local * (3 * trained + parked) + policy * (placement.layout != "inline")
-        return Memory(
-            weights,
-            2 * trained,
-            2 * trained,
-            self._activations(tokens, rematerialize),
-            engine,
-            host,
-        )
+        host = local * held + policy * (placement.layout != "inline")
+        activations = self._activations(tokens, rematerialize)
+        return Memory(weights, 2 * trained, trained, activations, engine, host)
 
     def wave(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
         """Give how many of `groups` the JAX engine decodes at once, in waves of even size."""
         placement = self.placement
         gpus = placement.replicas[0] if placement.replicas else placement.trainer
         room = gpus[0].bytes * _GPU_CACHE_SHARE if gpus else placement.cache_bytes
-        devices = 1 if placement.replicas else placement.fsdp
         groups = math.ceil(groups / max(len(placement.replicas), 1))
-        most = max(int(room // self._group_bytes(size, new_tokens, prompt_tokens)), 1) * devices
-        return round_up(math.ceil(groups / math.ceil(groups / most)), devices)
+        each_device = max(int(room // self._group_bytes(size, new_tokens, prompt_tokens)), 1)
+        waves = math.ceil(groups / (each_device * self._wave_devices))
+        return round_up(math.ceil(groups / waves), self._wave_devices)
 
     @property
     def _width(self) -> int:
         return 4 if self.architecture.dtype == "float32" else 2
 
+    @property
+    def _wave_devices(self) -> int:
+        """The devices among which a wave's groups are shared."""
+        return 1 if self.placement.replicas else self.placement.fsdp
+
     def _shard(self, tensor: Tensor) -> int:
         sizes = {"fsdp": self.placement.fsdp, "tensor": self.placement.tensor}
-        return tensor.nbytes // math.prod(
-            sizes[axis] for axis in partition(tensor.axes, tensor.shape, sizes) if axis
-        )
-
-    def _policy_bytes(self) -> int:
-        dense = replace(self.architecture, quantized=False).tensors().values()
-        return sum(math.prod(tensor.shape) for tensor in dense) * self._width
+        axes = filter(None, partition(tensor.axes, tensor.shape, sizes))
+        return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
 
     def _cache_per_token(self) -> int:
         spec = self.architecture.spec
         return 2 * spec.loops * spec.layers * spec.kv_heads * spec.head_size * self._width
 
     def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:
-        tokens = round_up(prompt_tokens, BLOCK) + size * round_up(
-            new_tokens, min(BLOCK, new_tokens)
-        )
-        split = (
-            self.config.rollout.tensor_parallel
-            if self.placement.replicas
-            else self.placement.tensor
-        )
-        return (
-            tokens * self._cache_per_token() + 16 * size * self.architecture.spec.vocabulary
-        ) // split
+        own = round_up(new_tokens, min(BLOCK, new_tokens))
+        cache = (round_up(prompt_tokens, BLOCK) + size * own) * self._cache_per_token()
+        logits = 4 * 4 * size * self.architecture.spec.vocabulary
+        is_inline = self.placement.layout == "inline"
+        split = self.placement.tensor if is_inline else self.config.rollout.tensor_parallel
+        return (cache + logits) // split
 
-    def _cache(self, *shape: int) -> int:
-        groups = self.wave(self.config.rollout.prompts_per_step, *shape)
-        return (
-            groups
-            // (1 if self.placement.replicas else self.placement.fsdp)
-            * self._group_bytes(*shape)
-        )
+    def _jax_cache(self) -> int:
+        rollout = self.config.rollout
+        shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
+        groups = self.wave(rollout.prompts_per_step, *shape) // self._wave_devices
+        return groups * self._group_bytes(*shape)
 
     def _activations(self, tokens: int, rematerialize: bool) -> int:
+        """Add up what every layer saves, and what one layer and the head need while they run."""
         spec, width, split = self.architecture.spec, self._width, self.placement.tensor
         attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_size // split
         mlp, vocabulary = spec.mlp // split, spec.vocabulary // split
-        saved = spec.hidden + (
-            0 if rematerialize else attention + 2 * mlp + spec.hidden * (1 + spec.looped)
-        )
-        one_layer = tokens * (4 * mlp + 4 * attention + 6 * spec.hidden) * width
-        one_layer += spec.hidden * (attention + 3 * mlp) * (width + 4)
+        products = attention + 2 * mlp + spec.hidden * (1 + spec.looped)
+        saved = tokens * spec.loops * spec.layers * (spec.hidden + products * (not rematerialize))
+
+        # Gathered weights have the compute type; their gradients, before scattering, are float32.
+        gradient = 0 if self.architecture.lora else 4
+        layer = tokens * (4 * mlp + 4 * attention + 6 * spec.hidden) * width
+        layer += spec.hidden * (attention + 3 * mlp) * (width + gradient)
         if self.placement.trainer and width == 2:
-            one_layer += 2 * 4 * tokens * attention * width  # Spread out for the fused kernel.
+            layer += 2 * 4 * tokens * attention * width  # Spread out for the fused kernel.
         scored_loops = spec.loops if self.config.algorithm.objective == "rltt" else 1
         head = 2 * 4 * scored_loops * chunk_size(tokens) * vocabulary
-        head += vocabulary * spec.hidden * (width + 4 * (not self.architecture.lora))
-        return tokens * spec.loops * spec.layers * saved * width + max(one_layer, head)
+        head += vocabulary * spec.hidden * (width + 2 * gradient)
+        return saved * width + layer + head
 
     def _options(self) -> Iterator[tuple[int, bool]]:
         """Yield (row size, rematerialize) from the fastest to the smallest."""
-        train, rollout = self.config.train, self.config.rollout
-        sizes = [train.microbatch_tokens] if train.microbatch_tokens != "auto" else []
-        if not sizes:
-            group = self.prompt_tokens + rollout.group_size * rollout.max_new_tokens
-            share = group * rollout.prompts_per_step // (self.placement.fsdp * train.minibatches)
-            # A row should hold a whole group where the prompt is much of it.
-            most = (
-                _GPU_ROW_TOKENS
-                if self.placement.trainer
-                else max(_CPU_ROW_TOKENS, min(group, 2 * self.prompt_tokens))
-            )
-            sizes = [min(share, most)]
-            while sizes[-1] > self.longest:
-                sizes.append(sizes[-1] // 2)
-        for rematerialize in (
-            (False, True) if train.rematerialize == "auto" else (train.rematerialize,)
-        ):
-            for size in sizes:
+        chosen = self.config.train.rematerialize
+        for rematerialize in (False, True) if chosen == "auto" else (chosen,):
+            for size in self._row_sizes():
                 yield Shapes.of(1, size, self.longest).sizes[-1], rematerialize
+
+    def _row_sizes(self) -> list[int]:
+        train, rollout = self.config.train, self.config.rollout
+        if train.microbatch_tokens != "auto":
+            return [train.microbatch_tokens]
+        group = self.prompt_tokens + rollout.group_size * rollout.max_new_tokens
+        share = group * rollout.prompts_per_step // (self.placement.fsdp * train.minibatches)
+        # A row should hold a whole group where the prompt is much of it.
+        on_cpus = max(_CPU_ROW_TOKENS, min(group, 2 * self.prompt_tokens))
+        sizes = [min(share, _GPU_ROW_TOKENS if self.placement.trainer else on_cpus)]
+        while sizes[-1] > self.longest:
+            sizes.append(sizes[-1] // 2)
+        return sizes
 
     def _has_room(self, tokens: int, rematerialize: bool) -> bool:
         memory = self.memory(tokens, rematerialize)

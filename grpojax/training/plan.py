@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from grpojax.config.functions import describe, load_function
+from grpojax.config.functions import describe, load_optional
 from grpojax.config.schema import Config
 from grpojax.data.prompts import Tokenizer
 from grpojax.data.rows import hold_out, read_rows
@@ -211,13 +211,9 @@ def _check_fit(budget: Budget, train: list[Prompt], validation: list[Prompt]) ->
 
 def _check_own_functions(config: Config) -> None:
     """Try the user's advantage and loss on small inputs."""
-    if config.algorithm.advantage:
-        load_function(config.algorithm.advantage, "algorithm.advantage")
-    if config.algorithm.loss:
-        loss, tokens = (
-            load_function(config.algorithm.loss, "algorithm.loss"),
-            np.zeros((2, 3), np.float32),
-        )
+    load_optional(config.algorithm.advantage, "algorithm.advantage")
+    if loss := load_optional(config.algorithm.loss, "algorithm.loss"):
+        tokens = np.zeros((2, 3), np.float32)
         try:
             shape = jax.eval_shape(
                 loss, logprobs=tokens, old_logprobs=tokens, advantages=tokens

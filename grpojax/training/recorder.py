@@ -1,6 +1,7 @@
 """Puts a run on record as it goes: steps, validations, checkpoints, and the proof at the end."""
 
 import logging
+import math
 import statistics
 import time
 from collections import deque
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 class Recorder:
     """All hosts call each method together, and only the leader, which has the journal, writes.
 
-    `progress` is the last step on record. The learner is at that step whenever a save is possible.
+    `progress` is the last step on record. Nothing is saved while the learner is past it.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Recorder:
         self._checkpoints = Checkpoints(folder, self._hosts)
         stack.callback(self._checkpoints.close)
         self._saved_step, self._saved_at = progress.step, time.monotonic()
-        self._is_on_record = True
+        self._recorded_updates = learner.updates
         self._recent: deque[float] = deque(maxlen=20)
         self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
         self._display = Display(progress.step, plan.steps) if journal else None
@@ -66,63 +67,46 @@ class Recorder:
         self, batch: Batch, update: Update, ahead: Batch | None, costs: Mapping[str, float]
     ) -> None:
         """Store the step that the learner has just taken."""
-        self._is_on_record = False
-        step, keep = self.progress.step + 1, self._plan.config.run.keep_groups
+        step = self.progress.step + 1
         # A start's first step compiles, so it stands for the others only until there are some.
-        self._recent.append(self.step_seconds and costs["step_time"])
+        if self.step_seconds:
+            self._recent.append(costs["step_time"])
         self.step_seconds = costs["step_time"]
-        eta = (self._plan.steps - step) * statistics.fmean(
-            [s for s in self._recent if s] or [self.step_seconds]
-        )
-        metrics = {"step": step} | {
-            **batch.metrics,
-            **update.metrics,
-            **costs,
-            "step": step,
-            "eta_seconds": eta,
-        }
+        eta = (self._plan.steps - step) * statistics.fmean(self._recent or [self.step_seconds])
+        metrics = {"step": step, **batch.metrics, **update.metrics, **costs}
+        metrics |= {"step": step, "eta_seconds": eta}  # No reward function's extra may be `step`.
         weights = digest(tree_checksums(self._learner.arrays["params"]))
+        keep = self._plan.config.run.keep_groups
+        kept_groups = len(batch.groups) if keep == "all" else keep
 
         def write(journal: Journal) -> None:
             journal.add_checkpoints()
-            journal.add_step(
-                metrics,
-                batch.groups,
-                update.advantages,
-                len(batch.groups) if keep == "all" else keep,
-                weights,
-            )
-            assert self._heartbeat and self._display
-            self._heartbeat.update(step=step, eta_seconds=eta)
-            self._display.show(metrics, update.useful)
-            self._mirror(metrics)
+            journal.add_step(metrics, batch.groups, update.advantages, kept_groups, weights)
 
         self._lead(write)
-        self.progress = Progress(
-            step, batch.cursor, self.progress.useful_updates + update.useful, ahead
-        )
-        self._is_on_record = True
+        useful_updates = self.progress.useful_updates + update.useful
+        self.progress = Progress(step, batch.cursor, useful_updates, ahead)
+        self._recorded_updates = self._learner.updates
+        if self._heartbeat and self._display:
+            self._heartbeat.update(step=step, eta_seconds=eta)
+            self._display.show(metrics, update.useful)
+        self._mirror(metrics)
         if step == 1:
             self._require_metric(metrics, is_validation=False)
 
     def wants_validation(self) -> bool:
         """Tell whether this step is to be validated, and has not been."""
         step, period = self.progress.step, self._plan.config.validation.every_steps
-        is_due = step in (0, self._plan.steps) or bool(period and step % period == 0)
-        return (
-            bool(self._plan.validation)
-            and is_due
-            and self._lead(lambda journal: journal.validated != step)
-        )
+        if not (self._plan.validation and (step in (0, self._plan.steps) or _is_due(step, period))):
+            return False
+        return self._lead(lambda journal: journal.validated != step)
 
     def record_validation(self, metrics: Mapping[str, float]) -> None:
         """Store a validation."""
         self._lead(lambda journal: journal.add_validation(metrics))
         self._mirror(metrics)
-        if "validation/reward" in metrics:
-            log.info(
-                "validation at step %d: reward %.3f", metrics["step"], metrics["validation/reward"]
-            )
+        if (reward := metrics.get("validation/reward")) is not None:
+            log.info("validation at step %d: reward %.3f", metrics["step"], reward)
         if metrics["step"] == 0:
             self._require_metric(metrics, is_validation=True)
 
@@ -131,47 +115,32 @@ class Recorder:
         config, step = self._plan.config.checkpoint, self.progress.step
 
         def decide(journal: Journal) -> bool:
-            if config.every_steps and step % config.every_steps == 0:
-                return True
-            if (
-                config.every_minutes
-                and time.monotonic() - self._saved_at > 60 * config.every_minutes
-            ):
+            minutes = (time.monotonic() - self._saved_at) / 60
+            if _is_due(step, config.every_steps) or minutes > (config.every_minutes or math.inf):
                 return True
             if not (config.keep_best and journal.validated == step):
                 return False
             self._checkpoints.wait()
-            scores = retention.logged_scores(self._folder, config.metric)
-            return (
-                step
-                in retention.ranked([*self._folder.saved_steps(), step], scores, config.mode)[
-                    : config.keep_best
-                ]
-            )
+            ranking = retention.ranked(*self._candidates(), config.mode)
+            return step in ranking[: config.keep_best]
 
         self._hosts.gather(self._checkpoints.check)
         return self._lead(decide)
 
     def save(self) -> None:
-        """Start saving the last step, unless it is saved, or the logs failed to store it."""
+        """Start saving the last step, unless it is saved."""
         config, step = self._plan.config.checkpoint, self.progress.step
-        if step == self._saved_step or not self._is_on_record:
+        if step == self._saved_step:
             return
-
-        def to_keep(journal: Journal) -> set[int]:
-            scores = (
-                retention.logged_scores(self._folder, config.metric) if config.keep_best else {}
-            )
-            return retention.kept({*self._folder.saved_steps(), step}, scores, config)
-
         self._hosts.gather(self._checkpoints.wait)
+        keep = self._lead(lambda _: retention.kept(*self._candidates(), config))
         stored = self.progress.to_json() | {"kl_coef": self._learner.kl_coef}
-        self._checkpoints.save(step, self._learner.arrays, stored, self._lead(to_keep))
+        self._checkpoints.save(step, self._learner.arrays, stored, keep)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def finish(self, status: str, before: Mapping[str, str]) -> None:
-        """Save, wait for the disk, and write the proof."""
-        if not self._is_on_record:
+        """Save, wait for the disk, and write the proof, unless the logs missed the last step."""
+        if self._learner.updates != self._recorded_updates:
             return
         self.save()
         after = fingerprints(self._learner.arrays["params"])
@@ -203,6 +172,12 @@ class Recorder:
 
         self._lead(write)
 
+    def _candidates(self) -> tuple[set[int], dict[int, float]]:
+        """Give the saved steps with this one, and the scores that rank them."""
+        config = self._plan.config.checkpoint
+        scores = retention.logged_scores(self._folder, config.metric) if config.keep_best else {}
+        return {*self._folder.saved_steps(), self.progress.step}, scores
+
     def _lead(self, work: Callable[[Journal], T]) -> T:
         return self._hosts.lead(lambda: work(self._journal))  # type: ignore[arg-type]
 
@@ -211,9 +186,10 @@ class Recorder:
             logger.log(metrics)
 
     def _require_metric(self, metrics: Mapping[str, float], is_validation: bool) -> None:
-        metric = self._plan.config.checkpoint.metric
-        if (
-            ranks_checkpoints(self._plan.config)
-            and metric.startswith("validation/") == is_validation
-        ):
+        config, metric = self._plan.config, self._plan.config.checkpoint.metric
+        if ranks_checkpoints(config) and metric.startswith("validation/") == is_validation:
             require("checkpoint.metric", metric, metrics)
+
+
+def _is_due(step: int, period: int | None) -> bool:
+    return period is not None and step % period == 0

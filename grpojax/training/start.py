@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from grpojax.config.schema import Config
 from grpojax.errors import Interrupted, Refusal, RunFailure
 from grpojax.models.unloading import fingerprints
@@ -133,8 +135,14 @@ def _run_to_the_proof(
     except Interrupted as stop:
         run.finish("interrupted", before)
         return stop
-    except (RunFailure, Refusal):
+    except Exception as error:
         run.finish("failed", before)
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            raise RunFailure(
+                f"A device failed: {error!s:.500}\nIf it ran out of memory, lower "
+                "train.microbatch_tokens or set train.rematerialize=true, and run the command "
+                "again."
+            ) from error
         raise
     run.finish(_status(run.progress.step, plan), before)
     return None

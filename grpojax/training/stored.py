@@ -63,10 +63,8 @@ def export_run(
     if adapter and not config.model.lora:
         raise Refusal("--adapter needs a run with model.lora; this one trained the whole model.")
     config, _, spec = read_model(config)
-    source, architecture = (
-        Source.find(config, weights=True),
-        replace(architecture_of(config, spec), dtype="float32"),
-    )
+    source = Source.find(config, weights=True)
+    architecture = replace(architecture_of(config, spec), dtype="float32")
     tensors, mesh = architecture.tensors(), make_mesh(1, 1, jax.devices("cpu"))
     initial = load(
         architecture,

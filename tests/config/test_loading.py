@@ -87,6 +87,7 @@ def test_what_is_written_reads_back_the_same():
         ("algorithm: {name: cispo, dual_clip: 3}", "dual_clip applies only"),
         ("algorithm: {name: ppo, scale: group}", "does not apply"),
         ("algorithm: {name: rltt}\ntrain: {passes: 2}", "has no ratio"),
+        ("train:\n  steps:\xa01", "no-break spaces"),
         ("x: &a [*a]", "not usable YAML"),
     ],
 )

@@ -36,11 +36,9 @@ def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tok
         assert batch.tokens.shape in [(rows, size) for size in shapes.sizes]
         keys = np.arange(batch.tokens.shape[1])
         for r, slot in zip(*np.nonzero(batch.used), strict=True):
-            sample, offset, at = (
-                samples[batch.sample[r, slot]],
-                batch.offset[r, slot],
-                batch.source[r, slot],
-            )
+            sample = samples[batch.sample[r, slot]]
+            offset = batch.offset[r, slot]
+            at = batch.source[r, slot]
             position, own, first, end = (field[r, at] for field in batch.who)
             past = [*sample.prompt, *sample.ids[:offset]]
             assert (

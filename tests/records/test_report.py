@@ -23,11 +23,9 @@ def test_the_page_works_offline_and_model_text_stays_text(job, browser_path):
     )
 
     with sync_playwright() as playwright:
-        page, errors, requests = (
-            playwright.chromium.launch(executable_path=browser_path).new_page(),
-            [],
-            [],
-        )
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        errors = []
+        requests = []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(out.as_uri())

@@ -170,3 +170,10 @@ def test_verls_parquet_trains_with_its_function_and_no_field_settings(job, data_
     [metrics] = job.train(rewards=[f"{job.folder}/verl.py:compute_score"], **keys).metrics
     assert metrics["reward"] == metrics["rewards/compute_score/mean"] > metrics["acc"] >= 0
     assert job.run().read("proof.json")["train_rows"] == 1319
+
+
+@pytest.mark.parametrize("answer", ["1234,5", "0,125", "1.234,50"])
+def test_an_answer_with_a_decimal_comma_is_refused_not_misread(score, answer):
+    assert score("gsm8k", row={"prompt": "?", "answer": "1,250"}, texts=["1250"])[0][0].reward == 1
+    with pytest.raises(Refusal, match="decimals take a point"):
+        score("gsm8k", row={"prompt": "?", "answer": answer})

@@ -52,11 +52,9 @@ def sampled(engine):
 
 def test_a_bad_publication_blocks_generation_until_a_good_one(start):
     engine, _, _ = start()
-    [worker], good, before = (
-        engine.workers,
-        engine.publisher.latest["full"].manifest,
-        sampled(engine),
-    )
+    [worker] = engine.workers
+    good = engine.publisher.latest["full"].manifest
+    before = sampled(engine)
     (name, dtype, shape, checksum), *rest = good["tensors"]
 
     def call(method, **arguments):

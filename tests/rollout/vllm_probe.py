@@ -19,10 +19,8 @@ class Probe(VllmBackend):
     def load(self, kind, path):
         self.loads += 1
         number, name = os.environ.get("PROBE_SKIPS", "0 model.norm.weight").split()
-        tensors, before = (
-            vllm_extension.tensors_of(path),
-            self.llm.collective_rpc("grpojax_addresses"),
-        )
+        tensors = vllm_extension.tensors_of(path)
+        before = self.llm.collective_rpc("grpojax_addresses")
         fresh = tensors[name]
         if self.loads == int(number):
             tensors[name] = self.stale

@@ -102,10 +102,8 @@ def test_your_own_advantage_and_loss_can_restate_the_built_in_ones(job):
         "    return -advantages * logprobs\n"
     )
     own = {key: f"{job.folder}/own.py:{key}" for key in ("advantage", "loss")}
-    ours, built_in = (
-        job.train(algorithm=own).metrics,
-        job.train("other", algorithm__name="rloo").metrics,
-    )
+    ours = job.train(algorithm=own).metrics
+    built_in = job.train("other", algorithm__name="rloo").metrics
     assert [m["grad_norm"] for m in ours] == pytest.approx(
         [m["grad_norm"] for m in built_in], rel=1e-4
     )

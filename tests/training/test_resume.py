@@ -274,3 +274,11 @@ def test_a_run_stored_in_format_1_opens_verifies_and_resumes(tmp_path, monkeypat
     (tmp_path / "run/manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(Refusal, match="format_version 2"):
         job.train()
+
+
+@pytest.mark.slow
+def test_taking_turns_with_offload_changes_nothing(job):
+    keys = {"algorithm__kl_coef": 0.5, "data__validation": 2, **LORA}
+    job.train(rollout={"layout": "resident", "offload": True}, **keys)
+    job.train("other", rollout__layout="separate", **keys)
+    assert job.difference() is None
