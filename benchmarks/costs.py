@@ -71,7 +71,7 @@ def publication(_: Path) -> str:
 def audit(folder: Path) -> str:
     """Putting a step on record (digests, samples, fsyncs), against the step itself."""
     record, costs = Recorder.record, []
-    Recorder.record = lambda *arguments: costs.append(seconds(record, *arguments))  # type: ignore[method-assign, assignment]
+    Recorder.record = lambda *arguments: costs.append(seconds(record, *arguments))  # type: ignore[method-assign]
     try:
         overrides = {"run.dir": folder / "run", "train.steps": 4, "data.validation": None}
         metrics = grpojax.train("quickstart", rewards=[noise], overrides=overrides).metrics

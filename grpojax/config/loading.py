@@ -136,7 +136,7 @@ def _explain(error: ValidationError) -> str:
             lines[key] += f", or {message.removeprefix('Input should be ')}"
         else:
             lines[key] = f"{key} cannot be {problem['input']!r:.80}: {message}"
-    if any("\xa0" in line.replace("\\xa0", "\xa0") for line in lines.values()):
+    if any("\\xa0" in ascii(line) for line in lines.values()):
         lines["hint"] = "The text has no-break spaces, which YAML does not take for spaces."
     return "\n".join(lines.values())
 

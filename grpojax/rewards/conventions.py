@@ -112,8 +112,8 @@ class Reward:
             if read and (row.answer is None or read(row.answer) is None):
                 raise Refusal(
                     f"{row.origin}: the {self.name} reward cannot use the answer "
-                    f"{row.answer!r:.60}. Mend the row, or name the answer's column with "
-                    "data.answer_field."
+                    f"{row.answer!r:.60}. Mend the row (decimals take a point), or name the "
+                    "answer's column with data.answer_field."
                 )
 
     def __call__(self, items: Sequence[Item], step: int, planned_steps: int) -> Verdict:

@@ -126,9 +126,8 @@ class Collector:
         if valid:
             known = {"reward"}.union(*({*c.rewards, *c.extras} for c in valid))
             require("algorithm.filter_metric", algorithm.filter_metric, known)
-        return (
-            len({completion.figure(algorithm.filter_metric) for completion in valid} - {None}) > 1
-        )
+        figures = {completion.figure(algorithm.filter_metric) for completion in valid}
+        return len(figures - {None}) > 1
 
     def _sampling_metrics(self, drawn: int, informative: int) -> dict[str, float]:
         wanted, rounds = self._plan.config.rollout.prompts_per_step, drawn // self._round

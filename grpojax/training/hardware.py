@@ -36,7 +36,7 @@ class Hardware:
     def here(config: Config, hosts: Hosts, stored: Mapping[str, Any]) -> "Hardware":
         """Look at this host, without taking a GPU."""
         gpus, threads = process.usable_gpus(), process.fix_threads(config, stored.get("threads"))
-        has_vllm = process.has_vllm(config.rollout.python)
+        has_vllm = process.vllm_version(config.rollout.python) is not None
         return Hardware(gpus, has_vllm, 0 if gpus else jax.local_device_count(), hosts, threads)
 
     def describe(self) -> dict[str, Any]:
@@ -58,13 +58,18 @@ def architecture_of(config: Config, spec: Spec) -> Architecture:
 
 
 def fit(
-    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, earlier: Mapping[str, Any]
+    config: Config,
+    spec: Spec,
+    prompt_tokens: int,
+    hardware: Hardware,
+    earlier: Mapping[str, Any],
+    trains: bool = True,
 ) -> Budget:
     """Place a run and decide its `auto` values, keeping an `earlier` start's where they hold."""
     config = _with_earlier_choices(config, earlier, hardware)
     if config.model.dtype == "auto":
         config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
-    budget = _placed(config, spec, prompt_tokens, hardware)
+    budget = _placed(config, spec, prompt_tokens, hardware, trains)
     placement, rollout = budget.placement, config.rollout
     _check(config, spec, placement)
     if not budget.fits():
@@ -98,9 +103,11 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
     return config
 
 
-def _placed(config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware) -> Budget:
+def _placed(
+    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
+) -> Budget:
     def budget(placement: Placement) -> Budget:
-        return Budget(config, architecture_of(config, spec), placement, prompt_tokens)
+        return Budget(config, architecture_of(config, spec), placement, prompt_tokens, trains)
 
     machine = hardware.cpu_devices, hardware.hosts.count
     return budget(
@@ -128,11 +135,11 @@ def _remedies(budget: Budget, hardware: Hardware) -> Iterator[str]:
     for words in trials:
         with suppress(Refusal):
             changed = load(config, parse_overrides(words.split()))
-            if _placed(changed, spec, budget.prompt_tokens, hardware).fits():
+            if _placed(changed, spec, budget.prompt_tokens, hardware, budget.trains).fits():
                 yield words
     larger = replace(hardware, gpus=[*hardware.gpus] * 2)
     with suppress(Refusal):
-        if _placed(config, spec, budget.prompt_tokens, larger).fits():
+        if _placed(config, spec, budget.prompt_tokens, larger, budget.trains).fits():
             yield f"{len(larger.gpus)} GPUs"
 
 

@@ -45,6 +45,7 @@ class Budget:
     architecture: Architecture
     placement: Placement
     prompt_tokens: int
+    trains: bool = True
 
     @property
     def longest(self) -> int:
@@ -187,8 +188,8 @@ class Budget:
         return self._trainer_peak(memory) <= self._trainer_room()
 
     def _trainer_peak(self, memory: Memory) -> int:
-        decoding = memory.weights + memory.optimizer + memory.engine
-        return max(memory.trainer, decoding if self.placement.layout == "inline" else 0)
+        sampling = memory.weights + memory.engine * (self.placement.layout == "inline")
+        return max(memory.trainer, sampling + memory.optimizer) if self.trains else sampling
 
     def _trainer_room(self) -> float:
         return min(gpu.bytes for gpu in self.placement.trainer) * self.placement.trainer_share

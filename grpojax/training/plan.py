@@ -142,7 +142,9 @@ def make_plan(
         hardware = Hardware(imagined, has_vllm=True)
     else:
         hardware = Hardware.here(config, hosts, earlier.get("devices", {}))
-    budget = fit(config, spec, max(len(prompt.ids) for prompt in train), hardware, earlier)
+    budget = fit(
+        config, spec, max(len(prompt.ids) for prompt in train), hardware, earlier, for_training
+    )
     _check_fit(budget, train, validation)
     _check_own_functions(config)
     if Path(config.model.name).is_dir() and not imagined:

@@ -93,14 +93,15 @@ def test_each_recipe_fits_the_host_that_it_names_from_config_json_alone(recipe, 
 
 
 def test_a_run_that_cannot_fit_is_refused_with_settings_that_do():
-    def plan(words=""):
+    def plan(words="", trains=True):
         config = load(
             {"model": {"name": "m"}, "data": {"train": "d"}}, parse_overrides(words.split())
         )
-        return fit(config, read_spec(LARGE), 512, Hardware(imagined("1x80GB"), True), {})
+        return fit(config, read_spec(LARGE), 512, Hardware(imagined("1x80GB"), True), {}, trains)
 
     with pytest.raises(Refusal, match="does not fit") as refusal:
         plan()
     remedies = str(refusal.value).splitlines()[1:]
     assert "  model.lora.rank=16" in remedies
     assert all(plan(words).fits() for words in remedies)
+    assert plan("model.dtype=bfloat16 rollout.engine=jax", trains=False).fits()
