@@ -6,9 +6,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from grpojax.errors import Refusal
 from grpojax.records import files
-from grpojax.records.folder import SEAL, RunFolder, damage
+from grpojax.records.folder import SEAL, Damaged, RunFolder, damage
 from grpojax.records.journal import LOGS
 from grpojax.samples import digest
 
@@ -20,10 +19,8 @@ def first_broken_link(path: Path, with_inputs: bool = True) -> str | None:
         RunFolder.open(path)
     try:
         return next(_faults(folder, with_inputs), None)
-    except Refusal as refusal:
-        if "is damaged" not in str(refusal):
-            raise
-        return str(refusal)
+    except Damaged as fault:
+        return str(fault)
     except (KeyError, IndexError, TypeError) as error:
         return f"manifest.json or chain.jsonl is damaged ({type(error).__name__}: {error})"
 

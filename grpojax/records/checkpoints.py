@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.hosts import Hosts
@@ -56,11 +57,10 @@ def restore(checkpoint: Path, wanted: Any) -> Any:
 
 def read_arrays(checkpoint: Path) -> dict[str, np.ndarray]:
     """Load every array to the host, by its path."""
-    path = checkpoint.absolute() / "arrays"
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-        shapes = reader.metadata(path).item_metadata.tree
-        plain = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
-        tree = reader.restore(path, ocp.args.PyTreeRestore(restore_args=plain))
+    path, handler = epath.Path(checkpoint.absolute() / "arrays"), ocp.PyTreeCheckpointHandler()
+    shapes = handler.metadata(path).tree
+    plain = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+    tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=plain))
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(keys, simple=True, separator="/"): array for keys, array in leaves}
 

@@ -25,6 +25,10 @@ _OWN_NAMES = (
 )
 
 
+class Damaged(Refusal):
+    """One of a run's own files cannot be parsed."""
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """The folder of one run, which may not exist yet."""
@@ -46,7 +50,7 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (ValueError, TypeError) as error:
-            raise Refusal(f"{self.path / name} is damaged: {error}") from None
+            raise Damaged(f"{self.path / name} is damaged: {error}") from None
 
     def records(self, name: str) -> list[dict[str, Any]]:
         """Read a JSONL file's whole lines."""
@@ -55,7 +59,7 @@ class RunFolder:
             try:
                 found.append(dict(json.loads(line)))
             except (ValueError, TypeError) as error:
-                raise Refusal(f"{self.path / name}, line {number} is damaged: {error}") from None
+                raise Damaged(f"{self.path / name}, line {number} is damaged: {error}") from None
         return found
 
     def manifest(self) -> dict[str, Any]:
@@ -67,7 +71,7 @@ class RunFolder:
                 f"up to {FORMAT_VERSION}. Upgrade grpojax; the folder has not been touched."
             )
         if manifest and not manifest.get("starts"):
-            raise Refusal(f"{self.path / 'manifest.json'} is damaged: it lists no start.")
+            raise Damaged(f"{self.path / 'manifest.json'} is damaged: it lists no start.")
         return manifest
 
     def samples(self, step: int) -> Path:

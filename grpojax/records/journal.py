@@ -34,9 +34,8 @@ class Journal:
         At step 0 nothing is kept, because no checkpoint ties the records to the weights.
         """
         kept, counts = [], dict.fromkeys(LOGS, 0)
-        for number, line in enumerate(
-            files.lines(self.folder.path / "chain.jsonl") if step else [], 1
-        ):
+        chain = self.folder.path / "chain.jsonl"
+        for number, line in enumerate(files.lines(chain) if step else [], 1):
             try:
                 entry = json.loads(line)
                 if entry["step"] > step:
@@ -44,9 +43,7 @@ class Journal:
                 counts[entry["kind"]] = counts.get(entry["kind"], 0) + 1
                 self._note(entry, line)
             except (ValueError, KeyError, TypeError):
-                raise Refusal(
-                    f"{self.folder.path / 'chain.jsonl'}, line {number} is damaged."
-                ) from None
+                raise Refusal(f"{chain}, line {number} is damaged.") from None
             kept.append(line)
         lengths = {"chain.jsonl": len(kept)} | {name: counts[kind] for kind, name in LOGS.items()}
         reached = any(json.loads(line)["step"] == step for line in kept[::-1])
