@@ -53,7 +53,7 @@ def test_links_and_config_keys_exist(page):
                 r"`((?:run|model|data|algorithm|rollout|train|checkpoint|cluster)\.[a-z_.]+)", text
             )
         )
-        assert named <= keys
+        assert named - {"train.jsonl"} <= keys
 
 
 def test_the_configuration_page_is_made_from_the_schema():

@@ -17,6 +17,7 @@ from grpojax.rewards.builtin import BUILT_IN, READS_ANSWER
 from grpojax.samples import Completion, Row
 
 Item = tuple[Row, Completion]
+_LOOP_LOCK = threading.Lock()
 _VERL_KEYWORDS = {"data_source", "solution_str", "ground_truth", "extra_info"}
 _TRL_KEYWORDS = {
     "prompts",
@@ -198,7 +199,8 @@ def _awaited(results: list[Any]) -> list[Any]:
     async def together() -> list[Any]:
         return await asyncio.gather(*results)
 
-    future = asyncio.run_coroutine_threadsafe(together(), _event_loop())
+    with _LOOP_LOCK:  # Two functions may be the first at once, and `cache` would make two loops.
+        future = asyncio.run_coroutine_threadsafe(together(), _event_loop())
     try:
         return future.result()
     finally:
