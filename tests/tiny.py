@@ -107,7 +107,7 @@ def grpojax_command(*words, devices=1, program=("-m", "grpojax"), **options):
 
 def finish(process, status=0):
     try:
-        output, _ = process.communicate(timeout=900)
+        output, _ = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode == status, output

@@ -56,11 +56,16 @@ def checksums(array: jax.Array, stacked: bool = False) -> jax.Array:
 
 def tree_checksums(tree: object) -> dict[str, int]:
     """Give one checksum for each array of a tree, by its path."""
-    leaves = jax.tree.leaves_with_path(tree)
-    sums = {
-        jax.tree_util.keystr(path, simple=True, separator="/"): checksums(x) for path, x in leaves
+    # Each sum is awaited: dozens of collectives in flight at once can deadlock the CPU backend.
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): _checksum(array)
+        for path, array in jax.tree.leaves_with_path(tree)
     }
-    return {name: int(to_host(value)[0]) for name, value in sums.items()}
+
+
+def _checksum(array: jax.Array) -> int:
+    """Adam's count is its own checksum, so that the first save has nothing to compile."""
+    return int(to_host(checksums(array))[0] if array.ndim else to_host(array))
 
 
 @jax.jit

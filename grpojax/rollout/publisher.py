@@ -69,15 +69,15 @@ class Publisher:
         }
         tensors, probes, expected = [], {}, {}
         for name, array in unloading.dense(chosen, dtype):
-            checksums, entries = unloading.checksums(array, name.startswith("layers.")), []
-            for public, values in unloading.named(name, array):
+            checksums = to_host(unloading.checksums(array, name.startswith("layers."))).tolist()
+            for (public, values), checksum in zip(
+                unloading.named(name, array), checksums, strict=True
+            ):
                 held = segment.tensors[public]
                 probes[public] = _changed_places(held, values.view(held.dtype))
                 expected[public] = [float(np.atleast_2d(values)[place]) for place in probes[public]]
                 held[...] = values.view(held.dtype)
-                entries.append((public, dtype, values.shape))
-            sums = to_host(checksums).tolist()
-            tensors += [(*entry, checksum) for entry, checksum in zip(entries, sums, strict=True)]
+                tensors.append((public, dtype, values.shape, checksum))
         manifest = {"kind": kind, "version": version, "path": segment.path, "tensors": tensors}
         self.latest[kind] = Publication(manifest | {"probes": probes}, expected)
 
