@@ -49,9 +49,18 @@ def checksums(array: jax.Array, stacked: bool = False) -> jax.Array:
     """
     words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
     words = words if stacked else words[None]
-    rows_LR = words.sum(-1, dtype=jnp.uint32) if words.ndim > 1 else words.astype(jnp.uint32)
+    rows_LR = _row_sums(jnp.atleast_2d(words).astype(jnp.uint32))
     rows_LR = rows_LR.reshape(len(words), -1)
     return (rows_LR * (2 * jnp.arange(rows_LR.shape[1], dtype=jnp.uint32) + 1)).sum(-1)
+
+
+def _row_sums(words: jax.Array) -> jax.Array:
+    """Sum the last axis, in two parts: XLA's CPU backend is many times slower at a single sum."""
+    parts, zeros = (words & 0xFF, words - (words & 0xFF)), (np.uint32(0), np.uint32(0))
+    low, high = jax.lax.reduce(
+        parts, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [words.ndim - 1]
+    )
+    return low + high
 
 
 def tree_checksums(tree: object) -> dict[str, int]:
