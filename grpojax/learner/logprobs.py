@@ -73,8 +73,7 @@ class Scorer:
 
 def chunk_size(tokens: int) -> int:
     """Give the slots for which logits exist at one time."""
-    # Transposing with a power of two as the stride defeats the caches.
-    return min(576 if tokens >= 4096 else 288, tokens)
+    return min(512 if tokens >= 4096 else 256, tokens)
 
 
 def _chunk(hidden_KRTD: jax.Array, n: jax.Array) -> tuple[Any, Any]:
@@ -135,7 +134,9 @@ def _head_backward(scorer: Scorer, saved: Any, cotangents: Any) -> tuple[Any, ..
             d_logits -= d_entropy * jnp.exp(log_p) * (log_p + part(entropy)[..., None])
         d_logits = d_logits.astype(weight.dtype)
         d_part = part(sums[0]) + product("krcv,vd->krcd", d_logits, weight).astype(hidden.dtype)
-        d_weight = sums[1] + product("krcv,krcd->vd", d_logits, part(hidden))
+        # Rows lead, so that flattening keeps their sharding.
+        flat = (x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in (d_logits, part(hidden)))
+        d_weight = sums[1] + product("tv,td->vd", *flat)
         d_weight = constrain(d_weight, scorer.mesh, "vocabulary", "hidden")
         return jax.lax.dynamic_update_slice_in_dim(sums[0], d_part, start, 2), d_weight
 

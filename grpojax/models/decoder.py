@@ -4,7 +4,7 @@ The modules wrap a parameter dictionary, inside a jitted function, and hold no s
 Attention is passed in, because the learner's packed rows and the engine's cache differ only there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from grpojax.models import nf4
+from grpojax.models.norm import rms_norm
 from grpojax.models.rope import rotate
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import PROJECTIONS, Architecture, Params
@@ -34,7 +35,10 @@ COSTLY = "costly"
 def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     """Compute x Wᵀ. float32 means full precision, on GPUs too."""
     precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
+    # With one axis of tokens, the weight's gradient is a plain product that needs no transposing.
+    rows = x.reshape(-1, x.shape[-1])
+    y = jnp.einsum("ti,oi->to", rows, weight, precision=precision, preferred_element_type=dtype)
+    return y.reshape(*x.shape[:-1], len(weight))
 
 
 def _under(params: Params, prefix: str) -> Params:
@@ -50,9 +54,7 @@ class RMSNorm(nnx.Module):
         self.weight, self.epsilon = nnx.Param(weight), epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + self.epsilon)
-        return unit.astype(x.dtype) * self.weight[...].astype(x.dtype)
+        return rms_norm(x, self.weight[...], self.epsilon)
 
 
 class Projection(nnx.Module):
@@ -134,13 +136,20 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """Tokens to hidden states. The heads are apart, so that they run only where needed."""
+    """Tokens to hidden states. The heads are apart, so that they run only where needed.
 
-    def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
+    Given the layers from `unstack`, it runs those one by one. A scan compiles faster, but copies
+    each weight out of its stack at every call, which costs as much as multiplying a few tokens.
+    """
+
+    def __init__(
+        self, architecture: Architecture, params: Params, mesh: Mesh, layers: Sequence[Params] = ()
+    ) -> None:
         self.architecture, self.mesh = architecture, mesh
         self.embedding = nnx.Param(params["embed_tokens.weight"])
         self.head = nnx.Param(params.get("lm_head.weight", params["embed_tokens.weight"]))
         self.layers = Layer(architecture, _under(params, "layers"), mesh)
+        self.unstacked = nnx.List([Layer(architecture, layer, mesh) for layer in layers])
         self.norm = RMSNorm(params["norm.weight"], architecture.spec.norm_epsilon)
 
     def head_weight(self) -> jax.Array:
@@ -178,10 +187,22 @@ class Decoder(nnx.Module):
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         hidden, new = [], []
         for slots_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
-            h_RTD, keys_values = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
+            if self.unstacked:
+                for inputs in zip(self.unstacked, slots_L, windows_L, strict=True):
+                    h_RTD, (k, v) = run_layer(h_RTD, inputs)
+                    new.append((k[None], v[None]))
+            else:
+                h_RTD, keys_values = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
+                new.append(keys_values)
             hidden.append(h_RTD := self.norm(h_RTD))
-            new.append(keys_values)
         return jnp.stack(hidden), jax.tree.map(lambda *parts: jnp.concatenate(parts), *new)
+
+
+@jax.jit
+def unstack(params: Params) -> list[Params]:
+    """Copy each layer's tensors into a dictionary of its own."""
+    stacks = _under(params, "layers")
+    return [dict(zip(stacks, layer, strict=True)) for layer in zip(*stacks.values(), strict=True)]
 
 
 def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:

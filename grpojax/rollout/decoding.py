@@ -23,7 +23,20 @@ from grpojax.rollout.sampler import draw
 
 BLOCK = 64
 Cache = tuple[jax.Array, jax.Array]
-"""Keys and values: [slot, block, W, N, B, E] of prompts, else [slot, block, W, N, G, B, E]."""
+"""Keys and values: [slot, block, W, N, B, E] of prompts, else [slot, block, W, N, G, B, E].
+
+Keys have their last two axes swapped, as their product wants them.
+"""
+
+
+class Own(NamedTuple):
+    """The completions' keys and values. The `latest` token's join the cache with the next token.
+
+    XLA writes in place only if it can see that the write comes before every read.
+    """
+
+    cache: Cache
+    latest: list[jax.Array]
 
 
 class Wave(NamedTuple):
@@ -48,7 +61,7 @@ class Decoding:
     @partial(jax.jit, static_argnums=0, compiler_options=IN_ORDER)
     def prefill(
         self, params: Params, prompts_WP: jax.Array, length_W: jax.Array, seeds_WG: jax.Array
-    ) -> tuple[Cache, Cache, Wave]:
+    ) -> tuple[Cache, Own, Wave]:
         """Read the prompts block by block, and draw each first token. Length 0 marks padding."""
         decoder, (groups, size) = Decoder(self.architecture, params, self.mesh), seeds_WG.shape
         spec, limit = self.architecture.spec, self.sampling.max_new_tokens
@@ -64,7 +77,7 @@ class Decoding:
 
             tokens_WB = jax.lax.dynamic_slice_in_dim(prompts_WP, n * BLOCK, BLOCK, axis=1)
             hidden, new = decoder(tokens_WB, positions_WB, attend)
-            cache = _written(carry[0], [x.swapaxes(2, 3) for x in new], n, 0)
+            cache = _written(carry[0], [x.swapaxes(2, 3)[:, None] for x in new], n, 0)
             last_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % BLOCK]
             return cache, jnp.where(((length_W - 1) // BLOCK == n)[:, None], last_WD, carry[1])
 
@@ -82,26 +95,29 @@ class Decoding:
         )
         logits_W1V = linear(last_WD[:, None], decoder.head_weight(), jnp.float32)
         wave = self._drawn(wave, logits_W1V.repeat(size, axis=1), seeds_WG)
-        return prompts, self._empty(_blocks(limit), groups, size, min(BLOCK, limit)), wave
+        cache = self._empty(_blocks(limit), groups, size, min(BLOCK, limit))
+        return prompts, self._placed(Own(cache, [cache[1][:, :1, ..., :1, :]] * 2)), wave
 
     @partial(jax.jit, static_argnums=0, donate_argnames=("own", "wave"), compiler_options=IN_ORDER)
     def decode(
         self,
         params: Params,
+        layers: list[Params],
         prompts: Cache,
-        own: Cache,
+        own: Own,
         wave: Wave,
         length_W: jax.Array,
         seeds_WG: jax.Array,
         until: int,
-    ) -> tuple[Cache, Wave]:
+    ) -> tuple[Own, Wave]:
         """Draw tokens until there are `until`, or every completion is done."""
-        decoder = Decoder(self.architecture, params, self.mesh)
+        decoder = Decoder(self.architecture, params, self.mesh, layers)
         head, kv_heads = decoder.head_weight(), self.architecture.spec.kv_heads
 
-        def one_token(carry: tuple[Cache, Wave]) -> tuple[Cache, Wave]:
+        def one_token(carry: tuple[Own, Wave]) -> tuple[Own, Wave]:
             own, wave = carry
             at = wave.drawn - 1
+            cache = _written(own.cache, own.latest, *divmod(jnp.maximum(at - 1, 0), BLOCK))
             positions_WG = jnp.broadcast_to(length_W[:, None] + at, seeds_WG.shape)
 
             def attend(slot: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
@@ -113,20 +129,19 @@ class Decoding:
                 seen = Softmax(*(part.reshape(*q.shape[:-1], -1) for part in seen))
 
                 def is_earlier(n: jax.Array) -> jax.Array:
-                    age = at - n * BLOCK - jnp.arange(own[0].shape[-2])
+                    age = at - n * BLOCK - jnp.arange(cache[1].shape[-2])
                     return (age > 0) & (age < window)
 
-                seen = _see(seen, q, own, slot, _blocks(at), is_earlier)
+                seen = _see(seen, q, cache, slot, _blocks(at), is_earlier)
                 k, v = (x.swapaxes(1, 2)[..., None, :] for x in (k, v))
                 return _by_token(seen.add(q, k, v, jnp.array(True)), q)
 
             hidden, new = decoder(wave.tokens_WGC[..., at], positions_WG, attend)
-            own = _written(
-                own, [x.swapaxes(2, 3)[..., None, :] for x in new], at // BLOCK, at % BLOCK
-            )
-            return own, self._drawn(wave, linear(hidden[-1], head, jnp.float32), seeds_WG)
+            latest = [x.swapaxes(2, 3)[:, None, ..., None, :] for x in new]
+            logits_WGV = linear(hidden[-1], head, jnp.float32)
+            return Own(cache, latest), self._drawn(wave, logits_WGV, seeds_WG)
 
-        def goes_on(carry: tuple[Cache, Wave]) -> jax.Array:
+        def goes_on(carry: tuple[Own, Wave]) -> jax.Array:
             return (carry[1].drawn < until) & ~carry[1].done_WG.all()
 
         own, wave = jax.lax.while_loop(goes_on, one_token, (own, wave))
@@ -152,7 +167,8 @@ class Decoding:
     def _empty(self, blocks: int, groups: int, *tokens: int) -> Cache:
         spec = self.architecture.spec
         shape = spec.loops * spec.layers, blocks, groups, spec.kv_heads, *tokens, spec.head_size
-        return self._placed((jnp.zeros(shape, self.architecture.dtype),) * 2)
+        zeros = jnp.zeros(shape, self.architecture.dtype)
+        return self._placed((zeros.mT, zeros))
 
     def _placed(self, cache: Any) -> Any:
         return jax.tree.map(lambda x: constrain(x, self.mesh, "", "", "rows", "kv_heads"), cache)
@@ -166,9 +182,11 @@ def _blocks(tokens: Any) -> Any:
 
 
 def _written(cache: Cache, new: list[jax.Array], block: Any, offset: Any) -> Any:
-    start = 0, block, *[0] * (cache[0].ndim - 4), offset, 0
-    pairs = zip(cache, new, strict=True)
-    return tuple(jax.lax.dynamic_update_slice(held, x[:, None], start) for held, x in pairs)
+    start, (k, v) = (0, block, *[0] * (cache[0].ndim - 4)), new
+    return (
+        jax.lax.dynamic_update_slice(cache[0], k.mT, (*start, 0, offset)),
+        jax.lax.dynamic_update_slice(cache[1], v, (*start, offset, 0)),
+    )
 
 
 def _by_head(q: jax.Array, kv_heads: int) -> jax.Array:
@@ -184,7 +202,7 @@ def _see(
     seen: Softmax, q: jax.Array, cache: Cache, slot: Any, blocks: Any, visible: Callable[..., Any]
 ) -> Softmax:
     def add(n: jax.Array, seen: Softmax) -> Softmax:
-        return seen.add(q, cache[0][slot, n], cache[1][slot, n], visible(n))
+        return seen.add(q, cache[0][slot, n].mT, cache[1][slot, n], visible(n))
 
     return jax.lax.fori_loop(0, blocks, add, seen)
 

@@ -22,6 +22,7 @@ class Sampling:
     """How to sample. The JAX engine compiles once for each value of this.
 
     `prompt_tokens` bounds the prompts' lengths, and `wave` is how many groups fit memory at once.
+    `unstacked` says that there is room for a second copy of the layers, from which it reads faster.
     """
 
     max_new_tokens: int
@@ -30,6 +31,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
+    unstacked: bool = False
 
 
 class Engine(Protocol):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from grpojax.models.decoder import unstack
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Architecture, Params
 from grpojax.rollout.decoding import BLOCK, Decoding
@@ -50,16 +51,17 @@ class JaxEngine:
             else array.astype(self._architecture.dtype)
             for name, array in self.params.items()
         }
+        layers = unstack(params) if sampling.unstacked else []
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         groups: dict[int, list[Sampled]] = {}
         for start in range(0, len(order), sampling.wave):
             wave = order[start : start + sampling.wave]
-            sampled = self._wave(decoding, params, [requests[index] for index in wave])
+            sampled = self._wave(decoding, params, layers, [requests[index] for index in wave])
             groups.update(zip(wave, sampled, strict=True))
         return [groups[index] for index in range(len(requests))]
 
     def _wave(
-        self, decoding: Decoding, params: Params, requests: list[Request]
+        self, decoding: Decoding, params: Params, layers: list[Params], requests: list[Request]
     ) -> list[list[Sampled]]:
         sampling = decoding.sampling
         prompts_WP = np.zeros(
@@ -78,7 +80,7 @@ class JaxEngine:
         prompts, own, wave = decoding.prefill(params, tokens, *given)
         for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
             until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)
-            own, wave = decoding.decode(params, prompts, own, wave, *given, until)
+            own, wave = decoding.decode(params, layers, prompts, own, wave, *given, until)
             if to_host(jnp.all(wave.done_WG)):
                 break
             self._poll()

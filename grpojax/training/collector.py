@@ -38,7 +38,8 @@ class Collector:
             self._round = algorithm.prompts_per_round
         shape = rollout.max_new_tokens, plan.budget.prompt_tokens
         wave = plan.budget.wave(self._round, rollout.group_size, *shape)
-        self._sampling = Sampling(*shape, wave, rollout.temperature)
+        unstacked = plan.budget.unstacks()
+        self._sampling = Sampling(*shape, wave, rollout.temperature, unstacked=unstacked)
 
     def prefetch(self, cursor: int) -> None:
         """Let the engine start on the batch that `collect(cursor)` will ask for."""

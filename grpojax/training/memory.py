@@ -81,10 +81,8 @@ class Budget:
         trained = sum(self._shard(tensor) for tensor in tensors if tensor.trainable)
         in_compute_type = trained * self._width // 4
         weights = sum(map(self._shard, tensors)) + in_compute_type * bool(config.algorithm.kl_coef)
-        dense = replace(self.architecture, quantized=False).tensors().values()
-        policy = sum(math.prod(tensor.shape) for tensor in dense) * self._width
 
-        split = config.rollout.tensor_parallel
+        policy, split = self._policy_bytes, config.rollout.tensor_parallel
         if placement.layout == "inline":
             engine = in_compute_type * (self._width < 4) + self._jax_cache()
         elif placement.engine == "vllm":
@@ -109,6 +107,26 @@ class Budget:
         each_device = max(int(room // self._group_bytes(size, new_tokens, prompt_tokens)), 1)
         waves = math.ceil(groups / (each_device * self._wave_devices))
         return round_up(math.ceil(groups / waves), self._wave_devices)
+
+    def unstacks(self) -> bool:
+        """Tell whether a second copy of the JAX engine's weights takes at most half its spare room.
+
+        The copy only makes decoding faster, so no run is refused for it.
+        """
+        placement, memory = self.placement, self.memory(self.longest, rematerialize=True)
+        if not placement.trainer:
+            return self._policy_bytes <= placement.cache_bytes
+        if placement.layout == "inline":
+            spare = self._trainer_room() - memory.weights - memory.optimizer - memory.engine
+        else:
+            spare = placement.replicas[0][0].bytes * placement.engine_share - memory.engine
+        return self._policy_bytes <= spare / 2
+
+    @property
+    def _policy_bytes(self) -> int:
+        """All the weights, unpacked, in the compute type."""
+        dense = replace(self.architecture, quantized=False).tensors().values()
+        return sum(math.prod(tensor.shape) for tensor in dense) * self._width
 
     @property
     def _width(self) -> int:
@@ -174,8 +192,9 @@ class Budget:
             return [train.microbatch_tokens]
         group = self.prompt_tokens + rollout.group_size * rollout.max_new_tokens
         share = group * rollout.prompts_per_step // (self.placement.fsdp * train.minibatches)
-        # A row should hold a whole group where the prompt is much of it.
-        on_cpus = max(_CPU_ROW_TOKENS, min(group, 2 * self.prompt_tokens))
+        # A split group repeats its prompt, so rows hold whole groups unless they are far longer.
+        whole_groups = _CPU_ROW_TOKENS // group * group
+        on_cpus = whole_groups or max(_CPU_ROW_TOKENS, min(group, 3 * self.prompt_tokens))
         sizes = [min(share, _GPU_ROW_TOKENS if self.placement.trainer else on_cpus)]
         while sizes[-1] > self.longest:
             sizes.append(sizes[-1] // 2)

@@ -26,8 +26,8 @@ def make_engine(folder, mesh=(1, 1), stop_ids=(0,), **keys):
     return engine
 
 
-def assert_samples_from(model, engine):
-    groups = engine.generate(REQUESTS, SAMPLING)
+def assert_samples_from(model, engine, unstacked):
+    groups = engine.generate(REQUESTS, replace(SAMPLING, unstacked=unstacked))
     assert {len(c.ids) for group in groups for c in group} > {70}
     for request, group in zip(REQUESTS, groups, strict=True):
         wanted = naive.logprobs(model, [(request.prompt, c.ids) for c in group], 0.8)
@@ -36,16 +36,20 @@ def assert_samples_from(model, engine):
         )
 
 
-@pytest.mark.parametrize("mesh", [(1, 1), (2, 2)])
-def test_cached_decoding_matches_transformers_across_blocks_waves_and_windows(models, mesh):
+@pytest.mark.parametrize(("mesh", "unstacked"), [((1, 1), True), ((2, 2), True), ((2, 2), False)])
+def test_cached_decoding_matches_transformers_across_blocks_waves_and_windows(
+    models, mesh, unstacked
+):
     folder = models("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
-    assert_samples_from(naive.load(folder), make_engine(folder, mesh))
+    assert_samples_from(naive.load(folder), make_engine(folder, mesh), unstacked)
 
 
 def test_each_loop_has_its_own_cache_whatever_the_loop_count(models):
-    for loops in (1, 2, 4):
+    for loops, unstacked in ((1, True), (2, True), (4, False)):
         assert_samples_from(
-            naive.Ouro(models("ouro"), loops), make_engine(models("ouro"), model__loops=loops)
+            naive.Ouro(models("ouro"), loops),
+            make_engine(models("ouro"), model__loops=loops),
+            unstacked,
         )
 
 

@@ -105,3 +105,13 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do():
     assert "  model.lora.rank=16" in remedies
     assert all(plan(words).fits() for words in remedies)
     assert plan("model.dtype=bfloat16 rollout.engine=jax", trains=False).fits()
+
+
+@pytest.mark.parametrize("layout", ["inline", "resident"])
+@pytest.mark.parametrize(("model", "wanted"), [(SMALL, True), (LARGE, False)], ids=["0.5B", "8B"])
+def test_the_jax_engine_copies_its_layers_only_into_spare_memory(model, layout, wanted):
+    config = config_for(
+        model__dtype="bfloat16", model__lora={}, rollout={"engine": "jax", "layout": layout}
+    )
+    hardware = Hardware(imagined("1x48GB" if layout == "inline" else "1x80GB"), True)
+    assert fit(config, read_spec(model), 512, hardware, {}).unstacks() == wanted
