@@ -4,6 +4,7 @@ import mmap
 import os
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from grpojax.worker import segment
@@ -51,6 +52,7 @@ class EngineServer:
     ) -> None:
         if cores:
             os.sched_setaffinity(0, cores)
+        self._summing_threads = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
         self._backend: Backend = build(backend, **settings)
         self._layouts, self._epoch = layouts, epoch
         self._images: dict[str, mmap.mmap] = {}
@@ -69,8 +71,17 @@ class EngineServer:
             self._whole.clear()
         if path not in self._images:
             self._images[path] = segment.attach(path)
-        _check(manifest["tensors"], self._layouts[kind], self._images[path])
-        self._backend.load(kind, path)
+        held = segment.views(self._images[path])
+        _check_layout(manifest["tensors"], self._layouts[kind], held)
+        # Summing takes about as long as copying, so both run at once. Nothing samples meanwhile.
+        with ThreadPoolExecutor(self._summing_threads) as pool:
+            sums = pool.map(segment.checksum, [held[name] for name, *_ in manifest["tensors"]])
+            self._backend.load(kind, path)
+        for (name, *_, checksum), found in zip(manifest["tensors"], sums, strict=True):
+            if found != checksum:
+                raise ValueError(
+                    f"The publication was cut off or damaged: {name} fails its checksum."
+                )
         values = self._backend.read_back(manifest["probes"])
         self._whole.add(kind)
         self._version = manifest["version"]
@@ -93,10 +104,12 @@ class EngineServer:
         self._backend.wake()
 
 
-def _check(
-    tensors: list[tuple[str, str, tuple[int, ...], int]], layout: segment.Layout, image: mmap.mmap
+def _check_layout(
+    tensors: list[tuple[str, str, tuple[int, ...], int]],
+    layout: segment.Layout,
+    held: Mapping[str, Any],
 ) -> None:
-    counts, held = Counter(name for name, *_ in tensors), segment.views(image)
+    counts = Counter(name for name, *_ in tensors)
     faults = {
         "missing": [name for name in layout if name not in counts or name not in held],
         "unknown": [name for name in {**counts, **held} if name not in layout],
@@ -105,10 +118,8 @@ def _check(
     for fault, names in faults.items():
         if names:
             raise ValueError(f"The publication has a {fault} tensor: {names[0]}.")
-    for name, dtype, shape, checksum in tensors:
+    for name, dtype, shape, _ in tensors:
         if (dtype, tuple(shape)) != layout[name] or held[name].shape != tuple(shape):
             raise ValueError(
                 f"The publication has a misshapen tensor: {name} must be {layout[name]}."
             )
-        if segment.checksum(held[name]) != checksum:
-            raise ValueError(f"The publication was cut off or damaged: {name} fails its checksum.")
