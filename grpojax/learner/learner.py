@@ -22,6 +22,7 @@ from grpojax.learner.parking import park, unpark
 from grpojax.learner.programs import programs_for
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Params, without_value_head
+from grpojax.placement.process import return_freed_memory
 from grpojax.samples import Group
 
 
@@ -215,6 +216,8 @@ class Learner:
 
     def _gradient(self, samples: Sequence[Sample], targets: Targets, sums: Counter[str]) -> Params:
         gradient = self._programs.zeros(self.arrays["params"])
+        if self._mesh.devices.flat[0].platform == "cpu":
+            return_freed_memory()  # The step's peak is next.
         running: dict[str, jax.Array] = {}
         for batch in self._microbatches(samples):
             # The host stays one micro-batch ahead: enough to keep devices busy, and to stop soon.

@@ -1,5 +1,6 @@
 """Making a placement real: the environments of the trainer and its workers."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import logging
@@ -132,6 +133,12 @@ def keep_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(_cache("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def return_freed_memory() -> None:
+    """Hand back the pages that glibc's allocator still holds from compiling and sampling."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def worker_environment(config: Config, placement: Placement, replica: int) -> dict[str, str]:
