@@ -7,32 +7,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import grpojax
 from benchmarks import random_model
-from benchmarks.job import MODEL, noise
+from benchmarks.job import noise, seconds
+from benchmarks.publication import publication, reload
 from grpojax.cli.main import main as command
-from grpojax.models import folder as model_folder
-from grpojax.models.loading import load
-from grpojax.models.sharding import make_mesh
-from grpojax.models.spec import read_spec
-from grpojax.models.tensors import Architecture, Params
 from grpojax.records.folder import RunFolder
-from grpojax.rollout.publisher import Publisher
 from grpojax.training.recorder import Recorder
-
-
-def seconds(work: Callable[..., object], *arguments: Any) -> float:
-    """Time one call."""
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
 
 
 def small_run(folder: Path, hidden: int = 64, layers: int = 2) -> dict[str, Any]:
@@ -44,28 +28,6 @@ def small_run(folder: Path, hidden: int = 64, layers: int = 2) -> dict[str, Any]
         "rewards": ["benchmarks.job:noise"],
         "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 8},
     }
-
-
-def _smollm2() -> tuple[Architecture, Params]:
-    source = model_folder.find(MODEL, None, "model", weights=True)
-    architecture = Architecture(read_spec(model_folder.read_json(source / "config.json")))
-    return architecture, load(
-        architecture, model_folder.Weights(model_folder.weight_files(source)), make_mesh(1, 1)
-    )
-
-
-def publication(_: Path) -> str:
-    """The trainer's side of publishing SmolLM2-135M, against a plain copy of as many bytes."""
-    architecture, params = _smollm2()
-    versions = [params, {name: array * 1.001 for name, array in params.items()}]
-    publisher = Publisher(architecture)
-    (source, target) = np.ones((2, sum(x.nbytes for x in params.values())), np.uint8)
-    pairs = [
-        (seconds(publisher.write, "full", versions[n % 2], n), seconds(np.copyto, target, source))
-        for n in range(8)
-    ]
-    ours, copy = map(statistics.median, zip(*pairs[1:], strict=True))
-    return f"publishing {ours:.3f} s, a copy {copy:.3f} s: {ours / copy:.2f} ×"
 
 
 def audit(folder: Path) -> str:
@@ -170,7 +132,9 @@ def check(folder: Path) -> str:
     return f"{times[1]:.1f} s and {times[2]:.1f} s: {times[2] / times[1]:.1f} ×"
 
 
-MEASUREMENTS = {f.__name__: f for f in (publication, audit, host_memory, batch, overlap, check)}
+MEASUREMENTS = {
+    f.__name__: f for f in (publication, reload, audit, host_memory, batch, overlap, check)
+}
 
 if __name__ == "__main__":
     listing = "\n".join(f"{name}: {function.__doc__}" for name, function in MEASUREMENTS.items())

@@ -8,6 +8,7 @@ import json
 import os
 import resource
 import sys
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +34,13 @@ class Job:
     learning_rate: float
     seed: int
     options: dict[str, Any]
+
+
+def seconds(work: Callable[..., object], *arguments: Any) -> float:
+    """Time one call."""
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
 
 
 def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
