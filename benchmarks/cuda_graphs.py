@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import random_model
 from grpojax.config.loading import load
-from grpojax.placement.process import take_devices
+from grpojax.placement.process import take_devices, usable_gpus
 from grpojax.rollout.engine import Request, Sampling
 from grpojax.training.crew import Sampler
 from grpojax.training.plan import Source, make_plan
@@ -85,6 +85,9 @@ def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Ite
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="the interpreter of an environment with vLLM")
+    args = parser.parse_args()
+    if not usable_gpus():
+        parser.error("JAX sees no GPU, and without one vLLM captures no graphs.")
     for count in (1, 2, 4):
         with tempfile.TemporaryDirectory() as scratch:
-            print("\n".join(compare(Path(scratch), count, parser.parse_args().python)))
+            print("\n".join(compare(Path(scratch), count, args.python)))

@@ -1,6 +1,5 @@
 """grpojax's side of the comparison: the real loop, held before each step."""
 
-import functools
 import time
 from typing import Any
 
@@ -16,7 +15,6 @@ from grpojax.training import loop
 from grpojax.training.plan import Plan
 
 
-@functools.cache
 def matmul_rate(dtype: str) -> float:
     """Measure the best rate of a large square product, in operations a second."""
     size = 8192 if jax.default_backend() == "gpu" else 2048

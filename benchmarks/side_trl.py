@@ -49,7 +49,7 @@ class Turns(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.driver.wait()
-        self.rate = self.rate or matmul_rate(getattr(torch, self.driver.job.dtype))
+        self.rate = matmul_rate(getattr(torch, self.driver.job.dtype))
         self.began = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,20 +16,33 @@ Steps = list[dict[str, float]]
 
 
 def measure(args: argparse.Namespace, workload: str) -> dict[str, Steps]:
-    """Keep both trainers alive, and alternate which goes first. The warm-up pair is left out."""
+    """Keep both trainers alive, and alternate which goes first. The warm-up pair is left out.
+
+    Lengths are sampled, so up to as many pairs again are added while the sides' tokens disagree.
+    """
     options = {"grpojax": args.grpojax_options, "trl": args.trl_options}
     steps: dict[str, Steps] = {name: [] for name in options}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         sides = {}
         for name in options:
             job = WORKLOADS[workload].job(
-                args.gsm8k, Path(folder, name), args.pairs + 1, args.dtype, **options[name]
+                args.gsm8k, Path(folder, name), 2 * args.pairs + 1, args.dtype, **options[name]
             )
             sides[name] = stack.enter_context(side(name, job))
-        for pair in range(args.pairs + 1):
+        for pair in range(2 * args.pairs + 1):
             for name in sorted(sides, reverse=pair % 2 == 1):
-                steps[name].append(sides[name].step())
-    return {name: found[1:] for name, found in steps.items()}
+                found = sides[name].step()
+                print(f"{workload}, pair {pair}, {name}: {json.dumps(found)}", file=sys.stderr)
+                steps[name] += [found] if pair else []
+            if pair >= args.pairs and is_same_work(steps):
+                break
+    return steps
+
+
+def is_same_work(steps: dict[str, Steps]) -> bool:
+    """Tell whether the sides generated as many tokens, within 5%."""
+    ours, theirs = (sum(step["tokens"] for step in steps[name]) for name in ("grpojax", "trl"))
+    return abs(ours / theirs - 1) <= 0.05
 
 
 def report(workload: str, steps: dict[str, Steps]) -> None:
@@ -49,7 +63,7 @@ def report(workload: str, steps: dict[str, Steps]) -> None:
     totals = {}
     for name, found in steps.items():
         column = {key: [step[key] for step in found] for key in found[0]}
-        seconds, rate = column["step"], max(column["matmul_rate"])
+        seconds, rate = column["step"], statistics.median(column["matmul_rate"])
         peak = max(column["device_bytes"]) or max(column["host_bytes"])
         tokens = sum(column["tokens"])
         totals[name] = statistics.median(seconds), peak, tokens
@@ -71,12 +85,13 @@ def report(workload: str, steps: dict[str, Steps]) -> None:
     time, memory, tokens = (
         ours / theirs for ours, theirs in zip(totals["grpojax"], totals["trl"], strict=True)
     )
+    ratios = [b["step"] / a["step"] for a, b in zip(steps["grpojax"], steps["trl"], strict=True)]
     print(
-        f"\n{1 / time:.2f} × TRL's speed, in {memory:.2f} × its memory, on {tokens:.3f} × its "
-        "tokens.",
+        f"\n{1 / time:.2f} × TRL's speed ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} "
+        f"pairs), in {memory:.2f} × its memory, on {tokens:.3f} × its tokens.",
         flush=True,
     )
-    if abs(tokens - 1) > 0.05:
+    if not is_same_work(steps):
         print(
             "The generated tokens differ by over 5%, so this is not the same work. Run more pairs."
         )

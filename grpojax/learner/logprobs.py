@@ -134,7 +134,7 @@ def _head_backward(scorer: Scorer, saved: Any, cotangents: Any) -> tuple[Any, ..
             d_logits -= d_entropy * jnp.exp(log_p) * (log_p + part(entropy)[..., None])
         d_logits = d_logits.astype(weight.dtype)
         d_part = part(sums[0]) + product("krcv,vd->krcd", d_logits, weight).astype(hidden.dtype)
-        # Rows lead, so that flattening keeps their sharding.
+        # One axis of slots spares a transposed copy. Rows lead in it, and so keep their sharding.
         flat = (x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in (d_logits, part(hidden)))
         d_weight = sums[1] + product("tv,td->vd", *flat)
         d_weight = constrain(d_weight, scorer.mesh, "vocabulary", "hidden")

@@ -35,10 +35,7 @@ COSTLY = "costly"
 def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     """Compute x Wᵀ. float32 means full precision, on GPUs too."""
     precision = "highest" if x.dtype == jnp.float32 else None
-    # With one axis of tokens, the weight's gradient is a plain product that needs no transposing.
-    rows = x.reshape(-1, x.shape[-1])
-    y = jnp.einsum("ti,oi->to", rows, weight, precision=precision, preferred_element_type=dtype)
-    return y.reshape(*x.shape[:-1], len(weight))
+    return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
 
 
 def _under(params: Params, prefix: str) -> Params:
@@ -66,8 +63,10 @@ class Projection(nnx.Module):
         self.parts = nnx.Dict({name: nnx.Param(array) for name, array in params.items()})
         self.axes, self.lora_scale, self.mesh = axes, lora_scale, mesh
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x_RTI: jax.Array) -> jax.Array:
         parts = {name: part[...] for name, part in self.parts.items()}
+        # With one axis of tokens, a weight's gradient is a product that needs no transposed copy.
+        x = x_RTI.reshape(-1, x_RTI.shape[-1])
 
         def gathered(array: jax.Array, *axes: str) -> jax.Array:
             return constrain(array, self.mesh, *axes, whole=["fsdp"])
@@ -86,7 +85,8 @@ class Projection(nnx.Module):
             up = gathered(parts["lora_B.weight"].astype(x.dtype), self.axes[0], "rank")
             y += linear(linear(x, down) * self.lora_scale, up)
         outputs = "" if self.axes[0] == "hidden" else self.axes[0]
-        return checkpoint_name(constrain(y, self.mesh, "rows", "tokens", outputs), COSTLY)
+        y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
+        return checkpoint_name(y_RTO, COSTLY)
 
 
 class Layer(nnx.Module):
