@@ -36,6 +36,11 @@ class Objective:
     algorithm: AlgorithmConfig
     custom: Callable[..., jax.Array] | None = None
 
+    @property
+    def by_token(self) -> bool:
+        """Whether each token's term is known to depend on no other token."""
+        return not self.custom and self.algorithm.objective != "sequence_clip"
+
     def __call__(
         self, scores: Scores, targets: Targets, sequence_RT: jax.Array, kl_coef: jax.Array
     ) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -16,8 +16,6 @@ from grpojax.models.fused_attention import Sequences
 
 _CALL_COST = 64
 """What one more micro-batch costs beside its tokens, in tokens."""
-_SHARES = 0.5, 0.74, 0.82, 0.91
-"""The smaller row sizes. Most rows are nearly full, so the steps near the top are small."""
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -49,10 +47,11 @@ class Shapes:
 
     @staticmethod
     def of(rows: int, tokens: int, longest: int, fused: bool = False) -> "Shapes":
-        """Choose up to five sizes, the largest of `tokens`, for sequences of up to `longest`."""
+        """Choose up to seven sizes, the largest of `tokens`, for sequences of up to `longest`."""
         top = round_up(max(tokens, longest), 64)
-        unit = 512 if top >= 8192 else 64
-        smaller = {round_up(int(top * share), unit) for share in _SHARES} if top > 256 else ()
+        # Long rows hold many groups and are mostly full. Short ones vary as much as groups do.
+        unit, shares = (512, (0.5, 0.75, 0.875)) if top >= 8192 else (64, np.geomspace(0.5, 1, 7))
+        smaller = {round_up(int(top * share), unit) for share in shares} if top > 256 else ()
         sizes = tuple(sorted({top, *(size for size in smaller if size < top)}))
         return Shapes(rows, sizes, round_up(longest, 64) if fused else None)
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from grpojax.config.schema import TrainConfig
-from grpojax.learner.logprobs import Scorer
+from grpojax.learner.head import Part
+from grpojax.learner.logprobs import Scorer, Scores, Summed
 from grpojax.learner.objective import Objective, Targets
 from grpojax.learner.optimizer import adamw, fresh_adam
 from grpojax.learner.packing import Microbatch
@@ -61,9 +62,11 @@ class Programs:
     ) -> tuple[Params, dict[str, jax.Array]]:
         """Add one micro-batch's gradient to the update's."""
 
-        def loss(trainable: Params) -> tuple[jax.Array, dict[str, jax.Array]]:
-            scores = self._scorer(frozen | trainable, batch)
-            return self._objective(scores, targets, batch.sequence, kl_coef)
+        def objective(scores: Scores, part: Part) -> Summed:
+            return self._objective(scores, part(targets), part(batch.sequence), kl_coef)
+
+        def loss(trainable: Params) -> Summed:
+            return self._scorer.loss(frozen | trainable, batch, objective, self._objective.by_token)
 
         total, backward, sums = jax.vjp(loss, trainable, has_aux=True)
         # Through references each layer adds its part in place, so no second gradient exists.

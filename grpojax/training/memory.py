@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from grpojax.config.schema import Config
-from grpojax.learner.logprobs import chunk_size
+from grpojax.learner.head import chunk_size
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.sharding import partition
 from grpojax.models.tensors import Architecture, Tensor
@@ -14,7 +14,7 @@ from grpojax.placement.layouts import Placement
 from grpojax.rollout.decoding import BLOCK
 
 _GPU_ROW_TOKENS = 16_384
-_CPU_ROW_TOKENS = 1024
+_CPU_ROW_TOKENS = 1536
 _CPU_ACTIVATION_BYTES = 2 * GIB
 _GPU_CACHE_SHARE = 0.2
 _VLLM_WORKSPACE = 2 * GIB

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from grpojax.errors import Interrupted, RunFailure
+from grpojax.learner.head import chunk_size
 from tests import naive
 from tests.parts import by_name, make_groups, make_learner, open_model
 from tests.tiny import assert_close
@@ -102,12 +103,12 @@ def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
     assert_matches_naive(folder, naive.load(folder), [make_groups()], layout)
 
 
-def test_slots_in_overlapping_chunks_count_once(models):
+@pytest.mark.parametrize("name", ["grpo", "gspo"], ids=["logits once", "logits twice"])
+def test_slots_in_overlapping_chunks_count_once(models, name):
     batch = make_groups(prompt_lengths=(1,) * 12)
-    assert 288 < sum(len(c.ids) for group in batch for c in group.completions) < 370
-    assert_matches_naive(
-        models(), naive.load(models()), [batch], {"tokens": 384}, rollout__prompts_per_step=12
-    )
+    assert chunk_size(384) < sum(len(c.ids) for group in batch for c in group.completions) < 370
+    keys = {"rollout__prompts_per_step": 12, "algorithm__name": name, "train__passes": 2}
+    assert_matches_naive(models(), naive.load(models()), [batch], {"tokens": 384}, **keys)
 
 
 @pytest.mark.parametrize("mesh", [(8, 1), (4, 2)])

@@ -1,0 +1,107 @@
+"""The output head, a chunk of slots at a time, so that no tokens × vocabulary array exists.
+
+Axes: K loops, R rows, T slots, C slots of a chunk, D hidden features, V vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from grpojax.models.decoder import linear
+from grpojax.models.sharding import constrain
+
+
+class Readout(NamedTuple):
+    """Each slot's log-probability and entropy, or a loss's derivatives by them: [K, R, slots]."""
+
+    logprobs: jax.Array
+    entropy: jax.Array
+
+
+Part = Callable[[Any], Any]
+"""Cuts the last axis of each array of a tree down to the slots in hand."""
+Slopes = Callable[[Readout, Part], Readout]
+"""Gives a loss's derivatives for the slots in hand."""
+
+
+def chunk_size(tokens: int) -> int:
+    """Give the slots for which logits exist at one time."""
+    return min(512 if tokens >= 4096 else 256, tokens)
+
+
+@dataclass(frozen=True)
+class Head:
+    """Scores `targets_RT` in the first `slots` slots."""
+
+    hidden_KRTD: jax.Array
+    weight_VD: jax.Array
+    targets_RT: jax.Array
+    slots: jax.Array
+    temperature: float
+    mesh: Mesh
+
+    def read(self) -> Readout:
+        """Score the slots."""
+        return self._chunks(None, False)[0]
+
+    def differentiate(
+        self, slopes: Slopes, through_entropy: bool
+    ) -> tuple[Readout, tuple[jax.Array, jax.Array]]:
+        """Score the slots and, from the same logits, give the gradients of hidden and weight."""
+        readout, (d_hidden, d_weight) = self._chunks(slopes, through_entropy)
+        return readout, (d_hidden, d_weight.astype(self.weight_VD.dtype))
+
+    def _chunks(self, slopes: Slopes | None, through_entropy: bool) -> tuple[Readout, Any]:
+        tokens = self.targets_RT.shape[1]
+        size = chunk_size(tokens)
+
+        def add(n: jax.Array, carry: tuple[Readout, Any]) -> tuple[Readout, Any]:
+            start = jnp.minimum(n * size, tokens - size)
+            cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+            put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=2)
+            part = partial(jax.tree.map, lambda array: cut(array, axis=array.ndim - 1))
+            hidden_KRCD = cut(self.hidden_KRTD, axis=2)
+            targets_1RC1 = part(self.targets_RT)[None, ..., None]
+
+            logits = linear(hidden_KRCD, self.weight_VD, jnp.float32) / self.temperature
+            logits = constrain(logits, self.mesh, "loops", "rows", "slots", "vocabulary")
+            peak = logits.max(-1, keepdims=True)
+            odds = jnp.exp(logits - peak)
+            mass = odds.sum(-1, keepdims=True)
+            mean_logit = jnp.vecdot(odds, logits, precision="highest")[..., None] / mass
+            logprobs = jnp.take_along_axis(logits, targets_1RC1, -1) - peak - jnp.log(mass)
+            found = Readout(logprobs[..., 0], (jnp.log(mass) + peak - mean_logit)[..., 0])
+            readout = jax.tree.map(put, carry[0], found)
+            if not slopes:
+                return readout, ()
+
+            # For logits z: ∂log p(y)/∂z = onehot(y) − p, and ∂H/∂z = −p (z − E[z]).
+            is_new = start + jnp.arange(size) >= n * size  # The last chunk may overlap another.
+            d_logprobs, d_entropy = (
+                (slope * is_new / self.temperature)[..., None] for slope in slopes(found, part)
+            )
+            chances = odds * (1 / mass)
+            d_logits = d_logprobs * ((targets_1RC1 == jnp.arange(logits.shape[-1])) - chances)
+            if through_entropy:
+                d_logits -= d_entropy * chances * (logits - mean_logit)
+            d_hidden, d_weight = carry[1]
+            d_chunk, d_more = self._backward(hidden_KRCD, d_logits.astype(self.weight_VD.dtype))
+            d_weight = constrain(d_weight + d_more, self.mesh, "vocabulary", "hidden")
+            return readout, (put(d_hidden, cut(d_hidden, axis=2) + d_chunk), d_weight)
+
+        zeros = jnp.zeros(self.hidden_KRTD.shape[:3])
+        sums = (jnp.zeros_like(self.hidden_KRTD), jnp.zeros(self.weight_VD.shape)) if slopes else ()
+        return jax.lax.fori_loop(0, -(-self.slots // size), add, (Readout(zeros, zeros), sums))
+
+    def _backward(self, hidden_KRCD: jax.Array, d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        precision = "highest" if d_logits.dtype == jnp.float32 else None
+        product = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+        d_hidden = product("krcv,vd->krcd", d_logits, self.weight_VD).astype(hidden_KRCD.dtype)
+        # One axis of slots spares a transposed copy. Rows lead in it, and so keep their sharding.
+        flat = (x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in (d_logits, hidden_KRCD))
+        return d_hidden, product("tv,td->vd", *flat)
