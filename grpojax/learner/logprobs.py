@@ -58,15 +58,16 @@ class Scorer:
         inputs, extras = self._below_head(params, batch)
         head = self._head(jax.lax.stop_gradient(inputs), batch)
 
-        @jax.grad
-        def slopes(readout: Readout, part: Part) -> jax.Array:
+        def loss_of(readout: Readout, part: Part) -> jax.Array:
             return loss(_scores(readout, part(jax.lax.stop_gradient(extras))), part)[0]
 
+        slopes = jax.grad(loss_of)
         whole = None if by_token else slopes(head.read(), _whole)
         readout, gradients = head.differentiate(
             slopes if by_token else lambda _, part: part(whole), self.entropy_gradient
         )
         total, sums = loss(_scores(readout, extras), _whole)
+        # `total` reaches the value head alone. Each x · d has the gradient d, which is the rest.
         return total + sum((x * d).sum() for x, d in zip(inputs, gradients, strict=True)), sums
 
     def _head(self, inputs: tuple[jax.Array, jax.Array], batch: Microbatch) -> Head:
