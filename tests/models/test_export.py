@@ -104,7 +104,10 @@ def test_quantizing_and_dequantizing_equal_bitsandbytes():
     packed, state = quantize_4bit(weight, blocksize=64, quant_type="nf4")
     codes, absmax = nf4.quantize(weight.numpy())
     np.testing.assert_array_equal(codes.ravel(), packed.ravel())
-    np.testing.assert_array_equal(nf4.dequantize(codes, absmax), dequantize_4bit(packed, state))
+    # With AVX-512, bitsandbytes misreads blocks that span two rows, so it gets a row for each.
+    state.shape = torch.Size([36, 64])
+    wanted = dequantize_4bit(packed, state).reshape(24, 96)
+    np.testing.assert_array_equal(nf4.dequantize(codes, absmax), wanted)
 
 
 @pytest.mark.parametrize("double", [False, True])
