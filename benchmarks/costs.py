@@ -89,24 +89,30 @@ def batch(folder: Path) -> str:
 
 def overlap(folder: Path) -> str:
     """A step with `max_staleness: 1`, against the longer phase without, on one core for each."""
-    config, medians = small_run(folder, hidden=256, layers=8), []
-    for staleness in (0, 1):
+    config = small_run(folder, hidden=256, layers=8)
+    shape = {"cpu_cores": 1, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 128}
+    steps: dict[int, list[dict[str, float]]] = {0: [], 1: []}
+    # Runs alternate, so that a drift in the machine's speed meets both kinds alike.
+    for number, staleness in enumerate((0, 1, 1, 0, 0, 1, 1, 0)):
         overrides = {
-            "run.dir": folder / str(staleness),
+            "run.dir": folder / str(number),
             "train.steps": 12,
-            "rollout.max_staleness": staleness,
+            "rollout": shape | {"max_staleness": staleness},
         }
-        shape = {"cpu_cores": 1, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 128}
-        metrics = grpojax.train(config, overrides=overrides | {"rollout": shape}).metrics[2:]
-        medians.append(
-            [
-                statistics.median(m[name] for m in metrics)
-                for name in ("time/rollout", "time/train", "step_time")
-            ]
+        steps[staleness] += grpojax.train(config, overrides=overrides).metrics[2:]
+    rollout, train, step, publish = (
+        statistics.median(record[name] for record in steps[staleness])
+        for staleness, name in (
+            (0, "time/rollout"),
+            (0, "time/train"),
+            (1, "step_time"),
+            (1, "time/publish"),
         )
-    (rollout, train, _), (_, _, step) = medians
-    ratio = step / max(rollout, train)
-    return f"rollout {rollout:.2f} s, training {train:.2f} s, both {step:.2f} s: {ratio:.2f} ×"
+    )
+    return (
+        f"rollout {rollout:.2f} s, training {train:.2f} s, both {step:.2f} s, of which publishing "
+        f"{publish:.2f} s: {step / max(rollout, train):.2f} ×"
+    )
 
 
 def check(folder: Path) -> str:
