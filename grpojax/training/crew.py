@@ -130,8 +130,7 @@ class Crew(Sampler):
         before = gpus.free_bytes(shared)
         release()
         freed = gpus.free_bytes(shared) - before
-        budget = self._plan.budget
-        if shared and freed < budget.memory(*budget.choose()).weights // 2:
+        if shared and freed < self._plan.budget.memory(64, True).weights // 2:
             raise RunFailure(
                 f"rollout.offload does not work here: when {what}, only {freed / gpus.GIB:.2f} GB "
                 "came free. Try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async, or a layout without "

@@ -106,7 +106,8 @@ def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
 @pytest.mark.parametrize("name", ["grpo", "gspo"], ids=["logits once", "logits twice"])
 def test_slots_in_overlapping_chunks_count_once(models, name):
     batch = make_groups(prompt_lengths=(1,) * 12)
-    assert chunk_size(384) < sum(len(c.ids) for group in batch for c in group.completions) < 370
+    slots = sum(len(c.ids) for group in batch for c in group.completions)
+    assert chunk_size(384) <= 288 < slots < 370
     keys = {"rollout__prompts_per_step": 12, "algorithm__name": name, "train__passes": 2}
     assert_matches_naive(models(), naive.load(models()), [batch], {"tokens": 384}, **keys)
 
