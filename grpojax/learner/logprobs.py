@@ -79,8 +79,9 @@ class Scorer:
     ) -> tuple[tuple[jax.Array, jax.Array], _Extras]:
         """Give the slots' hidden states with the head's weight, and the values and gates."""
         decoder = Decoder(self.architecture, params, self.mesh)
-        hidden_KRTD, _ = decoder(
-            batch.tokens, batch.who.position, partial(self._attend, batch), self.rematerialize
+        rotation = self.architecture.spec.rope.rotation(batch.who.position)
+        hidden_KRTD = decoder(
+            batch.tokens, rotation, partial(self._attend, batch), self.rematerialize
         )
         hidden_KRTD = hidden_KRTD if self.every_loop else hidden_KRTD[-1:]
         hidden_KRTD = jnp.take_along_axis(hidden_KRTD, batch.source[None, :, :, None], axis=2)

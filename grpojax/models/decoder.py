@@ -17,13 +17,12 @@ from jax.sharding import Mesh
 
 from grpojax.models import nf4
 from grpojax.models.norm import rms_norm
-from grpojax.models.rope import rotate
+from grpojax.models.rope import Rotation, rotate
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import PROJECTIONS, Architecture, Params
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 """(slot, window, q, k, v) → attention's output. `slot` numbers the (loop, layer) pair."""
-KeysValues = tuple[jax.Array, jax.Array]
 
 IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
 """Compiler options under which a layer's weights are sliced just before use, and not all ahead."""
@@ -117,9 +116,9 @@ class Layer(nnx.Module):
     def __call__(
         self,
         h_RTD: jax.Array,
-        rotation: tuple[jax.Array, jax.Array],
+        rotation: Rotation,
         attend: Callable[..., jax.Array],
-    ) -> tuple[jax.Array, KeysValues]:
+    ) -> jax.Array:
         project, tokens = self.projections, h_RTD.shape[:2]
         x = self._norm("input_layernorm", h_RTD)
         q, k, v = (
@@ -132,7 +131,7 @@ class Layer(nnx.Module):
 
         x = self._norm("post_attention_layernorm", h_RTD)
         x = project["down_proj"](jax.nn.silu(project["gate_proj"](x)) * project["up_proj"](x))
-        return h_RTD + self._norm("post_attention_layernorm_2", x), (k, v)
+        return h_RTD + self._norm("post_attention_layernorm_2", x)
 
 
 class Decoder(nnx.Module):
@@ -160,22 +159,17 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         tokens_RT: jax.Array,
-        positions_RT: jax.Array,
+        rotation: Rotation,
         attend: Attend,
         rematerialize: bool = False,
-    ) -> tuple[jax.Array, KeysValues]:
-        """Return the hidden states after each loop, [K, R, T, D], and each slot's keys and values.
-
-        A cache is only read in here, and its owner writes all slots at once afterwards. XLA would
-        copy it whole in every layer that both read and wrote it.
-        """
+    ) -> jax.Array:
+        """Return the hidden states after each loop: [K, R, T, D]."""
         spec = self.architecture.spec
-        rotation = spec.rope.rotation(positions_RT)
         windows_L = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
 
         def run_layer(h_RTD: jax.Array, inputs: tuple[Layer, jax.Array, jax.Array]) -> Any:
             layer, slot, window = inputs
-            return layer(h_RTD, rotation, partial(attend, slot, window))
+            return layer(h_RTD, rotation, partial(attend, slot, window)), None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
         kept = jax.checkpoint_policies.save_only_these_names(*[] if rematerialize else [COSTLY])
@@ -185,17 +179,15 @@ class Decoder(nnx.Module):
         embedded = self.embedding[...][tokens_RT].astype(self.architecture.dtype)
         h_RTD = constrain(embedded, self.mesh, "rows")
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
-        hidden, new = [], []
+        hidden = []
         for slots_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
             if self.unstacked:
                 for inputs in zip(self.unstacked, slots_L, windows_L, strict=True):
-                    h_RTD, (k, v) = run_layer(h_RTD, inputs)
-                    new.append((k[None], v[None]))
+                    h_RTD, _ = run_layer(h_RTD, inputs)
             else:
-                h_RTD, keys_values = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
-                new.append(keys_values)
+                h_RTD, _ = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
             hidden.append(h_RTD := self.norm(h_RTD))
-        return jnp.stack(hidden), jax.tree.map(lambda *parts: jnp.concatenate(parts), *new)
+        return jnp.stack(hidden)
 
 
 @jax.jit

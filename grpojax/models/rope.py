@@ -11,6 +11,8 @@ import numpy as np
 
 from grpojax.errors import Refusal
 
+Rotation = tuple[jax.Array, jax.Array]
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -19,7 +21,7 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float
 
-    def rotation(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def rotation(self, positions: jax.Array) -> Rotation:
         """Give cosines and sines that broadcast over heads: [..., 1, head_size / 2]."""
         angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
@@ -27,8 +29,10 @@ class Rope:
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turn feature i of each head with feature i + head_size / 2."""
-    low, high = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+    # With the halves on an axis of their own this is elementwise, and needs no concatenation.
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    turned = halves * cos[..., None, :] + halves[..., ::-1, :] * jnp.stack([-sin, sin], -2)
+    return turned.reshape(x.shape).astype(x.dtype)
 
 
 def read_rope(config: Mapping[str, Any]) -> Rope:

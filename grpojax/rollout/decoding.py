@@ -1,8 +1,7 @@
 """The JAX engine's jitted programs: one prefill for each group, then decoding with a KV cache.
 
 Axes: W groups of a wave, G completions of a group, C new tokens, N key-value heads, B tokens of a
-cache block, E a head's features. A prompt's keys and values are stored once for its group. Both
-caches are made of blocks, and attention reads only the blocks that are filled.
+cache block, E a head's features. A prompt's keys and values are stored once for its group.
 """
 
 from collections.abc import Callable
@@ -18,25 +17,9 @@ from grpojax.models.attention import Softmax
 from grpojax.models.decoder import IN_ORDER, Decoder, linear
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
+from grpojax.rollout.cache import BLOCK, SHORT, Blocks, Cache
 from grpojax.rollout.engine import Sampling
 from grpojax.rollout.sampler import draw
-
-BLOCK = 64
-Cache = tuple[jax.Array, jax.Array]
-"""Keys and values: [slot, block, W, N, B, E] of prompts, else [slot, block, W, N, G, B, E].
-
-Keys have their last two axes swapped, as their product wants them.
-"""
-
-
-class Own(NamedTuple):
-    """The completions' keys and values. The `latest` token's join the cache with the next token.
-
-    XLA writes in place only if it can see that the write comes before every read.
-    """
-
-    cache: Cache
-    latest: list[jax.Array]
 
 
 class Wave(NamedTuple):
@@ -60,32 +43,37 @@ class Decoding:
 
     @partial(jax.jit, static_argnums=0, compiler_options=IN_ORDER)
     def prefill(
-        self, params: Params, prompts_WP: jax.Array, length_W: jax.Array, seeds_WG: jax.Array
-    ) -> tuple[Cache, Own, Wave]:
+        self,
+        params: Params,
+        layers: list[Params],
+        prompts_WP: jax.Array,
+        length_W: jax.Array,
+        seeds_WG: jax.Array,
+    ) -> tuple[Cache, Cache, Wave]:
         """Read the prompts block by block, and draw each first token. Length 0 marks padding."""
-        decoder, (groups, size) = Decoder(self.architecture, params, self.mesh), seeds_WG.shape
+        decoder = Decoder(self.architecture, params, self.mesh, layers)
         spec, limit = self.architecture.spec, self.sampling.max_new_tokens
+        (groups, size), width = seeds_WG.shape, prompts_WP.shape[1]
+        cache = jax.tree.map(jax.new_ref, self._empty(width // BLOCK, groups, BLOCK))
+        cos, sin = spec.rope.rotation(jnp.arange(width).reshape(-1, 1, BLOCK))
 
-        def read_block(n: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
+        def read_block(n: jax.Array, last_WD: jax.Array) -> jax.Array:
             positions_WB = jnp.broadcast_to(n * BLOCK + jnp.arange(BLOCK), (groups, BLOCK))
 
             def attend(slot: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
+                cache.write(slot, n * BLOCK, k.swapaxes(1, 2), v.swapaxes(1, 2))
                 q = _by_head(q, spec.kv_heads)
                 flat, visible = _asking(q, positions_WB, length_W, window)
-                seen = _see(Softmax.empty(flat), flat, carry[0], slot, n, visible)
-                return _by_token(seen.add(flat, k.swapaxes(1, 2), v.swapaxes(1, 2), visible(n)), q)
+                seen = cache.see(slot, Softmax.empty(flat), flat, (n + 1) * BLOCK, visible)
+                return _by_token(seen, q)
 
             tokens_WB = jax.lax.dynamic_slice_in_dim(prompts_WP, n * BLOCK, BLOCK, axis=1)
-            hidden, new = decoder(tokens_WB, positions_WB, attend)
-            cache = _written(carry[0], [x.swapaxes(2, 3)[:, None] for x in new], n, 0)
-            last_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % BLOCK]
-            return cache, jnp.where(((length_W - 1) // BLOCK == n)[:, None], last_WD, carry[1])
+            hidden = decoder(tokens_WB, (cos[n], sin[n]), attend)
+            found_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % BLOCK]
+            return jnp.where(((length_W - 1) // BLOCK == n)[:, None], found_WD, last_WD)
 
-        empty = self._empty(prompts_WP.shape[1] // BLOCK, groups, BLOCK)
         nothing_WD = jnp.zeros((groups, spec.hidden), self.architecture.dtype)
-        prompts, last_WD = jax.lax.fori_loop(
-            0, _blocks(length_W.max()), read_block, (empty, nothing_WD)
-        )
+        last_WD = jax.lax.fori_loop(0, -(-length_W.max() // BLOCK), read_block, nothing_WD)
         wave = Wave(
             drawn=jnp.int32(0),
             tokens_WGC=jnp.zeros((groups, size, limit), jnp.int32),
@@ -95,8 +83,10 @@ class Decoding:
         )
         logits_W1V = linear(last_WD[:, None], decoder.head_weight(), jnp.float32)
         wave = self._drawn(wave, logits_W1V.repeat(size, axis=1), seeds_WG)
-        cache = self._empty(_blocks(limit), groups, size, min(BLOCK, limit))
-        return prompts, self._placed(Own(cache, [cache[1][:, :1, ..., :1, :]] * 2)), wave
+
+        prompts = self._settled(jax.tree.map(jax.freeze, cache), self.sampling.prompt_tokens)
+        own = self._empty(-(-limit // BLOCK), groups, size, min(BLOCK, limit))
+        return prompts, self._settled(own, limit), wave
 
     @partial(jax.jit, static_argnums=0, donate_argnames=("own", "wave"), compiler_options=IN_ORDER)
     def decode(
@@ -104,48 +94,41 @@ class Decoding:
         params: Params,
         layers: list[Params],
         prompts: Cache,
-        own: Own,
+        own: Cache,
         wave: Wave,
         length_W: jax.Array,
         seeds_WG: jax.Array,
         until: int,
-    ) -> tuple[Own, Wave]:
+    ) -> tuple[Cache, Wave]:
         """Draw tokens until there are `until`, or every completion is done."""
         decoder = Decoder(self.architecture, params, self.mesh, layers)
         head, kv_heads = decoder.head_weight(), self.architecture.spec.kv_heads
+        cache = jax.tree.map(jax.new_ref, own)
+        # Inside the loop, XLA would take the sines anew for every head of every unstacked layer.
+        positions_CW1 = jnp.arange(self.sampling.max_new_tokens)[:, None, None] + length_W[:, None]
+        cos, sin = self.architecture.spec.rope.rotation(positions_CW1)
 
-        def one_token(carry: tuple[Own, Wave]) -> tuple[Own, Wave]:
-            own, wave = carry
+        def one_token(wave: Wave) -> Wave:
             at = wave.drawn - 1
-            cache = _written(own.cache, own.latest, *divmod(jnp.maximum(at - 1, 0), BLOCK))
             positions_WG = jnp.broadcast_to(length_W[:, None] + at, seeds_WG.shape)
 
             def attend(slot: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
+                cache.write(slot, at, *(x.swapaxes(1, 2)[..., None, :] for x in (k, v)))
                 q = _by_head(q, kv_heads)
                 flat, visible = _asking(q, positions_WG, length_W, window)
-                seen = _see(
-                    Softmax.empty(flat), flat, prompts, slot, _blocks(length_W.max()), visible
-                )
+                seen = prompts.see(slot, Softmax.empty(flat), flat, length_W.max(), visible)
                 seen = Softmax(*(part.reshape(*q.shape[:-1], -1) for part in seen))
+                seen = cache.see(slot, seen, q, at + 1, lambda key: _is_near(at - key, window))
+                return _by_token(seen, q)
 
-                def is_earlier(n: jax.Array) -> jax.Array:
-                    age = at - n * BLOCK - jnp.arange(cache[1].shape[-2])
-                    return (age > 0) & (age < window)
+            hidden = decoder(wave.tokens_WGC[..., at], (cos[at], sin[at]), attend)
+            return self._drawn(wave, linear(hidden[-1], head, jnp.float32), seeds_WG)
 
-                seen = _see(seen, q, cache, slot, _blocks(at), is_earlier)
-                k, v = (x.swapaxes(1, 2)[..., None, :] for x in (k, v))
-                return _by_token(seen.add(q, k, v, jnp.array(True)), q)
+        def goes_on(wave: Wave) -> jax.Array:
+            return (wave.drawn < until) & ~wave.done_WG.all()
 
-            hidden, new = decoder(wave.tokens_WGC[..., at], positions_WG, attend)
-            latest = [x.swapaxes(2, 3)[:, None, ..., None, :] for x in new]
-            logits_WGV = linear(hidden[-1], head, jnp.float32)
-            return Own(cache, latest), self._drawn(wave, logits_WGV, seeds_WG)
-
-        def goes_on(carry: tuple[Own, Wave]) -> jax.Array:
-            return (carry[1].drawn < until) & ~carry[1].done_WG.all()
-
-        own, wave = jax.lax.while_loop(goes_on, one_token, (own, wave))
-        return self._placed(own), self._shared(wave)
+        wave = jax.lax.while_loop(goes_on, one_token, wave)
+        return self._placed(jax.tree.map(jax.freeze, cache)), self._shared(wave)
 
     def _drawn(self, wave: Wave, logits_WGV: jax.Array, seeds_WG: jax.Array) -> Wave:
         def one(seed: jax.Array, logits_V: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -164,29 +147,23 @@ class Decoding:
             )
         )
 
-    def _empty(self, blocks: int, groups: int, *tokens: int) -> Cache:
+    def _empty(self, blocks: int, groups: int, *tokens: int) -> Blocks:
         spec = self.architecture.spec
         shape = spec.loops * spec.layers, blocks, groups, spec.kv_heads, *tokens, spec.head_size
         zeros = jnp.zeros(shape, self.architecture.dtype)
-        return self._placed((zeros.mT, zeros))
+        return self._placed(Blocks(zeros.mT, zeros))
+
+    def _settled(self, cache: Blocks, tokens: int) -> Cache:
+        """Give the form in which decoding reads a cache of up to `tokens` fastest."""
+        is_whole = self.sampling.unstacked and tokens <= SHORT
+        return self._placed(cache.whole(tokens) if is_whole else cache)
 
     def _placed(self, cache: Any) -> Any:
-        return jax.tree.map(lambda x: constrain(x, self.mesh, "", "", "rows", "kv_heads"), cache)
+        axes = ("", "") * isinstance(cache, Blocks) + ("rows", "kv_heads")
+        return jax.tree.map(lambda x: constrain(x, self.mesh, *axes), cache)
 
     def _shared(self, wave: Wave) -> Any:
         return jax.tree.map(lambda x: constrain(x, self.mesh), wave)
-
-
-def _blocks(tokens: Any) -> Any:
-    return -(-tokens // BLOCK)
-
-
-def _written(cache: Cache, new: list[jax.Array], block: Any, offset: Any) -> Any:
-    start, (k, v) = (0, block, *[0] * (cache[0].ndim - 4)), new
-    return (
-        jax.lax.dynamic_update_slice(cache[0], k.mT, (*start, 0, offset)),
-        jax.lax.dynamic_update_slice(cache[1], v, (*start, offset, 0)),
-    )
 
 
 def _by_head(q: jax.Array, kv_heads: int) -> jax.Array:
@@ -198,13 +175,8 @@ def _by_token(seen: Softmax, q: jax.Array) -> jax.Array:
     return (seen.mixed / seen.mass).astype(q.dtype).reshape(q.shape).swapaxes(1, 2)
 
 
-def _see(
-    seen: Softmax, q: jax.Array, cache: Cache, slot: Any, blocks: Any, visible: Callable[..., Any]
-) -> Softmax:
-    def add(n: jax.Array, seen: Softmax) -> Softmax:
-        return seen.add(q, cache[0][slot, n].mT, cache[1][slot, n], visible(n))
-
-    return jax.lax.fori_loop(0, blocks, add, seen)
+def _is_near(age: jax.Array, window: Any) -> jax.Array:
+    return (age >= 0) & (age < window)
 
 
 def _asking(
@@ -213,9 +185,7 @@ def _asking(
     """Put all of a group's queries in one product, and say what they see of each prompt block."""
     asking_W1Q1 = positions.repeat(q.shape[3], axis=1)[:, None, :, None]
 
-    def visible(n: jax.Array) -> jax.Array:
-        key_B = n * BLOCK + jnp.arange(BLOCK)
-        age = asking_W1Q1 - key_B
-        return (age >= 0) & (age < window) & (key_B < length_W[:, None, None, None])
+    def visible(key_B: jax.Array) -> jax.Array:
+        return _is_near(asking_W1Q1 - key_B, window) & (key_B < length_W[:, None, None, None])
 
     return q.reshape(*q.shape[:2], -1, q.shape[-1]), visible

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from grpojax.models.decoder import unstack
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Architecture, Params
-from grpojax.rollout.decoding import BLOCK, Decoding
+from grpojax.rollout.cache import BLOCK
+from grpojax.rollout.decoding import Decoding
 from grpojax.rollout.engine import Request, Sampling, completions
 from grpojax.samples import Completion
 from grpojax.worker.server import Sampled
@@ -77,7 +78,7 @@ class JaxEngine:
         )
 
         self._poll()
-        prompts, own, wave = decoding.prefill(params, tokens, *given)
+        prompts, own, wave = decoding.prefill(params, layers, tokens, *given)
         for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
             until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)
             own, wave = decoding.decode(params, layers, prompts, own, wave, *given, until)

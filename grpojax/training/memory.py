@@ -11,7 +11,7 @@ from grpojax.models.sharding import partition
 from grpojax.models.tensors import Architecture, Tensor
 from grpojax.placement.gpus import GIB
 from grpojax.placement.layouts import Placement
-from grpojax.rollout.decoding import BLOCK
+from grpojax.rollout.cache import BLOCK
 
 _GPU_ROW_TOKENS = 16_384
 _CPU_ROW_TOKENS = 1536
