@@ -1,6 +1,7 @@
 """grpojax's side of the comparison: the real loop, held before each step."""
 
 import time
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 import grpojax
 from benchmarks.job import MODEL, REWARDS, Driver
-from grpojax.models.decoder import linear
+from grpojax.models.products import linear
 from grpojax.models.spec import Spec
 from grpojax.records.folder import RunFolder
 from grpojax.training import loop
@@ -18,7 +19,12 @@ from grpojax.training.plan import Plan
 def matmul_rate(dtype: str) -> float:
     """Measure the best rate of a large square product, in operations a second."""
     size = 8192 if jax.default_backend() == "gpu" else 2048
-    matrix, product, times = jnp.ones((size, size), dtype), jax.jit(linear), []
+    result = jnp.float32 if jax.default_backend() == "cpu" else None  # As the model's products.
+    matrix, product, times = (
+        jnp.ones((size, size), dtype),
+        jax.jit(partial(linear, dtype=result)),
+        [],
+    )
     for _ in range(6):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()

@@ -16,7 +16,7 @@ from grpojax.training.plan import Source, read_model
 MAX_NEW = 12
 
 
-def open_model(folder, **overrides):
+def open_model(folder, on_cpus=False, **overrides):
     """Give the config, the architecture and the weight files of a model."""
     base = {
         "model": {"name": str(folder), "dtype": "float32"},
@@ -27,7 +27,7 @@ def open_model(folder, **overrides):
     config, _, spec = read_model(
         load(base, {k.replace("__", "."): v for k, v in overrides.items()})
     )
-    architecture = architecture_of(config, spec)
+    architecture = architecture_of(config, spec, on_cpus)
     return config, architecture, Source.find(config, weights=True).weights(architecture)
 
 

@@ -44,7 +44,7 @@ def config_for(**overrides):
 
 
 def trace_update(model, config, mesh, tokens, rematerialize=True, kernel=None):
-    architecture = architecture_of(config, read_spec(model, config.model.loops))
+    architecture = architecture_of(config, read_spec(model, config.model.loops), on_cpus=not kernel)
     devices = make_mesh(*mesh)
     scorer = Scorer(architecture, devices, 1.0, kernel, rematerialize)
     trainable, frozen, places = {}, {}, shardings(architecture, devices)

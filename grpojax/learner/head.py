@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from grpojax.models.decoder import linear
+from grpojax.models.products import linear
 from grpojax.models.sharding import constrain
 
 
@@ -103,5 +103,6 @@ class Head:
         product = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
         d_hidden = product("krcv,vd->krcd", d_logits, self.weight_VD).astype(hidden_KRCD.dtype)
         # One axis of slots spares a transposed copy. Rows lead in it, and so keep their sharding.
-        flat = (x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in (d_logits, hidden_KRCD))
+        both = d_logits, hidden_KRCD.astype(d_logits.dtype)
+        flat = (x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in both)
         return d_hidden, product("tv,td->vd", *flat)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from grpojax.models.decoder import COSTLY
+from grpojax.models.products import COSTLY
 
 _HIDDEN = -1e30
 """The score of a key that may not be seen. It is finite, so that no row of scores gives NaN."""

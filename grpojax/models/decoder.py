@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from grpojax.models import nf4
 from grpojax.models.norm import rms_norm
+from grpojax.models.products import COSTLY, costly, linear
 from grpojax.models.rope import Rotation, rotate
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import PROJECTIONS, Architecture, Params
@@ -27,14 +27,6 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.A
 IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
 """Compiler options under which a layer's weights are sliced just before use, and not all ahead."""
 NO_WINDOW = 2**30
-COSTLY = "costly"
-"""Names the values that the backward pass keeps, unless it rematerializes whole layers."""
-
-
-def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
-    """Compute x Wᵀ. float32 means full precision, on GPUs too."""
-    precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
 
 
 def _under(params: Params, prefix: str) -> Params:
@@ -57,10 +49,11 @@ class Projection(nnx.Module):
     """A linear map, with perhaps a bias, an adapter, or a weight in 4 bits."""
 
     def __init__(
-        self, params: Params, axes: tuple[str, str], lora_scale: float, mesh: Mesh
+        self, params: Params, axes: tuple[str, str], architecture: Architecture, mesh: Mesh
     ) -> None:
         self.parts = nnx.Dict({name: nnx.Param(array) for name, array in params.items()})
-        self.axes, self.lora_scale, self.mesh = axes, lora_scale, mesh
+        self.axes, self.dtype, self.mesh = axes, architecture.dtype, mesh
+        self.lora_scale = lora.alpha / lora.rank if (lora := architecture.lora) else 0.0
 
     def __call__(self, x_RTI: jax.Array) -> jax.Array:
         parts = {name: part[...] for name, part in self.parts.items()}
@@ -72,32 +65,31 @@ class Projection(nnx.Module):
 
         # Casting comes before gathering, and dequantizing after it, so that the fewest bytes move.
         if "weight" in parts:
-            weight = parts["weight"].astype(x.dtype)
+            weight = parts["weight"].astype(self.dtype)
         else:
             packed = gathered(parts["weight.codes"]), gathered(parts["weight.absmax"])
-            weight = nf4.dequantize(*packed).astype(x.dtype)
+            weight = nf4.dequantize(*packed).astype(self.dtype)
         y = linear(x, gathered(weight, *self.axes))
         if "bias" in parts:
-            y += parts["bias"].astype(x.dtype)
+            y += parts["bias"].astype(self.dtype)
         if "lora_A.weight" in parts:
-            down = gathered(parts["lora_A.weight"].astype(x.dtype), "rank", self.axes[1])
-            up = gathered(parts["lora_B.weight"].astype(x.dtype), self.axes[0], "rank")
+            down = gathered(parts["lora_A.weight"].astype(self.dtype), "rank", self.axes[1])
+            up = gathered(parts["lora_B.weight"].astype(self.dtype), self.axes[0], "rank")
             y += linear(linear(x, down) * self.lora_scale, up)
         outputs = "" if self.axes[0] == "hidden" else self.axes[0]
         y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
-        return checkpoint_name(y_RTO, COSTLY)
+        return costly(y_RTO, self.dtype)
 
 
 class Layer(nnx.Module):
     """Attention and a gated MLP. It is built on stacked tensors, and a scan slices it."""
 
     def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
-        spec, lora = architecture.spec, architecture.lora
-        scale = lora.alpha / lora.rank if lora else 0.0
+        spec = architecture.spec
         self.head_size = spec.head_size
         self.projections = nnx.Dict(
             {
-                name.partition(".")[2]: Projection(_under(params, name), axes, scale, mesh)
+                name.partition(".")[2]: Projection(_under(params, name), axes, architecture, mesh)
                 for name, axes in PROJECTIONS.items()
             }
         )
@@ -176,7 +168,7 @@ class Decoder(nnx.Module):
         scanned = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
 
         # The lookup stays in the master type, where a frequent token's gradient can add up.
-        embedded = self.embedding[...][tokens_RT].astype(self.architecture.dtype)
+        embedded = self.embedding[...][tokens_RT].astype(self.architecture.carried)
         h_RTD = constrain(embedded, self.mesh, "rows")
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         hidden = []

@@ -60,6 +60,12 @@ class Architecture:
     lora: Lora | None = None
     quantized: bool = False
     value_head: bool = False
+    on_cpus: bool = False
+
+    @property
+    def carried(self) -> str:
+        """The type of the values between products, and so of the KV cache."""
+        return "float32" if self.on_cpus else self.dtype
 
     def tensors(self) -> dict[str, Tensor]:
         """List every tensor. Trainable ones are float32; frozen ones have the compute type."""

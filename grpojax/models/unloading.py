@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from grpojax.models import nf4
-from grpojax.models.decoder import linear
+from grpojax.models.products import linear
 from grpojax.models.sharding import to_host
 from grpojax.models.tensors import Params, public_names
 

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from grpojax.models.attention import Softmax
-from grpojax.models.decoder import IN_ORDER, Decoder, linear
+from grpojax.models.decoder import IN_ORDER, Decoder
+from grpojax.models.products import linear
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
 from grpojax.rollout.cache import BLOCK, SHORT, Blocks, Cache
@@ -72,7 +73,7 @@ class Decoding:
             found_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % BLOCK]
             return jnp.where(((length_W - 1) // BLOCK == n)[:, None], found_WD, last_WD)
 
-        nothing_WD = jnp.zeros((groups, spec.hidden), self.architecture.dtype)
+        nothing_WD = jnp.zeros((groups, spec.hidden), self.architecture.carried)
         last_WD = jax.lax.fori_loop(0, -(-length_W.max() // BLOCK), read_block, nothing_WD)
         wave = Wave(
             drawn=jnp.int32(0),
@@ -150,7 +151,7 @@ class Decoding:
     def _empty(self, blocks: int, groups: int, *tokens: int) -> Blocks:
         spec = self.architecture.spec
         shape = spec.loops * spec.layers, blocks, groups, spec.kv_heads, *tokens, spec.head_size
-        zeros = jnp.zeros(shape, self.architecture.dtype)
+        zeros = jnp.zeros(shape, self.architecture.carried)
         return self._placed(Blocks(zeros.mT, zeros))
 
     def _settled(self, cache: Blocks, tokens: int) -> Cache:

@@ -45,7 +45,7 @@ class Hardware:
         return {"kinds": kinds, "hosts": self.hosts.count, "threads": self.threads}
 
 
-def architecture_of(config: Config, spec: Spec) -> Architecture:
+def architecture_of(config: Config, spec: Spec, on_cpus: bool = False) -> Architecture:
     """Combine a spec with a config whose `model.dtype` is decided."""
     lora = config.model.lora
     return Architecture(
@@ -54,6 +54,7 @@ def architecture_of(config: Config, spec: Spec) -> Architecture:
         Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))) if lora else None,
         quantized=config.model.quantize is not None,
         value_head=config.algorithm.baseline == "value",
+        on_cpus=on_cpus,
     )
 
 
@@ -107,7 +108,8 @@ def _placed(
     config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
 ) -> Budget:
     def budget(placement: Placement) -> Budget:
-        return Budget(config, architecture_of(config, spec), placement, prompt_tokens, trains)
+        architecture = architecture_of(config, spec, on_cpus=not hardware.gpus)
+        return Budget(config, architecture, placement, prompt_tokens, trains)
 
     machine = hardware.cpu_devices, hardware.hosts.count
     return budget(

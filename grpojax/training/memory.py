@@ -143,8 +143,8 @@ class Budget:
         return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
 
     def _cache_per_token(self) -> int:
-        spec = self.architecture.spec
-        return 2 * spec.loops * spec.layers * spec.kv_heads * spec.head_size * self._width
+        spec, width = self.architecture.spec, 4 if self.architecture.carried == "float32" else 2
+        return 2 * spec.loops * spec.layers * spec.kv_heads * spec.head_size * width
 
     def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:
         own = round_up(new_tokens, min(BLOCK, new_tokens))

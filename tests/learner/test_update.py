@@ -154,6 +154,26 @@ def test_tokens_that_the_policy_did_not_sample_are_not_trained_on(models):
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2", {"on_cpus": False}),
+        ("qwen2", {"on_cpus": True, "mesh": (2, 2), "tokens": 128}),
+        ("ouro", {"on_cpus": True, "rematerialize": True, "algorithm__name": "ppo"}),
+        ("llama", {"on_cpus": True, "model__lora": {"rank": 4}, "model__quantize": "nf4"}),
+    ],
+    ids=["as on GPUs", "mesh", "loops and a value head", "nf4"],
+)
+def test_the_bfloat16_gradient_is_near_the_float32_one(models, family, keys):
+    def gradient(dtype):
+        learner = make_learner(models(family), model__dtype=dtype, train__passes=1, **keys)
+        learner.update(make_groups(), RATE)
+        return np.concatenate([x.ravel() for x in by_name(learner.arrays["adam"]["mu"]).values()])
+
+    narrow, wide = gradient("bfloat16"), gradient("float32")
+    assert 1e-4 < np.linalg.norm(narrow - wide) / np.linalg.norm(wide) < 0.05
+
+
 def test_tiny_updates_accumulate_in_float32_under_bfloat16(models):
     learner = make_learner(models(), model__dtype="bfloat16")
     before = by_name(learner.arrays["params"])["model.norm.weight"]

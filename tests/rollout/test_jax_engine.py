@@ -6,6 +6,7 @@ import pytest
 
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
+from grpojax.rollout.cache import SHORT
 from grpojax.rollout.engine import Request, Sampling
 from grpojax.rollout.jax_engine import JaxEngine
 from grpojax.rollout.sampler import draw
@@ -26,13 +27,15 @@ def make_engine(folder, mesh=(1, 1), stop_ids=(0,), **keys):
     return engine
 
 
-def assert_samples_from(model, engine, unstacked):
-    groups = engine.generate(REQUESTS, replace(SAMPLING, unstacked=unstacked))
-    assert {len(c.ids) for group in groups for c in group} > {70}
+def assert_samples_from(model, engine, unstacked, tolerance=2e-4, **limits):
+    sampling = replace(SAMPLING, unstacked=unstacked, **limits)
+    groups = engine.generate(REQUESTS, sampling)
+    lengths = {len(c.ids) for group in groups for c in group}
+    assert len(lengths) > 1 and max(lengths) >= 70
     for request, group in zip(REQUESTS, groups, strict=True):
         wanted = naive.logprobs(model, [(request.prompt, c.ids) for c in group], 0.8)
         np.testing.assert_allclose(
-            np.concatenate([c.logprobs for c in group]), wanted, atol=2e-4, rtol=0
+            np.concatenate([c.logprobs for c in group]), wanted, atol=tolerance, rtol=0
         )
 
 
@@ -42,6 +45,17 @@ def test_cached_decoding_matches_transformers_across_blocks_waves_and_windows(
 ):
     folder = models("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
     assert_samples_from(naive.load(folder), make_engine(folder, mesh), unstacked)
+
+
+@pytest.mark.parametrize("limit", ["prompt_tokens", "max_new_tokens"])
+def test_unstacked_layers_read_a_long_cache_beside_a_short_one(models, limit):
+    assert_samples_from(naive.load(models()), make_engine(models()), True, **{limit: SHORT + 1})
+
+
+@pytest.mark.parametrize(("on_cpus", "unstacked"), [(True, True), (True, False), (False, True)])
+def test_decoding_in_bfloat16_stays_near_transformers(models, on_cpus, unstacked):
+    engine = make_engine(models(), model__dtype="bfloat16", on_cpus=on_cpus)
+    assert_samples_from(naive.load(models()), engine, unstacked, tolerance=0.15)
 
 
 def test_each_loop_has_its_own_cache_whatever_the_loop_count(models):

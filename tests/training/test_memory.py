@@ -19,11 +19,12 @@ SMOL, SMALL, MEDIUM, LARGE, OURO = MODELS.values()
     ("model", "mesh", "tokens", "rematerialize", "keys"),
     [
         (SMOL, (1, 1), 1024, False, {}),
+        (SMOL, (1, 1), 1024, False, {"model__dtype": "bfloat16"}),
         (MEDIUM, (2, 2), 4096, False, {}),
         (LARGE, (8, 1), 8192, True, {}),
         (LARGE, (1, 1), 4096, True, {"model__lora": {}, "model__quantize": "nf4"}),
     ],
-    ids=["135M", "1.5B", "8B", "8B nf4"],
+    ids=["135M", "135M in bfloat16", "1.5B", "8B", "8B nf4"],
 )
 def test_the_plan_is_within_a_quarter_of_the_compiler(model, mesh, tokens, rematerialize, keys):
     train = {
