@@ -129,6 +129,8 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
 
     def one_block(d_kv: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
         i, q_i, d_mixed_i, log_mass_i, mean_i = inputs
+        # One transposed copy serves all the key blocks, whose products are then of the fast kind.
+        q_NEQ, d_mixed_NEQ = jax.lax.optimization_barrier((q_i.mT, d_mixed_i.mT))
 
         def add(n: jax.Array, sums: Any) -> Any:
             d_q, d_k, d_v = sums
@@ -138,16 +140,16 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
             d_scores = weights * (d_weights - mean_i) * q.shape[-1] ** -0.5
             return (
                 d_q + _product("nqs,nse->nqe", d_scores, k[j]),
-                d_k.at[j].add(_product("nqs,nqe->nse", d_scores, q_i)),
-                d_v.at[j].add(_product("nqs,nqe->nse", weights, d_mixed_i)),
+                d_k.at[j].add(_product("neq,nqs->nes", q_NEQ, d_scores.astype(q.dtype))),
+                d_v.at[j].add(_product("neq,nqs->nes", d_mixed_NEQ, weights.astype(q.dtype))),
             )
 
         d_q, *d_kv = jax.lax.fori_loop(0, counts[i], add, (jnp.zeros(q_i.shape), *d_kv))
         return d_kv, d_q.astype(q.dtype)
 
     inputs = jnp.arange(len(q)), q, d_mixed, log_mass, mean
-    (d_k, d_v), d_q = jax.lax.scan(one_block, [jnp.zeros(k.shape), jnp.zeros(v.shape)], inputs)
-    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+    (d_k, d_v), d_q = jax.lax.scan(one_block, [jnp.zeros(k.mT.shape)] * 2, inputs)
+    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None
 
 
 @jax.custom_vjp

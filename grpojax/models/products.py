@@ -34,7 +34,7 @@ def _as_bits(y: jax.Array) -> jax.Array:
     return bits.view(jnp.bfloat16).astype(y.dtype)
 
 
-_as_bits.defjvp(lambda primals, tangents: (_as_bits.fun(*primals), *tangents))
+_as_bits.defjvp(lambda primals, tangents: (_as_bits.fun(*primals), tangents[0]))
 
 
 def _fenced(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
