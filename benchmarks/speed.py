@@ -20,7 +20,9 @@ def measure(args: argparse.Namespace, workload: str) -> dict[str, Steps]:
 
     Lengths are sampled, so up to as many pairs again are added while the sides' tokens disagree.
     """
-    options = {"grpojax": args.grpojax_options, "trl": args.trl_options}
+    fastest = 8 if (workload, args.dtype) == ("short", "bfloat16") else 4
+    trl_options = {"per_device_train_batch_size": fastest, **args.trl_options}
+    options = {"grpojax": args.grpojax_options, "trl": trl_options}
     steps: dict[str, Steps] = {name: [] for name in options}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         sides = {}
@@ -105,9 +107,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument(
-        "--trl-options", type=json.loads, default={"per_device_train_batch_size": 4}
-    )
+    parser.add_argument("--trl-options", type=json.loads, default={})
     parser.add_argument("--grpojax-options", type=json.loads, default={})
     args = parser.parse_args()
     if not args.gsm8k.is_file():
