@@ -31,11 +31,13 @@ def open_model(folder, on_cpus=False, **overrides):
     return config, architecture, Source.find(config, weights=True).weights(architecture)
 
 
-def make_learner(folder, mesh=(1, 1), tokens=256, kernel=None, rematerialize=False, **overrides):
+def make_learner(
+    folder, mesh=(1, 1), tokens=256, kernel=None, rematerialize=False, block=64, **overrides
+):
     config, architecture, weights = open_model(folder, **overrides)
     devices, algorithm = make_mesh(*mesh), config.algorithm
     flags = rematerialize, algorithm.objective == "rltt", algorithm.entropy_coef > 0
-    scorer = Scorer(architecture, devices, config.rollout.temperature, kernel, *flags)
+    scorer = Scorer(architecture, devices, config.rollout.temperature, kernel, *flags, block)
     shapes = Shapes(mesh[0], (tokens,), 128 if kernel else None)
     return Learner(config, scorer, shapes, loading.load(architecture, weights, devices))
 

@@ -44,6 +44,7 @@ class Scorer:
     rematerialize: bool = False
     every_loop: bool = False
     entropy_gradient: bool = False
+    block: int = 64
 
     def __call__(self, params: Params, batch: Microbatch) -> Scores:
         """Score a micro-batch. This cannot be differentiated; `loss` can."""
@@ -95,7 +96,7 @@ class Scorer:
 
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""
-        attention: Any = packed_attention
+        attention: Any = partial(packed_attention, block=self.block)
         if self.kernel:
             attention = partial(fused_attention, spec=self.architecture.spec, kernel=self.kernel)
 

@@ -62,23 +62,31 @@ class Visibility(NamedTuple):
     prompt_end: Any
 
 
+def least_block(longest: int) -> int:
+    """Give the block for sequences of up to `longest`. Larger ones run faster, but skip less."""
+    return 192 if longest >= 768 else 64
+
+
 def packed_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, who: Visibility, window: jax.Array
+    q: jax.Array, k: jax.Array, v: jax.Array, who: Visibility, window: jax.Array, block: int
 ) -> jax.Array:
     """Attend within one packed row. `q` is [T, heads, E]; `k` and `v` are [T, N, E]."""
     tokens, heads, size = q.shape
-    # Large blocks keep a GPU busy on long rows; small ones skip more of a short row.
-    block = next((b for b in (512, 256, 128) if tokens % b == 0 and tokens >= 16 * b), 64)
-    block = block if tokens % block == 0 else tokens
+    # Long rows take larger blocks still, which keep a GPU busy.
+    block = max([block, *(b for b in (128, 256, 512) if tokens >= 16 * b)])
+    extra = -tokens % block
 
     def to_blocks(x: jax.Array) -> jax.Array:
-        split = x.reshape(tokens // block, block, k.shape[1], -1, size)
-        return split.transpose(0, 2, 3, 1, 4).reshape(tokens // block, k.shape[1], -1, size)
+        split = jnp.pad(x, [(0, extra), (0, 0), (0, 0)])
+        split = split.reshape(-1, block, k.shape[1], x.shape[1] // k.shape[1], size)
+        return split.transpose(0, 2, 3, 1, 4).reshape(len(split), k.shape[1], -1, size)
 
-    who = Visibility(*(field.reshape(-1, block) for field in who))
+    zeros = jnp.zeros(extra, jnp.int32)
+    padding = Visibility(zeros, tokens + jnp.arange(extra), zeros, zeros)
+    who = jax.tree.map(lambda *parts: jnp.concatenate(parts).reshape(-1, block), who, padding)
     mixed = _blockwise(to_blocks(q), to_blocks(k), to_blocks(v), who, window)
-    split = mixed.reshape(tokens // block, k.shape[1], -1, block, size)
-    return split.transpose(0, 3, 1, 2, 4).reshape(tokens, heads, size)
+    split = mixed.reshape(len(mixed), k.shape[1], -1, block, size)
+    return split.transpose(0, 3, 1, 2, 4).reshape(-1, heads, size)[:tokens]
 
 
 def _visible(who: Visibility, window: jax.Array, i: Any, j: Any, repeats: int) -> jax.Array:

@@ -8,6 +8,7 @@ from grpojax.errors import RunFailure
 from grpojax.learner.learner import Learner
 from grpojax.learner.logprobs import Scorer
 from grpojax.learner.packing import Shapes
+from grpojax.models.attention import least_block
 from grpojax.models.fused_attention import choose_kernel
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
@@ -81,6 +82,7 @@ class Crew(Sampler):
             rematerialize=bool(config.train.rematerialize),
             every_loop=config.algorithm.objective == "rltt",
             entropy_gradient=config.algorithm.entropy_coef > 0,
+            block=least_block(budget.longest),
         )
         shapes = Shapes.of(
             budget.placement.fsdp, int(config.train.microbatch_tokens), budget.longest, bool(kernel)

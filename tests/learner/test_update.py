@@ -94,9 +94,16 @@ def test_ouro_and_rltt_match_the_description(models, loops, weights):
         {"tokens": 64},
         {"tokens": 128, "rematerialize": True},
         {"tokens": 640},
+        {"tokens": 128, "block": 48},
         {"tokens": 128, "kernel": "xla"},
     ],
-    ids=["groups split", "rematerialized", "one row", "spread for the fused kernel"],
+    ids=[
+        "groups split",
+        "rematerialized",
+        "one row",
+        "blocks that overhang the row",
+        "spread for the fused kernel",
+    ],
 )
 def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
     folder = models("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
