@@ -20,11 +20,8 @@ def matmul_rate(dtype: str) -> float:
     """Measure the best rate of a large square product, in operations a second."""
     size = 8192 if jax.default_backend() == "gpu" else 2048
     result = jnp.float32 if jax.default_backend() == "cpu" else None  # As the model's products.
-    matrix, product, times = (
-        jnp.ones((size, size), dtype),
-        jax.jit(partial(linear, dtype=result)),
-        [],
-    )
+    product = jax.jit(partial(linear, dtype=result))
+    matrix, times = jnp.ones((size, size), dtype), []
     for _ in range(6):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()
