@@ -31,7 +31,7 @@ def assert_samples_from(model, engine, unstacked, tolerance=2e-4, **limits):
     sampling = replace(SAMPLING, unstacked=unstacked, **limits)
     groups = engine.generate(REQUESTS, sampling)
     lengths = {len(c.ids) for group in groups for c in group}
-    assert len(lengths) > 1 and max(lengths) >= 70
+    assert len(lengths) > 1 and 70 <= max(lengths) <= sampling.max_new_tokens
     for request, group in zip(REQUESTS, groups, strict=True):
         wanted = naive.logprobs(model, [(request.prompt, c.ids) for c in group], 0.8)
         np.testing.assert_allclose(
