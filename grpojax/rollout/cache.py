@@ -22,6 +22,11 @@ SHORT = 256
 Visible = Callable[[jax.Array], jax.Array]
 
 
+def blocks_for(tokens: Any) -> Any:
+    """Count the blocks that hold `tokens`, a number that may be traced."""
+    return -(-tokens // BLOCK)
+
+
 class Blocks(NamedTuple):
     """Two arrays that begin with [slot, block]. Only filled blocks are read, through a copy."""
 
@@ -43,7 +48,7 @@ class Blocks(NamedTuple):
             mask = visible(n * size + jnp.arange(size))
             return seen.add(q, keys[slot, n].mT, values[slot, n], mask)
 
-        return jax.lax.fori_loop(0, -(-end // size), add, seen)
+        return jax.lax.fori_loop(0, blocks_for(end), add, seen)
 
     def whole(self, tokens: int) -> "Whole":
         """Join each slot's blocks, and keep room for `tokens`."""

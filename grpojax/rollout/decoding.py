@@ -4,7 +4,6 @@ Axes: W groups of a wave, G completions of a group, C new tokens, N key-value he
 cache block, E a head's features. A prompt's keys and values are stored once for its group.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from grpojax.models.decoder import IN_ORDER, Decoder
 from grpojax.models.products import linear
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
-from grpojax.rollout.cache import BLOCK, SHORT, Blocks, Cache
+from grpojax.rollout.cache import BLOCK, SHORT, Blocks, Cache, Visible, blocks_for
 from grpojax.rollout.engine import Sampling
 from grpojax.rollout.sampler import draw
 
@@ -74,7 +73,7 @@ class Decoding:
             return jnp.where(((length_W - 1) // BLOCK == n)[:, None], found_WD, last_WD)
 
         nothing_WD = jnp.zeros((groups, spec.hidden), self.architecture.carried)
-        last_WD = jax.lax.fori_loop(0, -(-length_W.max() // BLOCK), read_block, nothing_WD)
+        last_WD = jax.lax.fori_loop(0, blocks_for(length_W.max()), read_block, nothing_WD)
         wave = Wave(
             drawn=jnp.int32(0),
             tokens_WGC=jnp.zeros((groups, size, limit), jnp.int32),
@@ -86,7 +85,7 @@ class Decoding:
         wave = self._drawn(wave, logits_W1V.repeat(size, axis=1), seeds_WG)
 
         prompts = self._settled(jax.tree.map(jax.freeze, cache), self.sampling.prompt_tokens)
-        own = self._empty(-(-limit // BLOCK), groups, size, min(BLOCK, limit))
+        own = self._empty(blocks_for(limit), groups, size, min(BLOCK, limit))
         return prompts, self._settled(own, limit), wave
 
     @partial(jax.jit, static_argnums=0, donate_argnames=("own", "wave"), compiler_options=IN_ORDER)
@@ -180,9 +179,7 @@ def _is_near(age: jax.Array, window: Any) -> jax.Array:
     return (age >= 0) & (age < window)
 
 
-def _asking(
-    q: jax.Array, positions: Any, length_W: Any, window: Any
-) -> tuple[jax.Array, Callable[..., Any]]:
+def _asking(q: jax.Array, positions: Any, length_W: Any, window: Any) -> tuple[jax.Array, Visible]:
     """Put all of a group's queries in one product, and say what they see of each prompt block."""
     asking_W1Q1 = positions.repeat(q.shape[3], axis=1)[:, None, :, None]
 
