@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import grpojax
-from benchmarks import random_model
 from benchmarks.job import noise, seconds
 from benchmarks.publication import publication, reload
 from grpojax.cli.main import main as command
+from grpojax.doctor import random_model
 from grpojax.records.folder import RunFolder
 from grpojax.training.recorder import Recorder
 
@@ -23,7 +23,11 @@ def small_run(folder: Path, hidden: int = 64, layers: int = 2) -> dict[str, Any]
     """Give the config of a run on a random model."""
     return {
         "run": {"dir": str(folder / "run")},
-        "model": {"name": str(random_model.save(folder / "model", hidden=hidden, layers=layers))},
+        "model": {
+            "name": str(
+                random_model.save(folder / "model", random_model.config_of("qwen3", hidden, layers))
+            )
+        },
         "data": {"train": {"task": "arithmetic"}},
         "rewards": ["benchmarks.job:noise"],
         "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 8},

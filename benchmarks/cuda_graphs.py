@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import random_model
 from grpojax.config.loading import load
+from grpojax.doctor import random_model
 from grpojax.placement.process import take_devices, usable_gpus
 from grpojax.rollout.engine import Request, Sampling
 from grpojax.training.crew import Sampler
@@ -27,7 +27,10 @@ def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Ite
     """Yield a line for each policy version; raise AssertionError where the two differ."""
     config = {
         "run": {"deterministic": True},
-        "model": {"name": str(random_model.save(folder, "ouro", 512, 4)), "loops": loops},
+        "model": {
+            "name": str(random_model.save(folder, random_model.config_of("ouro", 512, 4))),
+            "loops": loops,
+        },
         "data": {"train": {"task": "arithmetic"}},
         "rollout": {
             "engine": "vllm",
@@ -35,6 +38,7 @@ def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Ite
             "devices": 1,
             "python": python,
             "memory_share": 0.2,
+            "sleep": False,
         },
     }
     with ExitStack() as stack:

@@ -34,6 +34,21 @@ class Job:
     learning_rate: float
     seed: int
     options: dict[str, Any]
+    model: str = MODEL
+    lora_rank: int = 0
+
+    def config(self) -> dict[str, Any]:
+        """Give grpojax's config, without `options`."""
+        lora = {"rank": self.lora_rank, "alpha": 2 * self.lora_rank} if self.lora_rank else None
+        shape = "prompts_per_step", "group_size", "max_new_tokens"
+        return {
+            "run": {"dir": self.folder, "seed": self.seed, "keep_groups": "all"},
+            "model": {"name": self.model, "dtype": self.dtype, "lora": lora},
+            "data": {"train": self.data, "shuffle": False, "max_prompt_tokens": 2048},
+            "rollout": {key: getattr(self, key) for key in shape},
+            "train": {"steps": self.steps + 1, "learning_rate": self.learning_rate},
+            "checkpoint": {"every_minutes": None},
+        }
 
 
 def seconds(work: Callable[..., object], *arguments: Any) -> float:
@@ -70,7 +85,7 @@ class Driver:
         if not sys.stdin.readline():
             sys.exit(0)
 
-    def answer(self, **figures: float) -> None:
+    def answer(self, **figures: float | str) -> None:
         """Report one step."""
         figures["host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(json.dumps(figures), file=self._answers)

@@ -15,6 +15,7 @@ from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.models.spec import read_spec
 from grpojax.models.tensors import Architecture, Params
+from grpojax.rollout.launching import config_folder
 from grpojax.rollout.publisher import Publisher
 from grpojax.worker.process import Worker
 
@@ -55,7 +56,12 @@ def reload(folder: Path) -> str:
     options["kv_cache_memory_bytes"] = 2**26
     settings = {
         "backend": "grpojax.worker.vllm_backend:VllmBackend",
-        "settings": {"config": dict(config), "stop_ids": [], "lora": None, "options": options},
+        "settings": {
+            "folder": str(config_folder(config)),
+            "stop_ids": [],
+            "lora": None,
+            "options": options,
+        },
         "layouts": publisher.layouts,
         "epoch": 1,
     }

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 
 import grpojax
 from benchmarks.job import MODEL, REWARDS, Driver
+from grpojax.learner.learner import Learner
+from grpojax.learner.packing import Sample
+from grpojax.learner.work import needed_work
 from grpojax.models.products import linear
 from grpojax.models.spec import Spec
 from grpojax.records.folder import RunFolder
@@ -29,17 +32,18 @@ def matmul_rate(dtype: str) -> float:
     return 2 * size**3 / min(times)
 
 
+def device_bytes() -> int:
+    """Give the first device's peak, or 0 on a CPU."""
+    return int((jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))
+
+
 def needed_operations(spec: Spec, samples: list[dict[str, Any]]) -> int:
     """Count a gradient's operations: each prompt once, and no padding or recomputation."""
-    prompts = {sample["group"]: len(sample["prompt_ids"]) for sample in samples}.values()
-    lengths = [(len(s["prompt_ids"]), len(s["completion_ids"]) - 1) for s in samples]
-    tokens = sum(prompts) + sum(own for _, own in lengths)
-    pairs = sum(p * (p + 1) // 2 for p in prompts) + sum(
-        c * p + c * (c + 1) // 2 for p, c in lengths
-    )
-    layer = spec.hidden * (2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.mlp)
-    head = sum(own + 1 for _, own in lengths) * spec.vocabulary * spec.hidden
-    return 6 * (spec.layers * (tokens * layer + 2 * pairs * spec.heads * spec.head_size) + head)
+    listed = [
+        Sample(n, found["group"], found["prompt_ids"], found["completion_ids"])
+        for n, found in enumerate(samples)
+    ]
+    return needed_work(spec, listed).with_gradient()
 
 
 def main() -> None:
@@ -62,21 +66,14 @@ def main() -> None:
             reward=metrics["reward"],
             matmul_rate=rate,
             operations=needed_operations(plan.budget.architecture.spec, samples),
-            device_bytes=(jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0),
+            device_bytes=device_bytes(),
         )
 
     loop.take_step = held_step  # type: ignore[assignment]
-    config = {
-        "run": {"dir": job.folder, "seed": job.seed, "keep_groups": "all"},
-        "model": {"name": MODEL, "dtype": job.dtype},
-        "data": {"train": job.data, "shuffle": False, "max_prompt_tokens": 2048},
-        "rollout": {
-            key: getattr(job, key) for key in ("prompts_per_step", "group_size", "max_new_tokens")
-        },
-        "train": {"steps": job.steps + 1, "learning_rate": job.learning_rate},
-        "checkpoint": {"every_minutes": None},
-    }
-    grpojax.train(config, rewards=[REWARDS[job.reward]], overrides=job.options)
+    if job.model != MODEL:
+        # A random model's steps are all alike, so the first compiles every row size in use.
+        Learner._warm_up = lambda *_: None  # type: ignore[method-assign]
+    grpojax.train(job.config(), rewards=[REWARDS[job.reward]], overrides=job.options)
 
 
 if __name__ == "__main__":

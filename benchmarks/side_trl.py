@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.job import MODEL, REWARDS, Driver
+from benchmarks.job import REWARDS, Driver
 
 ON_GPU = torch.cuda.is_available()
 
@@ -74,7 +74,7 @@ def main() -> None:
     options = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, **job.options}
     config = GRPOConfig(
         output_dir=job.folder,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": job.dtype if job.lora_rank else "float32"},
         bf16=job.dtype == "bfloat16",
         use_cpu=not ON_GPU,
         gradient_accumulation_steps=batch // options["per_device_train_batch_size"],
@@ -94,7 +94,14 @@ def main() -> None:
         **options,
     )
     rows = Dataset.from_json(job.data, cache_dir=str(Path(job.folder) / "cache"))
-    GRPOTrainer(MODEL, [turns.reward], config, train_dataset=rows, callbacks=[turns]).train()
+    lora = None
+    if rank := job.lora_rank:
+        from peft import LoraConfig
+
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    GRPOTrainer(
+        job.model, [turns.reward], config, train_dataset=rows, callbacks=[turns], peft_config=lora
+    ).train()
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from benchmarks.job import Job
 
@@ -30,32 +32,45 @@ class Side:
     def __init__(self, process: "subprocess.Popen[str]", log: Path) -> None:
         self._process, self._log = process, log
 
-    def step(self) -> dict[str, float]:
+    def step(self) -> dict[str, Any]:
         """Run one step and return its figures."""
         assert self._process.stdin and self._process.stdout
-        print(file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
-            raise RuntimeError(f"The trainer stopped:\n{self._log.read_text()[-3000:]}")
-        return dict(json.loads(line))
+        with suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"\n")
+        for line in self._process.stdout:
+            if line.startswith("{"):  # A library may print while it is imported.
+                return dict(json.loads(line))
+        raise RuntimeError(f"The trainer stopped:\n{self._log.read_text()[-3000:]}")
 
 
 @contextmanager
-def side(name: str, job: Job) -> Iterator[Side]:
-    """Start `trl` or `grpojax` on a job."""
-    python = str(TRL_PYTHON) if name == "trl" else sys.executable
+def side(name: str, job: Job, seconds: float = 86_400, alone: bool = False) -> Iterator[Side]:
+    """Start `trl`, `grpojax` or `learner` on a job, and kill it if it outlasts `seconds`.
+
+    Unless it is `alone` on its GPU, JAX takes memory only as it needs it.
+    """
+    python = str(TRL_PYTHON) if name == "trl" and TRL_PYTHON.exists() else sys.executable
     log = Path(job.folder).with_suffix(".log")
     with log.open("w") as output:
         process = subprocess.Popen(
             [python, "-m", f"benchmarks.side_{name}", json.dumps(asdict(job))],
             cwd=ROOT,
-            env={**os.environ, **ALLOCATOR, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            env={**os.environ, **ALLOCATOR, "XLA_PYTHON_CLIENT_PREALLOCATE": str(alone).lower()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=output,
             text=True,
         )
+
+    def give_up() -> None:
+        with log.open("a") as output:
+            output.write("\nIts time ran out.\n")
+        process.kill()
+
+    (timer := threading.Timer(seconds, give_up)).start()
     try:
         yield Side(process, log)
     finally:
+        timer.cancel()
         process.kill()
         process.wait()

@@ -1,4 +1,4 @@
-# DAPO with full fine-tuning of Qwen3-8B on eight GPUs of 80 GB: four train, and four sample.
+# DAPO with full fine-tuning of Qwen3-8B on eight GPUs of 80 GB, which all train and all sample.
 # For harder problems than GSM8K's, replace the data and keep the math reward.
 model:
   name: Qwen/Qwen3-8B
@@ -7,6 +7,7 @@ data:
   validation: {hub: openai/gsm8k, config: main, split: test}
   system_prompt: Think step by step, then give the final answer in \boxed{}.
   template_args: {enable_thinking: false}
+  max_prompt_tokens: 512
 rewards:
   - math
 algorithm:

@@ -1,5 +1,5 @@
-# GRPO with LoRA on one GPU of 24 GB, which the trainer and vLLM share. The model, rank, batch,
-# rate, KL weight and lengths are those of verl's published GSM8K run.
+# GRPO with LoRA on one GPU of 24 GB, on which the trainer and vLLM take turns. The model, rank,
+# batch, rate, KL weight and lengths are those of verl's published GSM8K run.
 model:
   name: Qwen/Qwen2.5-0.5B-Instruct
   lora: {rank: 32, alpha: 32}

@@ -9,6 +9,18 @@ class RunFailure(Exception):
     """A run could not go on. Its last complete step is saved where possible. Exit status 1."""
 
 
+class PublicationFailure(RunFailure):
+    """The engine does not hold the weights that were sent to it."""
+
+
+class PolicyMismatch(RunFailure):
+    """The engine's log-probabilities are not the learner's."""
+
+
+class MemoryNotFreed(RunFailure):
+    """The trainer or the engine keeps GPU memory that the other needs for its turn."""
+
+
 class Interrupted(BaseException):
     """A signal or the time limit ends the step in hand. Users' `except Exception` lets it pass."""
 

@@ -18,7 +18,9 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 import jax  # noqa: E402  (It reads the settings above.)
 
-from tests import tiny  # noqa: E402
+from tests import cudnn_stand_in, tiny  # noqa: E402
+
+cudnn_stand_in.install()
 
 
 def unavailable(reason):
@@ -38,6 +40,14 @@ def vllm_python():
     if not python.exists():
         unavailable("real vLLM is missing: run `make .venv-vllm`")
     return str(python)
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """Give the `bin` folder of the environment that has the built wheel, unpinned."""
+    if not (ROOT / ".venv-wheel/bin/grpojax").exists():
+        unavailable("the built wheel is not installed: run `make .venv-wheel`")
+    return ROOT / ".venv-wheel/bin"
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ def make_learner(
     devices, algorithm = make_mesh(*mesh), config.algorithm
     flags = rematerialize, algorithm.objective == "rltt", algorithm.entropy_coef > 0
     scorer = Scorer(architecture, devices, config.rollout.temperature, kernel, *flags, block)
-    shapes = Shapes(mesh[0], (tokens,), 128 if kernel else None)
+    shapes = Shapes(mesh[0], (tokens,), kernel)
     return Learner(config, scorer, shapes, loading.load(architecture, weights, devices))
 
 
@@ -83,3 +83,17 @@ def pairs_of(groups):
 
 def by_name(params):
     return {name: np.array(part) for item in params.items() for name, part in named(*item)}
+
+
+def samples_of(lengths):
+    """Make samples from each group's prompt length and completion lengths."""
+    members = [(group, prompt, own) for group, (prompt, owns) in enumerate(lengths) for own in owns]
+    return [
+        Sample(
+            n,
+            group,
+            tuple(range(1000 * group, 1000 * group + prompt)),
+            tuple(range(-1000 * n - own, -1000 * n)),
+        )
+        for n, (group, prompt, own) in enumerate(members)
+    ]

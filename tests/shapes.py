@@ -1,4 +1,4 @@
-"""Real models' shapes, and the update compiled on them without any weight."""
+"""The update, compiled on real models' shapes without any weight."""
 
 import jax
 import numpy as np
@@ -7,31 +7,10 @@ from grpojax.config.loading import load
 from grpojax.learner.logprobs import Scorer
 from grpojax.learner.objective import Objective, Targets
 from grpojax.learner.packing import Shapes, lay_out
-from grpojax.learner.programs import Programs
+from grpojax.learner.programs import Programs, place_batch
 from grpojax.models.sharding import from_host, make_mesh, shardings
 from grpojax.models.spec import read_spec
 from grpojax.training.hardware import architecture_of
-
-_FIELDS = (
-    "model_type",
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-    "tie_word_embeddings",
-)
-MODELS = {
-    name: dict(zip(_FIELDS, values, strict=True), max_position_embeddings=32768)
-    for name, values in {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 30, 576, 1536, 9, 3, 49152, True),
-        "Qwen/Qwen2.5-0.5B-Instruct": ("qwen2", 24, 896, 4864, 14, 2, 151936, True),
-        "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True),
-        "Qwen/Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 151936, False),
-        "ByteDance/Ouro-1.4B": ("ouro", 24, 2048, 5632, 16, 16, 49152, False),
-    }.items()
-}
 
 
 def config_for(**overrides):
@@ -52,9 +31,12 @@ def trace_update(model, config, mesh, tokens, rematerialize=True, kernel=None):
         (trainable if tensor.trainable else frozen)[name] = jax.ShapeDtypeStruct(
             tensor.shape, tensor.dtype, sharding=places[name]
         )
-    batch = lay_out([], tokens, Shapes(mesh[0], (tokens,), tokens if kernel else None))
+    batch = lay_out([], tokens, Shapes(mesh[0], (tokens,), kernel))
     targets = Targets(batch.used, *[np.zeros(batch.used.shape, np.float32)] * 3)
-    inputs = jax.tree.map(lambda array: from_host(array, devices, "rows"), (batch, targets))
+    inputs = (
+        place_batch(batch, lambda array, *axes: from_host(array, devices, *axes)),
+        jax.tree.map(lambda array: from_host(array, devices, "rows"), targets),
+    )
     program = Programs(scorer, Objective(config.algorithm), config.train).accumulate
     return program.trace(trainable, trainable, frozen, *inputs, 0.0)
 

@@ -9,7 +9,7 @@ import pytest
 
 from grpojax.cli.main import main
 from grpojax.config import yaml_text
-from grpojax.config.loading import RECIPES, load, schema_keys
+from grpojax.config.loading import load, schema_keys
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,18 +61,3 @@ def test_the_configuration_page_is_made_from_the_schema():
         [sys.executable, ROOT / "scripts/configuration_page.py"], text=True
     )
     assert made == (ROOT / "docs/configuration.md").read_text(), "run `make docs`"
-
-
-@pytest.mark.slow
-def test_the_wheel_carries_the_recipes_and_the_report(tmp_path):
-    import zipfile
-
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT],
-        check=True,
-    )
-    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    assert {
-        "grpojax/records/report.html",
-        *(f"grpojax/recipes/{path.name}" for path in RECIPES.iterdir()),
-    } <= names

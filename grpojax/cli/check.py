@@ -13,6 +13,7 @@ from grpojax.records.folder import RunFolder
 from grpojax.samples import digest
 from grpojax.text import printable
 from grpojax.training import console, identity
+from grpojax.training.compiling import compile_update
 from grpojax.training.hardware import Hardware, fit
 from grpojax.training.memory import Budget
 from grpojax.training.plan import Given, Source, make_plan, read_model
@@ -22,13 +23,16 @@ def check_command(args: Namespace) -> int:
     """Check a config, and print its plan."""
     config = load(args.config, parse_overrides(args.overrides))
     with console.logging_to(console.terminal(quiet=True)):
-        facts = _facts(config, imagined(args.devices) if args.devices else [])
+        facts = _facts(config, imagined(args.devices) if args.devices else [], args.compile)
     if args.json:
         print(json.dumps(facts))
         return 0
     for name, value in facts.items():
-        if name == "bytes_per_device":
-            value = ", ".join(f"{part} {size / GIB:.2f} GB" for part, size in value.items())
+        if name in ("bytes_per_device", "compiled"):
+            sizes = (
+                f"{part.replace('_', ' ')} {size / GIB:.2f} GB" for part, size in value.items()
+            )
+            value = ", ".join(sizes)
         elif name == "host_bytes":
             value = f"{value / GIB:.2f} GB"
         print(
@@ -39,13 +43,14 @@ def check_command(args: Namespace) -> int:
     return 0
 
 
-def _facts(config: Config, gpus: list[Gpu]) -> dict[str, Any]:
+def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
     if gpus:
         read, source, spec = read_model(config)
         if not (
             source.model / "tokenizer.json"
         ).exists():  # config.json alone gives the memory plan.
-            return _memory(fit(read, spec, config.data.max_prompt_tokens, Hardware(gpus, True), {}))
+            budget = fit(read, spec, config.data.max_prompt_tokens, Hardware(gpus, True), {})
+            return _memory(budget, compiles)
     plan, folder = make_plan(config, imagined=gpus), RunFolder(Path(config.run.dir))
     if folder.has_trained() and not gpus:
         entry = identity.describe_start(plan, Source.find(plan.config, weights=True), Given())
@@ -61,19 +66,30 @@ def _facts(config: Config, gpus: list[Gpu]) -> dict[str, Any]:
         "longest_prompt": plan.budget.prompt_tokens,
         "prompts_digest": identity.prompts_digest(plan.train),
         "rows_digest": digest([prompt.row.id for prompt in plan.train]),
-        **_memory(plan.budget),
+        **_memory(plan.budget, compiles),
         "first_answer": plan.train[0].row.answer,
         "first_prompt": plan.train[0].text,
     }
 
 
-def _memory(budget: Budget) -> dict[str, Any]:
-    sizes = asdict(budget.memory(*budget.choose()))
-    return {
-        "devices": str(budget.placement),
+def _memory(budget: Budget, compiles: bool) -> dict[str, Any]:
+    sizes, placement = asdict(budget.memory(*budget.choose())), budget.placement
+    facts = {
+        "devices": str(placement),
+        "layout": placement.layout,
+        "trainer_gpus": len(placement.trainer),
+        "engine_gpus": sum(map(len, placement.replicas or [placement.trainer])),
         "dtype": budget.architecture.dtype,
+        "attention": str(next(iter(budget.kernels()), "plain")),
         "microbatch_tokens": budget.config.train.microbatch_tokens,
         "rematerialize": budget.config.train.rematerialize,
         "host_bytes": sizes.pop("host"),
         "bytes_per_device": sizes,
     }
+    if compiles:
+        compiled = compile_update(budget)
+        facts["compiled"] = {
+            "bytes_per_device": compiled.bytes_per_device,
+            "collective_bytes": compiled.collective_bytes,
+        }
+    return facts

@@ -53,7 +53,15 @@ def parser() -> argparse.ArgumentParser:
         "check", "check", "Run all of train's checks and print the plan.", "CONFIG", overrides=True
     )
     check.add_argument("--json", action="store_true", help="print JSON")
-    check.add_argument("--devices", metavar="8x80GB", help="plan for GPUs that are not here")
+    check.add_argument(
+        "--devices", metavar="8xH100", help="plan for GPUs that are not here, by model or as 8x80GB"
+    )
+    check.add_argument(
+        "--compile", action="store_true", help="also compile the update with XLA's GPU compiler"
+    )
+    doctor = command("doctor", "doctor", "Try this host's GPUs and vLLM on a small random model.")
+    doctor.add_argument("--python", metavar="PATH", help="vLLM's interpreter, if not this one")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
     evaluate = command(
         "eval",
         "training",

@@ -73,7 +73,9 @@ def _config_of(folder: RunFolder, overrides: list[str]) -> Config:
             "layout": "auto",
             "devices": "auto",
             "max_staleness": 0,
-            "offload": False,
+            "memory_share": "auto",
+            "sleep": "auto",
+            "offload": "auto",
             "cpu_cores": None,
         },
     }

@@ -18,6 +18,8 @@ def contradictions(config: "Config") -> Iterator[str]:
             f"train.minibatches is {train.minibatches}, but a minibatch holds whole groups and a "
             f"step has {rollout.prompts_per_step} (rollout.prompts_per_step)."
         )
+    if rollout.offload is True and rollout.sleep is False:
+        yield "rollout.offload makes room for an engine that sleeps, so leave rollout.sleep on."
     if config.model.quantize and not config.model.lora:
         yield (
             "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."

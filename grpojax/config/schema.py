@@ -213,10 +213,12 @@ class RolloutConfig(Section):
     """Devices for each engine replica."""
     cpu_cores: Count | None = None
     """Keep this many CPU cores for the engines, and the rest for the trainer."""
-    memory_share: Annotated[float, Field(gt=0, lt=0.9)] = 0.35
-    """The engine's share of each GPU's memory in the `resident` layout."""
-    offload: bool = False
-    """In the `resident` layout, whoever is idle leaves the GPU's memory."""
+    memory_share: Annotated[float, Field(gt=0, lt=0.9)] | Auto = "auto"
+    """A resident engine's share of each GPU. `auto`: all that is free if it sleeps, else 0.35."""
+    sleep: bool | Auto = "auto"
+    """A resident engine frees its memory while the trainer works. `auto`: vLLM on GPUs does."""
+    offload: bool | Auto = "auto"
+    """The trainer's state waits in host memory during rollouts. `auto`: if the engine needs it."""
     python: str | None = None
     """The worker's interpreter. Its environment needs only vLLM."""
     prompts_per_step: Count = 8
@@ -276,7 +278,7 @@ class TrainConfig(Section):
     microbatch_tokens: Count | Auto = "auto"
     """Tokens in one device's row. It changes memory, and the result only by rounding."""
     rematerialize: bool | Auto = "auto"
-    """Keep only each layer's input for the backward pass. `auto` does when memory asks for it."""
+    """Compute each layer again in the backward pass. `auto` does when memory asks for it."""
     mesh: MeshConfig = MeshConfig()
 
 

@@ -29,8 +29,14 @@ Slopes = Callable[[Readout, Part], Readout]
 """Gives a loss's derivatives for the slots in hand."""
 
 
-def chunk_size(tokens: int) -> int:
-    """Give the slots for which logits exist at one time."""
+def chunk_size(tokens: int, on_cpus: bool) -> int:
+    """Give the slots for which logits exist at one time.
+
+    Each chunk reads and writes the weight's whole gradient, which a GPU takes as long over as over
+    the products of about 600 slots.
+    """
+    if not on_cpus and tokens >= 1024:
+        return 1024 if tokens >= 4096 else 512
     return min(512 if tokens >= 4096 else 256, tokens)
 
 
@@ -42,6 +48,7 @@ class Head:
     weight_VD: jax.Array
     targets_RT: jax.Array
     slots: jax.Array
+    chunk: int
     temperature: float
     mesh: Mesh
 
@@ -53,12 +60,13 @@ class Head:
         self, slopes: Slopes, through_entropy: bool
     ) -> tuple[Readout, tuple[jax.Array, jax.Array]]:
         """Score the slots and, from the same logits, give the gradients of hidden and weight."""
-        readout, (d_hidden, d_weight) = self._chunks(slopes, through_entropy)
-        return readout, (d_hidden, d_weight.astype(self.weight_VD.dtype))
+        readout, (d_hidden, d_weight_RVD) = self._chunks(slopes, through_entropy)
+        # Each device has summed over its own row's chunks, so the devices add up only once.
+        d_weight = constrain(d_weight_RVD.sum(axis=0), self.mesh, "vocabulary", "hidden")
+        return readout, (d_hidden, d_weight)
 
     def _chunks(self, slopes: Slopes | None, through_entropy: bool) -> tuple[Readout, Any]:
-        tokens = self.targets_RT.shape[1]
-        size = chunk_size(tokens)
+        (rows, tokens), size = self.targets_RT.shape, self.chunk
 
         def add(n: jax.Array, carry: tuple[Readout, Any]) -> tuple[Readout, Any]:
             start = jnp.minimum(n * size, tokens - size)
@@ -91,18 +99,19 @@ class Head:
                 d_logits -= d_entropy * chances * (logits - mean_logit)
             d_hidden, d_weight = carry[1]
             d_chunk, d_more = self._backward(hidden_KRCD, d_logits.astype(self.weight_VD.dtype))
-            d_weight = constrain(d_weight + d_more, self.mesh, "vocabulary", "hidden")
+            d_weight = constrain(d_weight + d_more, self.mesh, "rows", "vocabulary")
             return readout, (put(d_hidden, cut(d_hidden, axis=2) + d_chunk), d_weight)
 
         zeros = jnp.zeros(self.hidden_KRTD.shape[:3])
-        sums = (jnp.zeros_like(self.hidden_KRTD), jnp.zeros(self.weight_VD.shape)) if slopes else ()
+        d_weight_RVD = jnp.zeros((rows, *self.weight_VD.shape))
+        sums = (jnp.zeros_like(self.hidden_KRTD), d_weight_RVD) if slopes else ()
         return jax.lax.fori_loop(0, -(-self.slots // size), add, (Readout(zeros, zeros), sums))
 
     def _backward(self, hidden_KRCD: jax.Array, d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         precision = "highest" if d_logits.dtype == jnp.float32 else None
         product = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
         d_hidden = product("krcv,vd->krcd", d_logits, self.weight_VD).astype(hidden_KRCD.dtype)
-        # One axis of slots spares a transposed copy. Rows lead in it, and so keep their sharding.
+        # One axis of slots spares a transposed copy.
         both = d_logits, hidden_KRCD.astype(d_logits.dtype)
-        flat = (x.swapaxes(0, 1).reshape(-1, x.shape[-1]) for x in both)
-        return d_hidden, product("tv,td->vd", *flat)
+        flat = (x.swapaxes(0, 1).reshape(x.shape[1], -1, x.shape[-1]) for x in both)
+        return d_hidden, product("rtv,rtd->rvd", *flat)

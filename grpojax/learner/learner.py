@@ -13,13 +13,14 @@ import numpy as np
 from grpojax.advantages import informative
 from grpojax.config.functions import load_optional
 from grpojax.config.schema import Config
-from grpojax.errors import RunFailure
+from grpojax.errors import PolicyMismatch, RunFailure
 from grpojax.learner import credit
 from grpojax.learner.logprobs import Scorer
 from grpojax.learner.objective import Objective, Targets
 from grpojax.learner.packing import Microbatch, Sample, Shapes, lay_out, pack
 from grpojax.learner.parking import park, unpark
-from grpojax.learner.programs import programs_for
+from grpojax.learner.programs import place_batch, programs_for
+from grpojax.learner.work import needed_work
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Params, without_value_head
 from grpojax.placement.process import return_freed_memory
@@ -28,11 +29,15 @@ from grpojax.samples import Group
 
 @dataclass(frozen=True)
 class Update:
-    """What a step did. It was useful if rewards differed and the gradient was not zero."""
+    """What a step did. It was useful if rewards differed and the gradient was not zero.
+
+    `operations` counts what its passes through the model needed.
+    """
 
     metrics: dict[str, float]
     advantages: list[float]
     useful: bool
+    operations: int
 
 
 class Learner:
@@ -40,6 +45,8 @@ class Learner:
 
     `params` are the initial weights, which give the reference policy; a resumed run sets `arrays`
     and `kl_coef` afterwards. `poll` is called between micro-batches, and may raise to end a step.
+    Updates overwrite the weights, so a step that ends while `is_between_updates` cannot be undone
+    here: its state must be dropped for the last checkpoint's.
     """
 
     def __init__(
@@ -55,8 +62,9 @@ class Learner:
         self._advantage = load_optional(algorithm.advantage, "algorithm.advantage")
         self._programs = programs_for(scorer, Objective(algorithm, loss), config.train)
         self._config, self._mesh, self._shapes, self._poll = config, scorer.mesh, shapes, poll
-        self._is_warm, self._computed = False, 0
-        self._updates_a_step = config.train.passes * config.train.minibatches
+        self._is_warm, self._computed, self.is_between_updates = False, 0, False
+        self._architecture, self._operations = scorer.architecture, 0
+        self.updates_a_step = config.train.passes * config.train.minibatches
 
         trainable = {name: array for name, array in params.items() if tensors[name].trainable}
         self.frozen = {name: array for name, array in params.items() if name not in trainable}
@@ -104,7 +112,7 @@ class Learner:
 
         `before_commit` is called at the last moment at which the step can still be abandoned.
         """
-        algorithm, self._computed = self._config.algorithm, 0
+        algorithm, self._computed, self._operations = self._config.algorithm, 0, 0
         rollouts = credit.Rollouts.of(groups, self._config)
         samples: list[Sample] = []
         for number, group in enumerate(groups):
@@ -117,21 +125,22 @@ class Learner:
         sums: Counter[str] = Counter()
         norms: list[float] = []
         parts = np.array_split(range(len(groups)), min(self._config.train.minibatches, len(groups)))
-        with self._undone_on_failure():
-            for part in parts * self._config.train.passes:
-                mask_NC = targets.mask & np.isin(rollouts.group_N, part)[:, None]
-                weight_NC = credit.token_weights(mask_NC, algorithm.aggregation)
-                chosen = [sample for sample in wanted if sample.group in part]
-                gradient = self._gradient(chosen, targets._replace(weight=weight_NC), sums)
-                norm = self._programs.norm(gradient)
-                norms.append(float(to_host(norm)))
-                _check(norms[-1], sums, max_gap)
-                if len(norms) == len(parts) * self._config.train.passes:
-                    before_commit()
-                state = self.arrays["params"], self.arrays["adam"]
-                state = jax.block_until_ready(self._programs.apply(*state, gradient, norm, rate))
-                self.arrays = dict(zip(("params", "adam"), state, strict=True))
-                del gradient, state
+        for part in parts * self._config.train.passes:
+            mask_NC = targets.mask & np.isin(rollouts.group_N, part)[:, None]
+            weight_NC = credit.token_weights(mask_NC, algorithm.aggregation)
+            chosen = [sample for sample in wanted if sample.group in part]
+            gradient = self._gradient(chosen, targets._replace(weight=weight_NC), sums)
+            norm = self._programs.norm(gradient)
+            norms.append(float(to_host(norm)))
+            _check(norms[-1], sums, max_gap)
+            if len(norms) == len(parts) * self._config.train.passes:
+                before_commit()
+            state = self.arrays["params"], self.arrays["adam"]
+            state = jax.block_until_ready(self._programs.apply(*state, gradient, norm, rate))
+            self.arrays = dict(zip(("params", "adam"), state, strict=True))
+            del gradient, state
+            self.is_between_updates = True
+        self.is_between_updates = False
 
         tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
         metrics = {name: total / tokens for name, total in sums.items()} | metrics
@@ -143,12 +152,15 @@ class Learner:
             metrics |= {"kl_coef": self.kl_coef, "kl_per_completion": kl}
             self.kl_coef = credit.adapted_kl_coef(self.kl_coef, kl, live, algorithm)
         first_advantages = targets.advantage[: len(samples), 0].tolist()
-        return Update(metrics, first_advantages, self._was_useful(rollouts, norms))
+        return Update(
+            metrics, first_advantages, self._was_useful(rollouts, norms), self._operations
+        )
 
     def logprobs(
         self, params: Params, samples: Sequence[Sample], shape: tuple[int, ...]
     ) -> np.ndarray:
         """Score samples without a gradient: log-probabilities and values, [2, *shape]."""
+        self._operations += sum(needed_work(self._architecture.spec, samples))
         results = np.zeros((2, *shape), np.float32)
         for batch in self._microbatches(samples):
             places = batch.sample[batch.used], batch.offset[batch.used]
@@ -157,18 +169,6 @@ class Learner:
                 if found is not None:
                     result[places] = to_host(found)[batch.used]
         return results
-
-    @contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """Donation overwrites the weights, so a step of several updates needs a way back."""
-        before = park(self.arrays) if self._updates_a_step > 1 else None
-        try:
-            yield
-        except BaseException:
-            if before:
-                self.arrays = {}  # There may be no room for two states.
-                self.arrays = unpark(before)
-            raise
 
     def _targets(
         self, rollouts: credit.Rollouts, samples: list[Sample]
@@ -190,7 +190,7 @@ class Learner:
         if algorithm.kl_coef:
             reference_NC, _ = self.logprobs(self.frozen | self._reference, wanted, mask_NC.shape)
             targets = targets._replace(reference=reference_NC)
-        if has_critic or self._updates_a_step > 1:
+        if has_critic or self.updates_a_step > 1:
             old_NC, values_NC = self.logprobs(
                 self.frozen | self.arrays["params"], wanted, mask_NC.shape
             )
@@ -215,6 +215,8 @@ class Learner:
         return targets, wanted, metrics
 
     def _gradient(self, samples: Sequence[Sample], targets: Targets, sums: Counter[str]) -> Params:
+        work = needed_work(self._architecture.spec, samples)
+        self._operations += work.with_gradient(frozen=bool(self._architecture.lora))
         gradient = self._programs.zeros(self.arrays["params"])
         if self._mesh.devices.flat[0].platform == "cpu":
             return_freed_memory()  # The step's peak is next.
@@ -239,12 +241,12 @@ class Learner:
             self.arrays["params"],
             self.frozen,
             self._place(batch),
-            self._place(slots),
+            jax.tree.map(lambda array: from_host(array, self._mesh, "rows"), slots),
             self.kl_coef,
         )
 
-    def _place(self, tree: Any) -> Any:
-        return jax.tree.map(lambda array: from_host(array, self._mesh, "rows"), tree)
+    def _place(self, batch: Microbatch) -> Microbatch:
+        return place_batch(batch, lambda array, *axes: from_host(array, self._mesh, *axes))
 
     def _warm_up(self, targets: Targets) -> None:
         """Compile for every size now, so that no later step has to."""
@@ -273,12 +275,12 @@ def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
     """Stop before a bad gradient reaches the weights."""
     if not all(map(math.isfinite, (norm, *sums.values()))):
         raise RunFailure(
-            "The gradient or the loss is not finite, so the weights were left as they were. Look "
+            "The gradient or the loss is not finite, so it was kept from the weights. Look "
             "for huge rewards, a custom loss that divides by zero, or too high a "
             "train.learning_rate."
         )
     if (gap := sums["sampling/logprob_gap"] / max(sums["tokens"], 1)) > max_gap:
-        raise RunFailure(
+        raise PolicyMismatch(
             f"The engine's log-probabilities differ from the learner's by {gap:.4g} on average, "
             f"past rollout.max_logprob_gap ({max_gap}). The engine is not sampling the learner's "
             "policy; check rollout.vllm for settings that change the model or its sampling."

@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from grpojax.learner.head import Head, Part, Readout
+from grpojax.learner.head import Head, Part, Readout, chunk_size
 from grpojax.learner.packing import Microbatch
 from grpojax.models.attention import packed_attention
 from grpojax.models.decoder import Decoder, scalar_head
-from grpojax.models.fused_attention import Kernel, fused_attention
+from grpojax.models.fused_attention import fused_attention
+from grpojax.models.lookup import look_up
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
+from grpojax.models.tiles import Kernel
 
 
 class Scores(NamedTuple):
@@ -48,16 +49,15 @@ class Scorer:
 
     def __call__(self, params: Params, batch: Microbatch) -> Scores:
         """Score a micro-batch. This cannot be differentiated; `loss` can."""
-        inputs, extras = self._below_head(params, batch)
-        return _scores(self._head(inputs, batch).read(), extras)
+        head, _, extras = self._below_head(params, batch)
+        return _scores(head.read(), extras)
 
     def loss(self, params: Params, batch: Microbatch, loss: Loss, by_token: bool) -> Summed:
         """Give a number that has the gradient of `loss`, though not its value, and `loss`'s sums.
 
         If each token's term depends on that token alone, the logits are computed only once.
         """
-        inputs, extras = self._below_head(params, batch)
-        head = self._head(jax.lax.stop_gradient(inputs), batch)
+        head, inputs, extras = self._below_head(params, batch)
 
         def loss_of(readout: Readout, part: Part) -> jax.Array:
             return loss(_scores(readout, part(jax.lax.stop_gradient(extras))), part)[0]
@@ -71,34 +71,39 @@ class Scorer:
         # `total` reaches the value head alone. Each x · d has the gradient d, which is the rest.
         return total + sum((x * d).sum() for x, d in zip(inputs, gradients, strict=True)), sums
 
-    def _head(self, inputs: tuple[jax.Array, jax.Array], batch: Microbatch) -> Head:
-        slots = batch.used.sum(axis=1).max()
-        return Head(*inputs, batch.target, slots, self.temperature, self.mesh)
-
     def _below_head(
         self, params: Params, batch: Microbatch
-    ) -> tuple[tuple[jax.Array, jax.Array], _Extras]:
-        """Give the slots' hidden states with the head's weight, and the values and gates."""
+    ) -> tuple[Head, tuple[jax.Array, jax.Array], _Extras]:
+        """Give the head, its hidden states and weight as stored, and the values and gates."""
         decoder = Decoder(self.architecture, params, self.mesh)
         rotation = self.architecture.spec.rope.rotation(batch.who.position)
         hidden_KRTD = decoder(
             batch.tokens, rotation, partial(self._attend, batch), self.rematerialize
         )
         hidden_KRTD = hidden_KRTD if self.every_loop else hidden_KRTD[-1:]
-        hidden_KRTD = jnp.take_along_axis(hidden_KRTD, batch.source[None, :, :, None], axis=2)
+        hidden_KRTD = jax.vmap(jax.vmap(look_up), (0, None))(hidden_KRTD, batch.source)
         hidden_KRTD = constrain(hidden_KRTD, self.mesh, "loops", "rows")
         values = gates = None
         if "value_head.weight" in params:
             values = scalar_head(params, "value_head", hidden_KRTD[-1])
         if self.every_loop and self.architecture.spec.looped:
             gates = jax.nn.sigmoid(scalar_head(params, "early_exit_gate", hidden_KRTD))
-        return (hidden_KRTD, decoder.head_weight()), (values, gates)
+        head = Head(
+            jax.lax.stop_gradient(hidden_KRTD),
+            jax.lax.stop_gradient(decoder.head_weight()),
+            targets_RT=batch.target,
+            slots=batch.used.sum(axis=1).max(),
+            chunk=chunk_size(batch.target.shape[1], self.architecture.on_cpus),
+            temperature=self.temperature,
+            mesh=self.mesh,
+        )
+        return head, (hidden_KRTD, decoder.head[...]), (values, gates)
 
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""
         attention: Any = partial(packed_attention, block=self.block)
         if self.kernel:
-            attention = partial(fused_attention, spec=self.architecture.spec, kernel=self.kernel)
+            attention = partial(fused_attention, kernel=self.kernel)
 
         def local(window: jax.Array, *rows: Any) -> jax.Array:
             return attention(*jax.tree.map(lambda x: x[0], rows), window)[None]
@@ -108,7 +113,7 @@ class Scorer:
         split = jax.shard_map(
             local, mesh=self.mesh, in_specs=places, out_specs=heads, check_vma=False
         )
-        return split(window, *qkv, batch.sequences if self.kernel else batch.who)
+        return split(window, *qkv, batch.tiles if self.kernel else batch.who)
 
 
 def _scores(readout: Readout, extras: _Extras) -> Scores:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grpojax.models.attention import Visibility
-from grpojax.models.fused_attention import Sequences
+from grpojax.models.tiles import Kernel, Piece
 
 _CALL_COST = 64
 """What one more micro-batch costs beside its tokens, in tokens."""
@@ -37,40 +37,35 @@ class Sample:
 class Shapes:
     """The micro-batch shapes of a run: `rows` by one of `sizes`, all compiled before step 1 ends.
 
-    `sequence_length` is set when attention spreads a row into sequences, which limits how many
-    completions a row holds.
+    With a `kernel`, each row comes with the table of its attention's tiles.
     """
 
     rows: int
     sizes: tuple[int, ...]
-    sequence_length: int | None = None
+    kernel: Kernel | None = None
 
     @staticmethod
-    def of(rows: int, tokens: int, longest: int, fused: bool = False) -> "Shapes":
-        """Choose up to seven sizes, the largest of `tokens`, for sequences of up to `longest`."""
-        top = round_up(max(tokens, longest), 64)
-        # Long rows hold many groups and are mostly full. Short ones vary as much as groups do.
-        unit, shares = (512, (0.5, 0.75, 0.875)) if top >= 8192 else (64, np.geomspace(0.5, 1, 7))
+    def of(rows: int, top: int, prompt: int, kernel: Kernel | None = None) -> "Shapes":
+        """Choose up to seven sizes, the largest of `top`, for prompts of up to `prompt` tokens."""
+        # Long rows are mostly full if splitting a group is cheap. Others vary as much as groups do.
+        is_full = top >= max(8192, 8 * prompt)
+        unit, shares = (512, (0.5, 0.75, 0.875)) if is_full else (64, np.geomspace(0.5, 1, 7))
         smaller = {round_up(int(top * share), unit) for share in shares} if top > 256 else ()
         sizes = tuple(sorted({top, *(size for size in smaller if size < top)}))
-        return Shapes(rows, sizes, round_up(longest, 64) if fused else None)
-
-    def sequences(self, size: int) -> int:
-        """Give the most completions in a row. Spread out, they take up to four times its tokens."""
-        return max(8, 4 * size // self.sequence_length) if self.sequence_length else size
+        return Shapes(rows, sizes, kernel)
 
 
 class Microbatch(NamedTuple):
     """Rows of tokens, and for each row the slots in which its completions' tokens are scored.
 
-    All arrays are [rows, size], except those of `sequences`. A slot scores `target` from the
+    All arrays are [rows, size], except `tiles`. A slot scores `target` from the
     hidden state of token `source`. It belongs to the step's completion `sample`, which is number
     `sequence` in its row, at `offset` within it. Slots in use come first.
     """
 
     tokens: Any
     who: Visibility
-    sequences: Sequences | None
+    tiles: Any
     source: Any
     target: Any
     sample: Any
@@ -92,15 +87,12 @@ def pack(samples: Sequence[Sample], shapes: Shapes) -> list[Microbatch]:
     """
 
     def size_for(rows: list[_Row]) -> int:
-        tokens, count = max(row.tokens for row in rows), max(len(row.samples) for row in rows)
-        return next(s for s in shapes.sizes if s >= tokens and shapes.sequences(s) >= count)
+        return next(size for size in shapes.sizes if size >= max(row.tokens for row in rows))
 
     plans = []
     for size in shapes.sizes:
         for splits_freely in (False, True):
-            rows = sorted(
-                _fill(samples, size, shapes.sequences(size), splits_freely), key=_emptiness
-            )
+            rows = sorted(_fill(samples, size, splits_freely), key=_emptiness)
             plans.append([rows[at : at + shapes.rows] for at in range(0, len(rows), shapes.rows)])
     best = min(plans, key=lambda plan: sum(size_for(rows) + _CALL_COST for rows in plan))
     return [lay_out([row.samples for row in rows], size_for(rows), shapes) for rows in best]
@@ -110,7 +102,7 @@ def _emptiness(row: _Row) -> int:
     return -row.tokens
 
 
-def _fill(samples: Sequence[Sample], size: int, most: int, splits_freely: bool) -> list[_Row]:
+def _fill(samples: Sequence[Sample], size: int, splits_freely: bool) -> list[_Row]:
     """Put each group, largest first, in the first row with room; split it if need be or allowed."""
     groups: dict[int, list[Sample]] = {}
     for sample in samples:
@@ -119,7 +111,7 @@ def _fill(samples: Sequence[Sample], size: int, most: int, splits_freely: bool) 
     for waiting in sorted(groups.values(), key=lambda group: -_tokens(group)):
         waiting = sorted(waiting, key=lambda sample: -len(sample.ids))
         for row in rows:
-            taken = _fitting(waiting, size - row.tokens, most - len(row.samples))
+            taken = _fitting(waiting, size - row.tokens)
             saves_work = splits_freely and taken and _tokens(taken) > 2 * len(taken[0].prompt)
             if taken and (saves_work or len(taken) == len(waiting)):
                 waiting = _move(taken, waiting, row)
@@ -127,7 +119,7 @@ def _fill(samples: Sequence[Sample], size: int, most: int, splits_freely: bool) 
                 break
         while waiting:
             rows.append(_Row([]))
-            waiting = _move(_fitting(waiting, size, most) or waiting[:1], waiting, rows[-1])
+            waiting = _move(_fitting(waiting, size) or waiting[:1], waiting, rows[-1])
     return rows
 
 
@@ -136,11 +128,11 @@ def _tokens(piece: Sequence[Sample]) -> int:
     return len(piece[0].prompt) + sum(len(sample.ids) for sample in piece)
 
 
-def _fitting(waiting: Sequence[Sample], room: int, most: int) -> list[Sample]:
+def _fitting(waiting: Sequence[Sample], room: int) -> list[Sample]:
     taken: list[Sample] = []
     room -= len(waiting[0].prompt)
     for sample in waiting:
-        if len(sample.ids) <= room and len(taken) < most:
+        if len(sample.ids) <= room:
             taken.append(sample)
             room -= len(sample.ids)
     return taken
@@ -160,9 +152,7 @@ def lay_out(rows: Sequence[Sequence[Sample]], size: int, shapes: Shapes) -> Micr
     position, own_start, prompt_start, prompt_end = np.zeros((4, *shape), np.int32)
     own_start[:] = np.arange(size)
     used = np.zeros(shape, bool)
-    length = shapes.sequence_length or 0
-    spread = np.full((shapes.rows, shapes.sequences(size), length), size, np.int32)
-    home = np.full(shape, spread[0].size, np.int32)
+    pieces: list[list[Piece]] = [[] for _ in range(shapes.rows)]
 
     for r, row in enumerate(rows):
         at = slot = 0
@@ -171,12 +161,14 @@ def lay_out(rows: Sequence[Sequence[Sample]], size: int, shapes: Shapes) -> Micr
                 prompt = np.arange(at, at + len(sample.prompt))
                 tokens[r, prompt], position[r, prompt] = sample.prompt, prompt - at
                 own_start[r, prompt] = at
+                pieces[r].append(Piece(at, len(prompt), []))
                 at += len(prompt)
             own = np.arange(at, at + len(sample.ids) - 1)
             tokens[r, own], position[r, own] = sample.ids[:-1], own - at + len(prompt)
             own_start[r, own] = at
             prompt_start[r, own] = prompt[0]
             prompt_end[r, own] = prompt[-1] + 1
+            pieces[r][-1].completions.append(len(own))
             at += len(own)
 
             slots = np.arange(slot, slot + len(sample.ids))
@@ -184,11 +176,7 @@ def lay_out(rows: Sequence[Sequence[Sample]], size: int, shapes: Shapes) -> Micr
             sample_of[r, slots], sequence[r, slots] = sample.index, number
             offset[r, slots], used[r, slots] = slots - slot, True
             slot += len(slots)
-            if length:
-                whole = np.concatenate([prompt, own])
-                spread[r, number, : len(whole)] = whole
-                home[r, whole] = number * length + np.arange(len(whole))
 
     who = Visibility(position, own_start, prompt_start, prompt_end)
-    sequences = Sequences(spread, home) if length else None
-    return Microbatch(tokens, who, sequences, source, target, sample_of, sequence, offset, used)
+    tiles = shapes.kernel and np.stack([shapes.kernel.table(row, size) for row in pieces])
+    return Microbatch(tokens, who, tiles, source, target, sample_of, sequence, offset, used)

@@ -1,6 +1,8 @@
 """The learner's jitted programs, with their shardings and donations."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,15 @@ def programs_for(scorer: Scorer, objective: Objective, train: TrainConfig) -> "P
     """Give the programs, which a later run in this process reuses if only its schedule differs."""
     adam = train.model_dump(include={"betas", "epsilon", "weight_decay", "max_grad_norm"})
     return _programs(scorer, objective, TrainConfig(**adam))
+
+
+def place_batch(batch: Microbatch, put: Callable[..., Any]) -> Microbatch:
+    """Give each device its row, through `put(array, *axes)`.
+
+    All get all token ids, since each holds a slice of every token's embedding.
+    """
+    rows: Microbatch = jax.tree.map(lambda array: put(array, "rows"), batch._replace(tokens=None))
+    return rows._replace(tokens=put(batch.tokens))
 
 
 class Programs:

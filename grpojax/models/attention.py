@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from grpojax.models.products import COSTLY
 
-_HIDDEN = -1e30
+HIDDEN = -1e30
 """The score of a key that may not be seen. It is finite, so that no row of scores gives NaN."""
 
 
@@ -25,7 +25,7 @@ def _product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    return jnp.where(visible, _product("...qe,...se->...qs", q, k) * q.shape[-1] ** -0.5, _HIDDEN)
+    return jnp.where(visible, _product("...qe,...se->...qs", q, k) * q.shape[-1] ** -0.5, HIDDEN)
 
 
 class Softmax(NamedTuple):
@@ -39,7 +39,7 @@ class Softmax(NamedTuple):
     def empty(q: jax.Array) -> "Softmax":
         """Start for queries [..., Q, E]."""
         zeros = jnp.zeros((*q.shape[:-1], 1))
-        return Softmax(zeros + _HIDDEN, zeros, jnp.zeros(q.shape))
+        return Softmax(zeros + HIDDEN, zeros, jnp.zeros(q.shape))
 
     def add(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> "Softmax":
         """Take in keys and values [..., S, E]; `visible` broadcasts to [..., Q, S]."""

@@ -15,8 +15,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from grpojax.models import nf4
+from grpojax.models.lookup import look_up
 from grpojax.models.norm import rms_norm
-from grpojax.models.products import COSTLY, costly, linear
+from grpojax.models.products import ALWAYS_KEPT, COSTLY, costly, linear
 from grpojax.models.rope import Rotation, rotate
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import PROJECTIONS, Architecture, Params
@@ -164,11 +165,15 @@ class Decoder(nnx.Module):
             return layer(h_RTD, rotation, partial(attend, slot, window)), None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
-        kept = jax.checkpoint_policies.save_only_these_names(*[] if rematerialize else [COSTLY])
+        names = [ALWAYS_KEPT] if rematerialize else [ALWAYS_KEPT, COSTLY]
+        kept = jax.checkpoint_policies.save_only_these_names(*names)
         scanned = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
 
         # The lookup stays in the master type, where a frequent token's gradient can add up.
-        embedded = self.embedding[...][tokens_RT].astype(self.architecture.carried)
+        embedded = look_up(self.embedding[...], tokens_RT.ravel()).reshape(*tokens_RT.shape, -1)
+        embedded = constrain(
+            embedded.astype(self.architecture.carried), self.mesh, "", "", "hidden"
+        )
         h_RTD = constrain(embedded, self.mesh, "rows")
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         hidden = []

@@ -1,94 +1,109 @@
-"""Attention on packed rows through cuDNN, which wants ordinary right-padded causal sequences.
+"""Attention on a packed row through cuDNN: one call for each set of tiles, merged.
 
-Everything else in a layer runs on the shared tokens. Only Q, K and V are spread out, so that each
-completion stands behind a copy of its prompt.
+A call gives each query an output o and a log-sum-exp l over the keys of its tile. Two such parts
+merge as (o₁ e^l₁ + o₂ e^l₂) / (e^l₁ + e^l₂). Given the merged o and l, a call's backward pass
+computes the true softmax weights of its tiles, so the calls' gradients simply add up
+(arXiv 2307.08691, algorithm 2).
 """
 
-import logging
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
-from grpojax.models.decoder import NO_WINDOW
-from grpojax.models.spec import Spec
+from grpojax.models.attention import HIDDEN
+from grpojax.models.cudnn import Call
+from grpojax.models.products import ALWAYS_KEPT
+from grpojax.models.tiles import Kernel, Kind, Tile
 
-Kernel = Literal["cudnn", "xla"]
-log = logging.getLogger(__name__)
-
-
-class Sequences(NamedTuple):
-    """`source[s, p]` is the row's token at position p of sequence s. `home[t]` is where token t is
-    read back, in the flattened sequences. Out-of-range entries stand for padding."""
-
-    source: Any
-    home: Any
+Arrays = tuple[jax.Array, ...]
 
 
 def fused_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, window: jax.Array, kernel: Kernel
+) -> jax.Array:
+    """Attend within one row, by the tiles of `Kernel.table`.
+
+    `q` is [T, heads, E]; `k` and `v` are [T, kv_heads, E]. Padding tokens get zeros.
+    """
+    tokens = len(q)
+    # A window that the kernel does not list is one that no sequence reaches: the first, 0.
+    lines = table[jnp.argmax(jnp.array(kernel.windows) == window)]
+    padded = (jnp.pad(x, [(0, kernel.span(tokens) - tokens), (0, 0), (0, 0)]) for x in (q, k, v))
+    return _merged(tuple(kernel.kinds(tokens)), kernel.packed, lines, *padded)[:tokens]
+
+
+def _over_calls(
+    kinds: tuple[Kind, ...],
+    packed: bool,
+    lines: jax.Array,
+    compute: Callable[..., Arrays],
+    inputs: Arrays,
+    add: Callable[[Arrays, Arrays], Arrays],
+    sums: Arrays,
+) -> Arrays:
+    """Run `compute(call, *inputs)` for each call of the table, and `add` its results to `sums`."""
+    lines = jnp.pad(lines, [(0, max(kind.count for kind in kinds)), (0, 0)], constant_values=-1)
+    span = len(inputs[0])
+
+    def one_call(kind: Kind, state: tuple[jax.Array, Arrays]) -> tuple[jax.Array, Arrays]:
+        at, sums = state
+        _, counts, *tiles = jax.lax.dynamic_slice_in_dim(lines, at, kind.count).T
+        in_use = jnp.arange(kind.count) < counts[0]
+        unused = Tile(span, 0, span, 0)
+        call = Call(kind, Tile(*map(partial(jnp.where, in_use), tiles, unused)), packed)
+        order = slice(None, None, -1 if kind.mask == "backwards" else 1)
+        found = compute(call, *(x[order] for x in inputs))
+        return at + counts[0], add(sums, tuple(x[order] for x in found))
+
+    def is_next(number: int, state: tuple[jax.Array, Arrays]) -> jax.Array:
+        return lines[state[0], 0] == number
+
+    state = jnp.int32(0), sums
+    for number, kind in enumerate(kinds):
+        state = jax.lax.while_loop(partial(is_next, number), partial(one_call, kind), state)
+    return state[1]
+
+
+def _merge(one: Arrays, other: Arrays) -> Arrays:
+    log_mass = jnp.logaddexp(one[1], other[1])
+    a, b = (mixed * jnp.exp(own - log_mass)[..., None] for mixed, own in (one, other))
+    return a + b, log_mass
+
+
+def _forward(
+    kinds: tuple[Kind, ...], packed: bool, lines: jax.Array, *qkv: jax.Array
+) -> tuple[jax.Array, Any]:
+    q = qkv[0]
+    nothing = jnp.zeros(q.shape), jnp.full(q.shape[:2], HIDDEN, jnp.float32)
+    mixed, log_mass = _over_calls(kinds, packed, lines, Call.forward, qkv, _merge, nothing)
+    mixed, log_mass = checkpoint_name((mixed.astype(q.dtype), log_mass), ALWAYS_KEPT)
+    return mixed, (lines, *qkv, mixed, log_mass)
+
+
+def _backward(
+    kinds: tuple[Kind, ...], packed: bool, saved: Arrays, d_mixed: jax.Array
+) -> tuple[jax.Array | None, ...]:
+    lines, *inputs = saved
+    zeros = tuple(jnp.zeros(x.shape) for x in inputs[:3])
+    add = partial(jax.tree.map, jnp.add)
+    sums = _over_calls(kinds, packed, lines, Call.backward, (*inputs, d_mixed), add, zeros)
+    return None, *(x.astype(d_mixed.dtype) for x in sums)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _merged(
+    kinds: tuple[Kind, ...],
+    packed: bool,
+    lines: jax.Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    sequences: Sequences,
-    window: jax.Array,
-    spec: Spec,
-    kernel: Kernel,
 ) -> jax.Array:
-    """Attend within one packed row. `q` is [T, heads, E]; `k` and `v` are [T, kv_heads, E]."""
-    take = partial(jnp.take, axis=0, mode="fill", fill_value=0)
-    spread = [take(x, sequences.source) for x in (q, k, v)]
-    full, sliding = (partial(_causal, size, kernel) for size in (0, max(spec.windows)))
-    if len(set(spec.windows)) == 1:
-        mixed = sliding(*spread)
-    else:
-        mixed = jax.lax.cond(window < NO_WINDOW, sliding, full, *spread)
-    return take(mixed.reshape(-1, *q.shape[1:]), sequences.home)
+    return _forward(kinds, packed, lines, q, k, v)[0]
 
 
-def _causal(window: int, kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    local = (window - 1, 0) if 0 < window < q.shape[1] else None
-    return jax.nn.dot_product_attention(
-        q, k, v, is_causal=True, local_window_size=local, implementation=kernel
-    )
-
-
-def choose_kernel(spec: Spec, dtype: str) -> Kernel | None:
-    """Pick cuDNN if it runs here and agrees with plain attention, forward and backward."""
-    if jax.default_backend() != "gpu" or dtype != "bfloat16":
-        return None
-    try:
-        error = kernel_error(spec, "cudnn")
-    except Exception as failure:
-        log.warning("cuDNN attention does not run here (%s). Using slower attention.", failure)
-        return None
-    if not error < 0.05:
-        log.warning("cuDNN attention is off by %.3f of its result. Using slower attention.", error)
-        return None
-    return "cudnn"
-
-
-def kernel_error(spec: Spec, kernel: Kernel) -> float:
-    """Measure a kernel's largest relative error in bfloat16 on a small input."""
-    draws = np.random.default_rng(0)
-    q, k, v, d_mixed = (
-        jnp.asarray(draws.normal(size=(2, 128, heads, spec.head_size)), jnp.bfloat16)
-        for heads in (spec.heads, spec.kv_heads, spec.kv_heads, spec.heads)
-    )
-
-    @partial(jax.jit, static_argnums=(0, 1, 2))
-    def both_ways(window: int, kernel: Kernel, dtype: str) -> list[jax.Array]:
-        mixed, backward = jax.vjp(
-            partial(_causal, window, kernel), *(x.astype(dtype) for x in (q, k, v))
-        )
-        return [x.astype(jnp.float32) for x in (mixed, *backward(d_mixed.astype(dtype)))]
-
-    errors = [
-        jnp.linalg.norm(got - wanted) / jnp.linalg.norm(wanted)
-        for window in {8 if size else 0 for size in spec.windows}
-        for got, wanted in zip(
-            both_ways(window, kernel, "bfloat16"), both_ways(window, "xla", "float32"), strict=True
-        )
-    ]
-    return float(np.max(errors))
+_merged.defvjp(_forward, _backward)

@@ -13,6 +13,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 COSTLY = "costly"
 """Names the values that the backward pass keeps, unless it rematerializes whole layers."""
+ALWAYS_KEPT = "always kept"
+"""Names those that it keeps even then: fused attention's, which are small and slow to make."""
 
 
 def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:

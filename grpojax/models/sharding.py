@@ -58,9 +58,14 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
+def split_as(shape: Sequence[int], mesh: Mesh, *axes: str) -> NamedSharding:
+    """Give the sharding of an array whose first axes have these names."""
+    return NamedSharding(mesh, partition(axes, shape[: len(axes)], mesh.shape))
+
+
 def from_host(array: np.ndarray, mesh: Mesh, *axes: str) -> jax.Array:
     """Place an array that every process holds, with no traffic between them."""
-    sharding = NamedSharding(mesh, partition(axes, array.shape[: len(axes)], mesh.shape))
+    sharding = split_as(array.shape, mesh, *axes)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 

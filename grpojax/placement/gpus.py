@@ -7,7 +7,31 @@ from dataclasses import dataclass
 
 from grpojax.errors import Refusal
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
+
+
+@dataclass(frozen=True)
+class GpuKind:
+    """A model of GPU. `name` is a pattern for the driver's; `peak` counts dense bfloat16 FLOP/s."""
+
+    name: str
+    bytes: int
+    capability: tuple[int, int]
+    cores: int
+    peak: float
+
+
+KINDS = {
+    "H100": GpuKind("NVIDIA H100 80GB HBM3", 81_559 * MIB, (9, 0), 132, 989e12),
+    "H100-PCIe": GpuKind("NVIDIA H100 PCIe", 81_559 * MIB, (9, 0), 114, 756e12),
+    "H200": GpuKind("NVIDIA H200", 143_771 * MIB, (9, 0), 132, 989e12),
+    "B200": GpuKind("NVIDIA B200", 183_359 * MIB, (10, 0), 148, 2250e12),
+    "A100": GpuKind("NVIDIA A100.*80GB.*", 81_920 * MIB, (8, 0), 108, 312e12),
+    "A100-40GB": GpuKind("NVIDIA A100.*40GB", 40_960 * MIB, (8, 0), 108, 312e12),
+    "L40S": GpuKind("NVIDIA L40S", 46_068 * MIB, (8, 9), 142, 362e12),
+    "L4": GpuKind("NVIDIA L4", 23_034 * MIB, (8, 9), 58, 121e12),
+    "A10": GpuKind("NVIDIA A10", 23_028 * MIB, (8, 6), 72, 125e12),
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +41,17 @@ class Gpu:
     id: str
     name: str
     bytes: int
+
+    @property
+    def kind(self) -> GpuKind | None:
+        """What we know of this model, if anything."""
+        matches = (kind for kind in KINDS.values() if re.fullmatch(kind.name, self.name))
+        return KINDS.get(self.name) or next(matches, None)
+
+    @property
+    def is_before_hopper(self) -> bool:
+        """Whether it is known to be older than an H100."""
+        return self.kind is not None and self.kind.capability < (9, 0)
 
 
 def query(*fields: str) -> list[list[str]]:
@@ -34,15 +69,8 @@ def installed() -> list[Gpu]:
     found = query("uuid", "name", "memory.total")
     # A GPU that shares the host's memory reports none of its own.
     return [
-        Gpu(uuid, name, int(mib) * 2**20 if mib.isdigit() else 64 * GIB)
-        for uuid, name, mib in found
+        Gpu(uuid, name, int(mib) * MIB if mib.isdigit() else 64 * GIB) for uuid, name, mib in found
     ]
-
-
-def free_bytes(gpus: Sequence[Gpu]) -> int:
-    """Sum the memory that is free on some GPUs now."""
-    ids = {gpu.id for gpu in gpus}
-    return sum(int(mib) * 2**20 for uuid, mib in query("uuid", "memory.free") if uuid in ids)
 
 
 def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
@@ -64,9 +92,14 @@ def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
 
 
 def imagined(description: str) -> list[Gpu]:
-    """Make the GPUs that `8x80GB` describes. As on the box, a GB is 2³⁰ bytes."""
-    if not (
-        match := re.fullmatch(r"([1-9]\d{0,3})[x×](\d+(?:\.\d+)?)Gi?B", description, re.IGNORECASE)
-    ):
-        raise Refusal(f"--devices {description!r}: write a count and a size, as in 8x80GB.")
-    return [Gpu(str(n), f"{match[2]}GB", int(float(match[2]) * GIB)) for n in range(int(match[1]))]
+    """Make the GPUs that `8xH100` or `8x80GB` describes. As on the box, a GB is 2³⁰ bytes."""
+    names = {name.lower(): name for name in KINDS}
+    pattern = rf"([1-9]\d{{0,3}})[x×](?:(\d+(?:\.\d+)?)gi?b|({'|'.join(names)}))"
+    if not (match := re.fullmatch(pattern, description.lower())):
+        raise Refusal(
+            f"--devices {description!r}: write a count and a size, as in 8x80GB, or a count and "
+            f"one of {', '.join(KINDS)}, as in 8xH100."
+        )
+    name = names[match[3]] if match[3] else f"{match[2]}GB"
+    size = KINDS[name].bytes if match[3] else int(float(match[2]) * GIB)
+    return [Gpu(str(n), name, size) for n in range(int(match[1]))]

@@ -50,9 +50,10 @@ class JaxBackend:
             [Request(**request) for request in requests], Sampling(**sampling)
         )
 
-    def sleep(self) -> None:
+    def sleep(self) -> bool:
         """Drop the weights."""
         self._engine.close()
+        return False
 
     def wake(self) -> None:
         """Do nothing: the next publication allocates."""

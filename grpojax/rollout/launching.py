@@ -1,7 +1,9 @@
 """From a placement to a running engine."""
 
+import json
 import os
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,12 @@ from grpojax.hosts import Hosts
 from grpojax.models.export import dense_config
 from grpojax.models.tensors import Architecture
 from grpojax.placement.layouts import Placement
-from grpojax.placement.process import engine_cores, worker_environment
+from grpojax.placement.process import cache_folder, engine_cores, worker_environment
 from grpojax.rollout.engine import Engine
 from grpojax.rollout.jax_engine import JaxEngine
 from grpojax.rollout.publisher import Publisher, engine_architecture
 from grpojax.rollout.workers import Launch, WorkerEngine
+from grpojax.samples import digest
 
 OWN_VLLM_OPTIONS = (
     *("model", "dtype", "load_format", "skip_tokenizer_init", "generation_config"),
@@ -79,7 +82,7 @@ def _vllm_settings(
     if placement.trainer:
         options |= {
             "gpu_memory_utilization": placement.engine_share,
-            "enable_sleep_mode": rollout.offload,
+            "enable_sleep_mode": placement.sleeps,
         }
     else:
         options["enforce_eager"] = True
@@ -92,4 +95,14 @@ def _vllm_settings(
         "lora_alpha": held.lora.alpha,
         "target_modules": list(held.lora.targets),
     }
-    return {"config": model, "lora": lora, "options": options | rollout.vllm}
+    return {"folder": str(config_folder(model)), "lora": lora, "options": options | rollout.vllm}
+
+
+def config_folder(model: Mapping[str, Any]) -> Path:
+    """Store a model's config where it will always be: vLLM's compile cache is keyed by the path."""
+    folder = cache_folder("vllm") / digest(model)[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+        json.dump(model, file)
+    os.replace(file.name, folder / "config.json")  # Another run may be reading it.
+    return folder

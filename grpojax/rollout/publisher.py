@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from grpojax.errors import RunFailure
+from grpojax.errors import PublicationFailure
 from grpojax.models import unloading
 from grpojax.models.sharding import to_host
 from grpojax.models.tensors import Architecture, Params, is_adapter, public_names
@@ -27,7 +27,7 @@ class Publication:
         if stale := [
             name for name, values in self.expected.items() if read_back.get(name) != values
         ]:
-            raise RunFailure(
+            raise PublicationFailure(
                 f"The engine did not take policy version {self.manifest['version']}: {len(stale)} "
                 f"tensors read back wrong, such as {stale[0]} ({read_back.get(stale[0])}, not "
                 f"{self.expected[stale[0]]})."

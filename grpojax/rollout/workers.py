@@ -156,9 +156,14 @@ class WorkerEngine:
         if not self._is_built:
             self._answers(max(self._timeout, _LEAST_START_SECONDS))
             self._is_built = True
-        if self._is_asleep != self._wants_sleep:
-            self._call("sleep" if self._wants_sleep else "wake")
-            self._is_asleep, self._held = self._wants_sleep, {}
+        if self._wants_sleep and not self._is_asleep:
+            self._call("sleep")
+        elif self._is_asleep and not self._wants_sleep:
+            for survivors in self._call("wake"):
+                self._held = {kind: held for kind, held in self._held.items() if kind in survivors}
+                for kind, publication in self._held.items():
+                    publication.confirm(survivors[kind])
+        self._is_asleep = self._wants_sleep
         for kind, publication in self.publisher.latest.items():
             if self._held.get(kind) is not publication and not self._is_asleep:
                 for read_back in self._call("commit", manifest=publication.manifest):

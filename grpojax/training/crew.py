@@ -1,25 +1,21 @@
 """The working parts of a run, built from its plan: the engine, the learner and the collector."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
-from grpojax.errors import RunFailure
+from grpojax.learner.kernels import choose_kernel
 from grpojax.learner.learner import Learner
-from grpojax.learner.logprobs import Scorer
-from grpojax.learner.packing import Shapes
-from grpojax.models.attention import least_block
-from grpojax.models.fused_attention import choose_kernel
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.models.tensors import Params
-from grpojax.placement import gpus
 from grpojax.records import checkpoints
 from grpojax.rewards.judge import Judge
 from grpojax.rollout.launching import start_engine
 from grpojax.training.collector import Collector
 from grpojax.training.meters import Meters
 from grpojax.training.plan import Plan, Source
+from grpojax.training.turns import engines_turn, prepare_turns
 
 
 class Sampler:
@@ -50,6 +46,9 @@ class Sampler:
         judge = Judge(plan.rewards, logs, poll)
         stack.callback(judge.close)
         self.collector = Collector(plan, self.engine, judge, self.meters, self._turn)
+        if placement.layout == "resident":
+            # vLLM measures the GPU as it starts, and would count our arrays as its own.
+            self.engine.wake()
 
     def initial_weights(self) -> Params:
         """Load the initial model, and let go of its files."""
@@ -70,31 +69,14 @@ class Crew(Sampler):
         self, plan: Plan, source: Source, logs: Path, poll: Callable[[], None], stack: ExitStack
     ) -> None:
         super().__init__(plan, source, logs, poll, stack)
-        config, budget = plan.config, plan.budget
-        if config.rollout.offload:
-            self._probe("vLLM went to sleep", self.engine.wake, self.engine.sleep)
-        kernel = choose_kernel(budget.architecture.spec, budget.architecture.dtype)
-        scorer = Scorer(
-            budget.architecture,
-            self.mesh,
-            config.rollout.temperature,
-            kernel,
-            rematerialize=bool(config.train.rematerialize),
-            every_loop=config.algorithm.objective == "rltt",
-            entropy_gradient=config.algorithm.entropy_coef > 0,
-            block=least_block(budget.longest),
-        )
-        shapes = Shapes.of(
-            budget.placement.fsdp, int(config.train.microbatch_tokens), budget.longest, bool(kernel)
-        )
-        self.learner = Learner(config, scorer, shapes, self.initial_weights(), poll)
-        if config.rollout.offload:
-            with ExitStack() as parked:
-                self._probe(
-                    "the trainer's state left",
-                    lambda: None,
-                    lambda: parked.enter_context(self.learner.offloaded()),
-                )
+        budget = plan.budget
+        if budget.placement.sleeps:
+            plan.hardware.hosts.gather(lambda: prepare_turns(self.engine, budget.placement))
+        kernel = choose_kernel(budget.kernels(), budget.architecture.spec)
+        # All hosts run one program, so a kernel that fails on any is used on none.
+        kernel = kernel if set(plan.hardware.hosts.gather(lambda: kernel)) == {kernel} else None
+        scorer, shapes = budget.scorer(self.mesh, kernel), budget.shapes(kernel)
+        self.learner = Learner(plan.config, scorer, shapes, self.initial_weights(), poll)
 
     def restore(self, checkpoint: Path, kl_coef: float) -> None:
         """Replace the learner's state, without ever holding two."""
@@ -109,32 +91,6 @@ class Crew(Sampler):
                 self.engine.publish(self.learner.policy, version)
 
     def _turn(self) -> AbstractContextManager[None]:
-        return self._engine_alone() if self._plan.config.rollout.offload else nullcontext()
-
-    @contextmanager
-    def _engine_alone(self) -> Iterator[None]:
-        with self.learner.offloaded():
-            try:
-                with self.meters("publish"):
-                    self.engine.wake()
-                yield
-                self.engine.sleep()
-            except BaseException:
-                self.engine.close()  # The state must fit on the devices again, to be saved.
-                raise
-
-    def _probe(
-        self, what: str, prepare: Callable[[], object], release: Callable[[], object]
-    ) -> None:
-        """See the GPUs' free memory really rise."""
-        shared = self._plan.budget.placement.trainer
-        prepare()
-        before = gpus.free_bytes(shared)
-        release()
-        freed = gpus.free_bytes(shared) - before
-        if shared and freed < self._plan.budget.memory(64, True).weights // 2:
-            raise RunFailure(
-                f"rollout.offload does not work here: when {what}, only {freed / gpus.GIB:.2f} GB "
-                "came free. Try XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async, or a layout without "
-                "offload."
-            )
+        if not (placement := self._plan.budget.placement).sleeps:
+            return nullcontext()
+        return engines_turn(self.engine, self.learner, placement, self.meters)

@@ -31,7 +31,7 @@ def evaluate(config: Config, folder: RunFolder | None, step: int) -> dict[str, A
     if not config.data.validation:
         raise Refusal("There is nothing to evaluate on. Add data.validation=FILE.")
     with ExitStack() as stack:
-        plan = make_plan(config.changed("rollout", offload=False), for_training=False)
+        plan = make_plan(config.changed("rollout", sleep=False, offload=False), for_training=False)
         source = Source.find(plan.config, weights=True)
         process.take_devices(plan.config, plan.budget.placement, plan.hardware.hosts)
         sampler = Sampler(

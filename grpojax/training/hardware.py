@@ -13,9 +13,9 @@ from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture, Lora
-from grpojax.placement import process
+from grpojax.placement import driver, installs, process
 from grpojax.placement.gpus import Gpu
-from grpojax.placement.layouts import Placement, place
+from grpojax.placement.layouts import Placement, placements
 from grpojax.rollout.launching import OWN_VLLM_OPTIONS
 from grpojax.training.memory import Budget
 
@@ -31,13 +31,27 @@ class Hardware:
     cpu_devices: int = 1
     hosts: Hosts = ALONE
     threads: int = 0
+    vllm: installs.Vllm | None = None
+    memory_share: float | None = None
+    """What the user's environment allows JAX of a GPU."""
 
     @staticmethod
     def here(config: Config, hosts: Hosts, stored: Mapping[str, Any]) -> "Hardware":
         """Look at this host, without taking a GPU."""
         gpus, threads = process.usable_gpus(), process.fix_threads(config, stored.get("threads"))
-        has_vllm = process.vllm_version(config.rollout.python) is not None
-        return Hardware(gpus, has_vllm, 0 if gpus else jax.local_device_count(), hosts, threads)
+        vllm = installs.find_vllm(config.rollout.python)
+        if not gpus:
+            process.avoid_cuda_without_a_driver()
+            return Hardware([], bool(vllm), jax.local_device_count(), hosts, threads, vllm)
+        return Hardware(gpus, bool(vllm), 0, hosts, threads, vllm, process.users_memory_share())
+
+    def check_installs(self, placement: Placement) -> None:
+        """Refuse libraries that this host's run could not use."""
+        vllm = self.vllm if placement.engine == "vllm" else None
+        if vllm:
+            installs.check_vllm_version(vllm)
+        if self.gpus:
+            installs.check_cuda(driver.cuda_version(), vllm)
 
     def describe(self) -> dict[str, Any]:
         """Say what must be the same for stored choices to be reused."""
@@ -82,6 +96,7 @@ def fit(
     tokens, rematerialize = budget.choose()
     config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
     config = config.changed("rollout", engine=placement.engine, layout=placement.layout)
+    config = config.changed("rollout", sleep=placement.sleeps, offload=placement.offloads)
     if rollout.max_logprob_gap == "auto":
         config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[config.model.dtype])
     if config.algorithm.importance_cap == "auto":
@@ -107,14 +122,18 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
 def _placed(
     config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
 ) -> Budget:
-    def budget(placement: Placement) -> Budget:
-        architecture = architecture_of(config, spec, on_cpus=not hardware.gpus)
-        return Budget(config, architecture, placement, prompt_tokens, trains)
-
+    """Take the first placement that fits, but offload the trainer if vLLM's cache is too small."""
+    architecture, budgets = architecture_of(config, spec, on_cpus=not hardware.gpus), []
     machine = hardware.cpu_devices, hardware.hosts.count
-    return budget(
-        place(config, hardware.gpus, hardware.has_vllm, lambda p: budget(p).fits(), *machine)
-    )
+    for placement in placements(config, hardware.gpus, hardware.has_vllm, *machine):
+        if hardware.memory_share and placement.layout != "resident":
+            placement = replace(placement, trainer_share=hardware.memory_share)
+        budgets.append(Budget(config, architecture, placement, prompt_tokens, trains).divided())
+    fitting = [budget for budget in budgets if budget.fits()]
+    offloaded = [budget for budget in fitting if budget.placement.offloads]
+    if offloaded and fitting[0].gains_by_offload():
+        return offloaded[0]
+    return fitting[0] if fitting else max(budgets, key=lambda budget: budget.placement.fsdp)
 
 
 def _remedies(budget: Budget, hardware: Hardware) -> Iterator[str]:
@@ -126,6 +145,7 @@ def _remedies(budget: Budget, hardware: Hardware) -> Iterator[str]:
         "model.dtype=bfloat16",
         "rollout.layout=auto rollout.devices=auto",
         "rollout.layout=resident rollout.offload=true",
+        "rollout.sleep=auto rollout.offload=auto rollout.memory_share=auto",
         "rollout.memory_share=0.2",
         "rollout.memory_share=0.5",
         f"rollout.tensor_parallel={2 * rollout.tensor_parallel}",

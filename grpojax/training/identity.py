@@ -14,7 +14,6 @@ from grpojax.config import yaml_text
 from grpojax.config.functions import source_file
 from grpojax.data import sources
 from grpojax.errors import Refusal
-from grpojax.placement.process import vllm_version
 from grpojax.records import files
 from grpojax.samples import Prompt, digest
 from grpojax.training.plan import Given, Plan, Source
@@ -54,6 +53,7 @@ _MAY_CHANGE = (
     ),
     *(
         "rollout.memory_share",
+        "rollout.sleep",
         "rollout.offload",
         "rollout.python",
         "rollout.vllm",
@@ -109,8 +109,8 @@ def describe_start(plan: Plan, source: Source, given: Given) -> dict[str, Any]:
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
-    if config.rollout.engine == "vllm":
-        versions["vllm"] = str(vllm_version(config.rollout.python))
+    if config.rollout.engine == "vllm" and (vllm := plan.hardware.vllm):
+        versions["vllm"] = vllm.version
     return {
         "at": datetime.now(UTC).isoformat(timespec="seconds"),
         "planned_steps": plan.steps,

@@ -12,11 +12,11 @@ from grpojax.training.stopping import Stopping
 
 
 def run_steps(plan: Plan, crew: Crew, run: Recorder, stopping: Stopping) -> None:
-    """Train from the last step on record. Any exception leaves the learner at a recorded step."""
+    """Train from the last step on record. A step is recorded whole, or not at all."""
     validate_if_due(crew, run)
     for step in range(run.progress.step + 1, plan.last_step + 1):
         stopping.reserve = run.save_seconds
-        stopping.between_steps(run.step_seconds)
+        stopping.between_steps(run.step_seconds, crew.learner.updates_a_step)
         take_step(step, plan, crew, run)
         validate_if_due(crew, run)
         with crew.meters("checkpoint"):

@@ -16,6 +16,7 @@ _OF_SAMPLES = (
 _OF_UPDATES = (
     *("step", "loss", "grad_norm", "entropy", "learning_rate", "sampling/logprob_gap", "step_time"),
     *("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"),
+    *("tokens/per_second", "mfu"),
 )
 
 

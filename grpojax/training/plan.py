@@ -145,6 +145,8 @@ def make_plan(
     budget = fit(
         config, spec, max(len(prompt.ids) for prompt in train), hardware, earlier, for_training
     )
+    if not imagined:
+        hardware.check_installs(budget.placement)
     _check_fit(budget, train, validation)
     _check_own_functions(config)
     if Path(config.model.name).is_dir() and not imagined:

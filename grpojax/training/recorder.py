@@ -74,6 +74,9 @@ class Recorder:
         self.step_seconds = costs["step_time"]
         eta = (self._plan.steps - step) * statistics.fmean(self._recent or [self.step_seconds])
         metrics = {"step": step, **batch.metrics, **update.metrics, **costs}
+        metrics["tokens/per_second"] = batch.metrics["tokens/generated"] / costs["step_time"]
+        if peak := self._plan.budget.peak_operations:
+            metrics["mfu"] = update.operations / costs["time/train"] / peak
         metrics |= {"step": step, "eta_seconds": eta}  # No reward function's extra may be `step`.
         weights = digest(tree_checksums(self._learner.arrays["params"]))
         keep = self._plan.config.run.keep_groups
@@ -139,8 +142,14 @@ class Recorder:
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def finish(self, status: str, before: Mapping[str, str]) -> None:
-        """Save, wait for the disk, and write the proof, unless the logs missed the last step."""
+        """Save, wait for the disk, and write the proof, unless the weights are past the logs."""
         if self._learner.updates != self._recorded_updates:
+            log.warning(
+                "Step %d changed the weights but did not end, so they are not saved. The same "
+                "command goes back to %s.",
+                self.progress.step + 1,
+                f"the checkpoint of step {self._saved_step}" if self._saved_step else "the start",
+            )
             return
         self.save()
         after = fingerprints(self._learner.arrays["params"])

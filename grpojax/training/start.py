@@ -106,6 +106,7 @@ def _train(
 
     try:
         crew = Crew(plan, source, logs, stopping.poll, stack)
+        stopping.must_finish_step = lambda: crew.learner.is_between_updates
         if heartbeat:
             heartbeat.worker_pids = crew.engine.pids
         before = _restore(plan, crew, folder, origin)

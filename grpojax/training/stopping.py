@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from grpojax.errors import Interrupted
@@ -15,10 +15,14 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Stopping:
-    """`reserve` is the time that must be left for saving."""
+    """`reserve` is the time that must be left for saving.
+
+    While `must_finish_step` says so, the weights are past the last step, and a stop has to wait.
+    """
 
     def __init__(self, limit_minutes: float | None, hosts: Hosts, started: float) -> None:
         self.reserve = 0.0
+        self.must_finish_step: Callable[[], bool] = lambda: False
         self._limit = limit_minutes * 60 if limit_minutes else math.inf
         self._hosts, self._started = hosts, started
         self._signal: int | None = None
@@ -40,12 +44,12 @@ class Stopping:
 
     def poll(self) -> None:
         """Abandon the step in hand if it is time. Several hosts can stop only between steps."""
-        if self._hosts.count == 1 and (reason := self._reason(0)):
+        if self._hosts.count == 1 and not self.must_finish_step() and (reason := self._reason(0)):
             raise Interrupted(*reason)
 
-    def between_steps(self, step_seconds: float) -> None:
-        """Stop if any host must. Several cannot abandon a step, so they look one step ahead."""
-        ahead = step_seconds if self._hosts.count > 1 else 0
+    def between_steps(self, step_seconds: float, updates: int) -> None:
+        """Stop if any host must. Where a step cannot be abandoned, look one step ahead."""
+        ahead = step_seconds if self._hosts.count > 1 or updates > 1 else 0
         for reason in filter(None, self._hosts.gather(lambda: self._reason(ahead))):
             raise Interrupted(*reason)
 

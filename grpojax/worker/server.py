@@ -29,11 +29,11 @@ class Backend(Protocol):
     def generate(self, requests: list[dict], sampling: dict) -> list[list[Sampled]]:
         """Sample one completion for each seed of each request."""
 
-    def sleep(self) -> None:
-        """Give the device's memory back."""
+    def sleep(self) -> bool:
+        """Give the device's memory back, and tell whether the weights will return on waking."""
 
     def wake(self) -> None:
-        """Take the memory again. The weights may be gone."""
+        """Take the memory again."""
 
 
 class EngineServer:
@@ -57,11 +57,14 @@ class EngineServer:
         self._layouts, self._epoch = layouts, epoch
         self._images: dict[str, mmap.mmap] = {}
         self._whole: set[str] = set()
+        self._kept: set[str] = set()
+        self._probes: dict[str, Probes] = {}
         self._version: int | None = None
 
     def begin(self, kind: str) -> None:
         """Stop using a segment. Calls are served in order, so an answer means that none is left."""
         self._whole.discard(kind)
+        self._kept.discard(kind)
 
     def commit(self, manifest: Mapping[str, Any]) -> dict[str, list[float | None]]:
         """Check a publication, copy it into the engine, and acknowledge with values read back."""
@@ -84,7 +87,7 @@ class EngineServer:
                 )
         values = self._backend.read_back(manifest["probes"])
         self._whole.add(kind)
-        self._version = manifest["version"]
+        self._probes[kind], self._version = manifest["probes"], manifest["version"]
         return values
 
     def generate(self, requests: list[dict], sampling: dict) -> dict[str, Any]:
@@ -95,13 +98,16 @@ class EngineServer:
         return {"version": self._version, "epoch": self._epoch, "groups": groups}
 
     def sleep(self) -> None:
-        """Give the device's memory back; the weights must be published again afterwards."""
-        self._whole.clear()
-        self._backend.sleep()
+        """Give the device's memory back. Generation is blocked until the engine wakes."""
+        kept, self._whole = self._whole, set()
+        self._kept = kept if self._backend.sleep() else set()
 
-    def wake(self) -> None:
-        """Take the device's memory again."""
+    def wake(self) -> dict[str, dict[str, list[float | None]]]:
+        """Take the memory again, and read back each kind of publication that has survived."""
         self._backend.wake()
+        values = {kind: self._backend.read_back(self._probes[kind]) for kind in self._kept}
+        self._whole, self._kept = self._kept, set()
+        return values
 
 
 def _check_layout(

@@ -19,23 +19,20 @@ class VllmBackend:
 
     def __init__(
         self,
-        config: dict[str, Any],
+        folder: str,
         stop_ids: list[int],
         lora: dict | None,
         options: dict[str, Any],
     ) -> None:
         self._stop_ids, self._lora = stop_ids, lora
         self._adapter: LoRARequest | None = None
-        self._folder = Path(tempfile.gettempdir(), "model")  # The guard gives each worker its own.
-        self._folder.mkdir()
-        (self._folder / "config.json").write_text(json.dumps(config))
         if lora:
             rank = next((rank for rank in _LORA_RANKS if rank >= lora["r"]), lora["r"])
             options = {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank, **options}
         self._sleeps = options.get("enable_sleep_mode", False)
         vllm_plugin.register()
         self.llm = LLM(
-            str(self._folder),
+            folder,
             load_format="dummy",
             skip_tokenizer_init=True,
             generation_config="vllm",
@@ -82,10 +79,11 @@ class VllmBackend:
         sampled = (_sampled(output.outputs[0]) for output in outputs)
         return [[next(sampled) for _ in request["seeds"]] for request in requests]
 
-    def sleep(self) -> None:
-        """Drop the cache and the weights. Level 1 keeps what LoRA's layers hold besides them."""
+    def sleep(self) -> bool:
+        """Drop the cache and the weights. Under LoRA the weights wait in host memory instead."""
         if self._sleeps:
             self.llm.sleep(level=1 if self._lora else 2)
+        return bool(self._lora)
 
     def wake(self) -> None:
         """Allocate again, at the same addresses."""
@@ -94,7 +92,7 @@ class VllmBackend:
 
     def _replace_adapter(self, path: str) -> None:
         """Show the segment to vLLM as a PEFT folder, under an id that it has not seen."""
-        folder = self._folder.with_name("adapter")
+        folder = Path(tempfile.gettempdir(), "adapter")  # The guard gives each worker its own.
         if self._adapter:
             self.llm.llm_engine.remove_lora(self._adapter.lora_int_id)
         else:

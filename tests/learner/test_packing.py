@@ -5,33 +5,20 @@ from hypothesis import strategies as st
 
 from grpojax.config.schema import TrainConfig
 from grpojax.learner.optimizer import learning_rate
-from grpojax.learner.packing import Sample, Shapes, pack
+from grpojax.learner.packing import Shapes, pack
+from tests.parts import samples_of
 
 groups = st.tuples(st.integers(1, 150), st.lists(st.integers(1, 100), min_size=1, max_size=12))
-
-
-def samples_of(lengths):
-    members = [(group, prompt, own) for group, (prompt, owns) in enumerate(lengths) for own in owns]
-    return [
-        Sample(
-            n,
-            group,
-            tuple(range(1000 * group, 1000 * group + prompt)),
-            tuple(range(-1000 * n - own, -1000 * n)),
-        )
-        for n, (group, prompt, own) in enumerate(members)
-    ]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(
     st.lists(groups, min_size=1, max_size=6),
     st.sampled_from([1, 3]),
-    st.sampled_from([1, 600]),
-    st.booleans(),
+    st.sampled_from([256, 640]),
 )
-def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tokens, fused):
-    samples, shapes, seen = samples_of(lengths), Shapes.of(rows, tokens, 250, fused), []
+def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tokens):
+    samples, shapes, seen = samples_of(lengths), Shapes.of(rows, tokens, 150), []
     for batch in pack(samples, shapes):
         assert batch.tokens.shape in [(rows, size) for size in shapes.sizes]
         keys = np.arange(batch.tokens.shape[1])
@@ -48,17 +35,12 @@ def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tok
                 == past
             )
             assert (position, batch.target[r, slot]) == (len(past) - 1, sample.ids[offset])
-            if fused:
-                number, place = divmod(batch.sequences.home[r, at], shapes.sequence_length)
-                assert (
-                    batch.tokens[r, batch.sequences.source[r, number, : place + 1]].tolist() == past
-                )
             seen.append((sample.index, offset))
     assert sorted(seen) == [(s.index, offset) for s in samples for offset in range(len(s.ids))]
 
 
 def test_a_prompt_is_stored_once_and_devices_get_even_rows():
-    [batch] = pack(samples_of([(300, [20] * 8)] * 4), Shapes.of(4, 1024, 320))
+    [batch] = pack(samples_of([(300, [20] * 8)] * 4), Shapes.of(4, 1024, 300))
     assert batch.tokens.shape == (4, 512)
     assert batch.used.sum(axis=1).tolist() == [160] * 4
 

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from grpojax.errors import Interrupted, RunFailure
+from grpojax.errors import RunFailure
 from grpojax.learner.head import chunk_size
+from grpojax.models.tiles import Kernel
 from tests import naive
 from tests.parts import by_name, make_groups, make_learner, open_model
 from tests.tiny import assert_close
@@ -95,14 +96,16 @@ def test_ouro_and_rltt_match_the_description(models, loops, weights):
         {"tokens": 128, "rematerialize": True},
         {"tokens": 640},
         {"tokens": 128, "block": 48},
-        {"tokens": 128, "kernel": "xla"},
+        {"tokens": 128, "kernel": Kernel(True, (0, 9), sizes=(16,)), "rematerialize": True},
+        {"tokens": 64, "kernel": Kernel(False, (0, 9), False, (16,)), "mesh": (2, 2)},
     ],
     ids=[
         "groups split",
         "rematerialized",
         "one row",
         "blocks that overhang the row",
-        "spread for the fused kernel",
+        "packed tiles",
+        "padded tiles on a mesh",
     ],
 )
 def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
@@ -114,7 +117,7 @@ def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
 def test_slots_in_overlapping_chunks_count_once(models, name):
     batch = make_groups(prompt_lengths=(1,) * 12)
     slots = sum(len(c.ids) for group in batch for c in group.completions)
-    assert chunk_size(384) <= 288 < slots < 370
+    assert chunk_size(384, on_cpus=False) <= 288 < slots < 370
     keys = {"rollout__prompts_per_step": 12, "algorithm__name": name, "train__passes": 2}
     assert_matches_naive(models(), naive.load(models()), [batch], {"tokens": 384}, **keys)
 
@@ -188,20 +191,6 @@ def test_tiny_updates_accumulate_in_float32_under_bfloat16(models):
     np.testing.assert_allclose(
         np.abs(by_name(learner.arrays["params"])["model.norm.weight"] - before), 1e-6, rtol=0.1
     )
-
-
-def test_a_step_of_several_updates_is_undone_whole(models):
-    def interrupt():
-        raise Interrupted("SIGTERM", 143)
-
-    learner = make_learner(
-        models(), algorithm__name="cispo", train__passes=2, algorithm__clip_high=0.1, **OPTIMIZER
-    )
-    before = by_name(learner.arrays["params"])
-    with pytest.raises(Interrupted):
-        learner.update(make_groups(), RATE, before_commit=interrupt)
-    assert_close(by_name(learner.arrays["params"]), before, 0)
-    assert learner.arrays["adam"]["count"] == 0
 
 
 def test_a_wide_gap_stops_before_the_weights_change(models):

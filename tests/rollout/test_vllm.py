@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from dataclasses import replace
@@ -179,3 +180,18 @@ def test_vllm_serves_an_export(models, tmp_path, vllm_python, family):
     prompt, ids, logprobs = json.loads((out / "sampled.json").read_text())
     model = naive.Ouro(out, 2) if family == "ouro" else naive.load(out)
     np.testing.assert_allclose(logprobs, naive.logprobs(model, [(prompt, ids)]), atol=1e-4)
+
+
+def test_a_base_that_survives_sleep_is_sent_once_and_every_start_has_the_same_folder(
+    job, vllm, probed
+):
+    keys = {"model__lora": {"rank": 4}, "train__learning_rate": 1e-2, "data__validation": 2}
+    for last in (2, 3):
+        job.train(
+            rollout__sleep=True, validation__every_steps=1, run__stop_after=last, **keys, **vllm
+        )
+    log = (job.folder / "run/logs/worker_0.log").read_text()
+    assert (log.count("loaded full"), log.count("loaded adapter")) == (2, 5)
+    first, second = re.findall(r"compile cache key (.*)", log)
+    assert first == second and "grpojax-worker-" not in first
+    assert max(gaps(job)) < 1e-4

@@ -16,7 +16,15 @@ class Probe(VllmBackend):
 
     loads, stale = 0, None
 
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        key = self.llm.llm_engine.vllm_config.compute_hash()
+        print("compile cache key", key, vllm_extension.__file__, flush=True)
+
     def load(self, kind, path):
+        print("loaded", kind, flush=True)
+        if kind == "adapter":
+            return super().load(kind, path)
         self.loads += 1
         number, name = os.environ.get("PROBE_SKIPS", "0 model.norm.weight").split()
         tensors = vllm_extension.tensors_of(path)

@@ -1,12 +1,15 @@
 """Each failure gives a clear message, and the same command then ends as an unbroken run does."""
 
 import errno
+import itertools
 import os
+import signal
 import time
 
 import pytest
 
 from grpojax import RunFailure
+from grpojax.learner import learner
 from grpojax.records import checkpoints, files
 from grpojax.rollout.jax_engine import JaxEngine
 
@@ -115,3 +118,45 @@ def test_equal_rewards_are_no_useful_update_though_decay_moves_the_weights(job, 
     )
     assert "nothing to learn from" in warnings
     assert "raise rollout.max_new_tokens" in warnings
+
+
+@pytest.fixture
+def at_update(monkeypatch):
+    """Make something happen just before the optimizer's nth update."""
+
+    def arrange(number, event):
+        def check(*arguments):
+            if next(updates) == number:
+                event()
+            return real(*arguments)
+
+        updates, real = itertools.count(1), learner._check
+        monkeypatch.setattr(learner, "_check", check)
+
+    return arrange
+
+
+def test_a_failure_between_a_steps_updates_goes_back_to_the_checkpoint(job, at_update, capsys):
+    def fail():
+        raise RunFailure("a fault")
+
+    keys = {"train__passes": 2, "train__steps": 4, "checkpoint__every_steps": 2}
+    at_update(8, fail)
+    with pytest.raises(RunFailure, match="a fault"):
+        job.train(**keys)
+    assert "goes back to the checkpoint of step 2" in capsys.readouterr().err
+    assert job.run().saved_steps() == [2]
+    job.train(**keys)
+    job.train("other", **keys)
+    assert (job.difference(), job.broken_link()) == (None, None)
+
+
+def test_a_signal_between_a_steps_updates_waits_for_its_end(job, at_update, monkeypatch):
+    monkeypatch.delattr(learner, "park")  # Nothing is copied to the host to be able to go back.
+    at_update(4, lambda: signal.raise_signal(signal.SIGTERM))
+    result = job.train(train__passes=3)
+    assert (result.status, result.step, job.run().saved_steps()) == ("interrupted", 2, [2])
+    assert job.arrays()["adam/count"] == 6
+    job.train(train__passes=3)
+    job.train("other", train__passes=3)
+    assert job.difference() is None

@@ -4,15 +4,17 @@ import json
 
 import pytest
 
+from benchmarks.models import MODELS
 from grpojax import Refusal
 from grpojax.cli.main import main
 from grpojax.config.loading import RECIPES, load, parse_overrides
 from grpojax.models.spec import read_spec
+from grpojax.models.tiles import Kernel
 from grpojax.placement.gpus import imagined
 from grpojax.training.hardware import Hardware, fit
-from tests.shapes import MODELS, compiled_bytes, config_for, trace_update
+from tests.shapes import compiled_bytes, config_for, trace_update
 
-SMOL, SMALL, MEDIUM, LARGE, OURO = MODELS.values()
+SMOL, SMALL, MEDIUM, _, _, LARGE, OURO = MODELS.values()
 
 
 @pytest.mark.parametrize(
@@ -41,13 +43,13 @@ def test_the_plan_is_within_a_quarter_of_the_compiler(model, mesh, tokens, remat
     assert mesh[0] < 8 or compiled < 40e9
 
 
-def test_the_update_of_qwen3_8b_lowers_for_cuda_with_the_fused_kernel(monkeypatch):
-    from jax._src.cudnn import fused_attention_stablehlo
-
-    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    traced = trace_update(LARGE, config_for(model__dtype="bfloat16"), (8, 1), 8192, kernel="cudnn")
+@pytest.mark.parametrize("packed", [True, False])
+def test_the_update_of_qwen3_8b_lowers_for_cuda_with_the_fused_kernel(packed):
+    config = config_for(model__dtype="bfloat16")
+    traced = trace_update(LARGE, config, (8, 1), 8192, kernel=Kernel(packed))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "__cudnn$fmhaSoftmax" in text and "__cudnn$fmhaSoftmaxBackward" in text
+    # One call for each kind of tile: rematerializing does not repeat the forward ones.
+    assert text.count("__cudnn$fmhaSoftmax(") == text.count("__cudnn$fmhaSoftmaxBackward(") == 6
 
 
 def test_no_array_of_tokens_by_vocabulary_exists():
@@ -116,3 +118,50 @@ def test_the_jax_engine_copies_its_layers_only_into_spare_memory(model, layout, 
     )
     hardware = Hardware(imagined("1x48GB" if layout == "inline" else "1x80GB"), True)
     assert fit(config, read_spec(model), 512, hardware, {}).unstacks() == wanted
+
+
+def planned(recipe, devices, words=""):
+    config = load(recipe, parse_overrides(words.split()))
+    spec = read_spec(MODELS[config.model.name])
+    return fit(config, spec, 200, Hardware(imagined(devices), True), {})
+
+
+def test_dapo_trains_and_samples_on_all_eight_gpus_and_its_state_stays_put():
+    budget = planned("dapo_8gpu", "8xH100")
+    found = budget.placement
+    assert (found.layout, found.fsdp, found.sleeps, found.offloads) == ("resident", 8, True, False)
+    assert [gpu for replica in found.replicas for gpu in replica] == list(found.trainer)
+    # Weights and two moments in float32, of 8.19 billion parameters, over eight GPUs.
+    state = 12 * 8.19e9 / 8 / found.trainer[0].bytes
+    assert found.engine_share == pytest.approx(0.85 - state, abs=0.01)
+    assert found.engine_share + state <= 0.85
+
+
+def test_the_state_is_offloaded_only_if_the_engine_needs_its_room():
+    words = "model.name=Qwen/Qwen3-4B rollout.max_new_tokens=4096"
+    assert not planned("gsm8k_qwen_gpu", "4xH100", words).placement.offloads
+    assert planned("gsm8k_qwen_gpu", "2x48GB", words).placement.offloads
+    assert not planned(
+        "gsm8k_qwen_gpu", "2x48GB", f"{words} rollout.offload=false"
+    ).placement.offloads
+
+
+def test_a_given_memory_share_holds_and_must_leave_room_for_the_state():
+    assert planned("dapo_8gpu", "8xH100", "rollout.memory_share=0.6").placement.engine_share == 0.6
+    fixed = planned("dapo_8gpu", "8xH100", "rollout.sleep=false").placement
+    assert (fixed.trainer_share, fixed.engine_share, fixed.sleeps) == (0.5, 0.35, False)
+    with pytest.raises(Refusal, match=r"beside the engine, needs 11\.4 GB"):
+        words = "rollout.memory_share=0.8 rollout.offload=false rollout.layout=resident"
+        planned("dapo_8gpu", "8xH100", words)
+
+
+def test_a_row_has_room_for_the_prompts_that_a_split_repeats():
+    words = "rollout.prompts_per_step=2 rollout.max_new_tokens=64 train.minibatches=1"
+    assert planned("dapo_8gpu", "8xH100", words).choose()[0] >= 200 + 4 * 64
+
+
+def test_a_gpu_rematerializes_long_rows_before_it_takes_short_ones():
+    tokens, rematerializes = planned(
+        "gsm8k_qwen_gpu", "2x48GB", "model.name=Qwen/Qwen3-4B"
+    ).choose()
+    assert tokens >= 4096 and rematerializes

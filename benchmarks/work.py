@@ -1,0 +1,131 @@
+"""Operations that the GPU path computes, over those that are needed. It needs no GPU.
+
+Each workload is one step of `dapo_8gpu` on eight H100s: Qwen3-8B, 128 prompts with 16 completions
+each, in four updates. Lengths are drawn from a seed, the memory plan chooses the rows, and the real
+packing code lays them out. The count is read from the packed arrays:
+
+- The layers compute every place of every row: padding, empty rows and repeated prompts too.
+- The head computes whole chunks, as many on each device as the fullest row needs.
+- Attention computes every block of a tile that holds a visible pair. Blocks are those of cuDNN's
+  Hopper kernels: 128 queries by 128 keys in the forward pass, and 64 by 64 in the backward pass.
+
+What is computed again to save memory is left out on both sides.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.models import MODELS
+from grpojax.config.loading import load
+from grpojax.learner.head import chunk_size
+from grpojax.learner.packing import Microbatch, Sample, pack, round_up
+from grpojax.learner.work import Work, needed_work
+from grpojax.models.spec import Spec, read_spec
+from grpojax.models.tiles import Kernel
+from grpojax.placement.gpus import imagined
+from grpojax.training.hardware import Hardware, fit
+
+FORWARD_BLOCK, BACKWARD_BLOCK = (128, 128), (64, 64)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Prompts of evenly spread lengths, and log-normal completions that are cut at `limit`.
+
+    Half of the log-length's variance is between prompts, and half within a group.
+    """
+
+    prompts: tuple[int, int]
+    median: int
+    sigma: float
+    limit: int
+
+    def samples(self, groups: int, size: int, seed: int = 0) -> list[Sample]:
+        """Draw a batch. Token ids play no part in the count."""
+        draws = np.random.default_rng(seed)
+        prompts = draws.integers(*self.prompts, groups)
+        noise = (draws.normal(size=(groups, 1)) + draws.normal(size=(groups, size))) / 2**0.5
+        lengths = np.clip(self.median * np.exp(self.sigma * noise), 1, self.limit).astype(int)
+        return [
+            Sample(group * size + n, group, (0,) * prompts[group], (0,) * length)
+            for (group, n), length in np.ndenumerate(lengths)
+        ]
+
+
+WORKLOADS = {
+    "short_answers": Workload((60, 180), 300, 0.5, 4096),
+    "near_limit": Workload((60, 180), 3800, 0.15, 4096),
+    "long_tail": Workload((60, 180), 3000, 0.9, 16384),
+    "long_prompts": Workload((2000, 6000), 300, 0.5, 4096),
+}
+
+
+def block_pairs(mask: str, queries: int, keys: int, block: tuple[int, int]) -> int:
+    """Count the pairs in the whole blocks that a tile touches."""
+    ends = np.minimum(np.arange(block[0], queries + block[0], block[0]), queries)
+    seen = np.full(len(ends), keys) if mask == "full" else np.minimum(ends, keys)
+    return int((block[0] * block[1] * -(-seen // block[1])).sum())
+
+
+def computed_work(spec: Spec, batch: Microbatch, kernel: Kernel) -> Work:
+    """Count a micro-batch. The backward pass has twice the products, so its blocks weigh twice."""
+    rows, tokens = batch.tokens.shape
+    [lines], kinds = batch.tiles.swapaxes(0, 1), kernel.kinds(tokens)
+    pairs = sum(
+        block_pairs(kinds[kind].mask, queries, keys, block)
+        for kind, _, _, queries, _, keys in lines[lines[..., 0] >= 0]
+        for block in (FORWARD_BLOCK, BACKWARD_BLOCK, BACKWARD_BLOCK)
+    )
+    scored = round_up(int(batch.used.sum(axis=1).max()), chunk_size(tokens, on_cpus=False))
+    return Work.of(spec, rows * tokens, rows * scored, spec.layers * pairs / 3)
+
+
+def measure(workload: Workload, seed: int = 0) -> dict[str, float]:
+    """Give the ratios for attention and for all, and how the step was laid out."""
+    config = load("dapo_8gpu", {"rollout.max_new_tokens": workload.limit})
+    spec, rollout = read_spec(MODELS[config.model.name]), config.rollout
+    samples = workload.samples(rollout.prompts_per_step, rollout.group_size, seed)
+    longest_prompt = max(len(sample.prompt) for sample in samples)
+    budget = fit(config, spec, longest_prompt, Hardware(imagined("8xH100"), True), {})
+    shapes = budget.shapes(kernel := budget.kernels()[0])
+
+    def microbatches() -> Iterator[Microbatch]:
+        for part in np.array_split(range(rollout.prompts_per_step), config.train.minibatches):
+            yield from pack([sample for sample in samples if sample.group in part], shapes)
+
+    each = [computed_work(spec, batch, kernel) for batch in microbatches()]
+    computed, needed = Work(*map(sum, zip(*each, strict=True))), needed_work(spec, samples)
+    return {
+        "attention": computed.attention / needed.attention,
+        "total": sum(computed) / sum(needed),
+        "attention_share": needed.attention / sum(needed),
+        "row_tokens": shapes.sizes[-1],
+        "microbatches": len(each),
+    }
+
+
+def main() -> None:
+    """Print each workload's ratios."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--seed", type=int, default=0, help="for the lengths")
+    args = parser.parse_args()
+    found = {name: measure(workload, args.seed) for name, workload in WORKLOADS.items()}
+    if args.json:
+        ratios = ("attention", "total")
+        print(json.dumps({name: {key: found[name][key] for key in ratios} for name in found}))
+        return
+    print("| Workload | Attention | Total | Attention's share | Row tokens | Micro-batches |")
+    print("|" + " --- |" * 6)
+    for name, figures in found.items():
+        print("| `{}` | {:.2f} × | {:.2f} × | {:.1%} | {:,} | {} |".format(name, *figures.values()))
+
+
+if __name__ == "__main__":
+    main()

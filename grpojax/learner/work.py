@@ -1,0 +1,50 @@
+"""The floating-point operations that a pass over some samples needs, for `mfu` and the benchmarks.
+
+Each prompt counts once, and padding and recomputation not at all. A multiplication and its addition
+are two operations. This is the model FLOPs of PaLM (arXiv 2204.02311, appendix B), with attention
+counted over the pairs of tokens that really see each other.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from grpojax.learner.packing import Sample
+from grpojax.models.spec import Spec
+
+
+class Work(NamedTuple):
+    """The operations of a forward pass: products with weights, and attention's own two."""
+
+    weights: int
+    attention: int
+
+    @staticmethod
+    def of(spec: Spec, tokens: int, scored: int, pairs: float) -> "Work":
+        """Count for `tokens` in the layers, `scored` in the head, and all layers' `pairs`."""
+        layer = spec.hidden * (2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.mlp)
+        weights = tokens * spec.loops * spec.layers * layer + scored * spec.vocabulary * spec.hidden
+        return Work(2 * weights, int(4 * pairs * spec.loops * spec.heads * spec.head_size))
+
+    def with_gradient(self, frozen: bool = False) -> int:
+        """Add the backward pass: a product for each input, and one for each weight that learns."""
+        return (2 if frozen else 3) * self.weights + 3 * self.attention
+
+
+def needed_work(spec: Spec, samples: Sequence[Sample]) -> Work:
+    """Count a forward pass over samples."""
+    prompts = {sample.group: len(sample.prompt) for sample in samples}.values()
+    runs = [(0, prompt) for prompt in prompts]
+    runs += [(len(s.prompt), len(s.prompt) + len(s.ids) - 1) for s in samples]
+    pairs = sum(
+        spec.windows.count(window) * (_pairs(end, window) - _pairs(start, window))
+        for window in set(spec.windows)
+        for start, end in runs
+    )
+    tokens = sum(end - start for start, end in runs)
+    return Work.of(spec, tokens, sum(len(sample.ids) for sample in samples), pairs)
+
+
+def _pairs(tokens: int, window: int) -> int:
+    """Count the keys that a sequence's first `tokens` see, with 0 for no window."""
+    reach = min(window or tokens, tokens)
+    return reach * (reach + 1) // 2 + (tokens - reach) * reach
