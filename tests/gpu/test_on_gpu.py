@@ -1,23 +1,21 @@
-"""What only a GPU can show. Apart from the vLLM tests, these need no network and no PyTorch."""
+"""What only a GPU can show: the doctor's checks in several settings, and two more.
+
+Apart from the vLLM tests, these need no network and no PyTorch.
+"""
 
 import importlib.util
 import os
 
-import jax
 import numpy as np
 import pytest
 
-from benchmarks import cuda_graphs, random_model
-from grpojax.models.fused_attention import choose_kernel, kernel_error
-from tests.parts import by_name, make_groups, make_learner, open_model
-from tests.tiny import Job, finish
+from benchmarks import cuda_graphs
+from grpojax.doctor import checks, random_model
+from grpojax.models.tiles import kernels_for
+from grpojax.placement.process import usable_gpus
+from tests.parts import by_name, make_groups, make_learner
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return random_model.save(tmp_path_factory.mktemp("model"), hidden=256)
 
 
 @pytest.fixture
@@ -28,76 +26,57 @@ def gpu_vllm():
     return python
 
 
-def distance(one, other):
-    one, other = (
-        np.concatenate([x.ravel() for x in by_name(learner.arrays["adam"]["mu"]).values()])
-        for learner in (one, other)
-    )
-    return float(np.linalg.norm(one - other) / np.linalg.norm(other))
+def assert_passes(found, record_property, *required):
+    found = {check.check: check for check in found}
+    for check in found.values():
+        record_property(check.check, f"{check.status}: {check.detail}")
+    assert [check for check in found.values() if check.status == "failed"] == []
+    assert [found[name].status for name in required] == ["ok"] * len(required)
 
 
-def test_cudnn_attention_passes_its_start_up_check(model, record_property):
-    spec = open_model(model)[1].spec
-    record_property("relative error", kernel_error(spec, "cudnn"))
-    assert choose_kernel(spec, "bfloat16") == "cudnn"
-
-
-def test_the_fused_bfloat16_gradient_is_near_the_float32_one(model, record_property):
-    fused, plain = make_learner(model, kernel="cudnn", model__dtype="bfloat16"), make_learner(model)
-    for learner in (fused, plain):
-        learner.update(make_groups(), 1e-3)
-    record_property("relative error", distance(fused, plain))
-    assert distance(fused, plain) < 0.05
-
-
-def test_all_gpus_together_match_one(model, record_property):
-    if jax.device_count() == 1:
-        pytest.skip("there is one GPU")
-    learners = make_learner(model, (jax.device_count(), 1)), make_learner(model)
-    for learner in learners:
-        learner.update(make_groups(), 1e-3)
-    record_property("relative error", distance(*learners))
-    assert distance(*learners) < 1e-4
-
-
-def assert_resumes_exactly(job, record_property, limit, *words):
-    for name, last in (("other", 3), ("run", 2), ("run", 3)):
-        finish(
-            job.start(
-                name,
-                "run.deterministic=true",
-                "rewards=[benchmarks.job:noise]",
-                f"run.stop_after={last}",
-                *words,
-            )
-        )
-    gap = max(record["sampling/logprob_gap"] for record in job.run().records("metrics.jsonl"))
-    record_property("log-probability gap", gap)
-    assert gap < limit
-    assert job.difference() is None
+def test_the_kernels_are_right_and_all_gpus_match_one(tmp_path, record_property):
+    assert_passes(checks.device_checks(tmp_path), record_property, "attention")
 
 
 @pytest.mark.parametrize(
-    ("words", "limit"),
+    "overrides",
     [
-        ("model.dtype=float32", 1e-3),
-        ("model.dtype=bfloat16 model.lora.rank=8 model.quantize=nf4 algorithm.name=ppo", 0.05),
+        {"model.dtype": "float32"},
+        {"model.lora.rank": 8, "model.quantize": "nf4", "algorithm.name": "ppo"},
     ],
+    ids=["float32", "PPO in 4 bits"],
 )
-def test_the_jax_engine_agrees_with_the_learner_and_resumes_exactly(
-    model, tmp_path, record_property, words, limit
-):
-    assert_resumes_exactly(Job(model, tmp_path), record_property, limit, *words.split())
+def test_the_jax_engine_agrees_and_resumes_exactly(tmp_path, record_property, overrides):
+    found = checks.training_checks(tmp_path, {"rollout.engine": "jax"} | overrides)
+    assert_passes(found, record_property, "logprob_gap", "resume")
 
 
 @pytest.mark.parametrize(
-    "words", ["rollout.layout=auto", "model.lora.rank=8", "rollout.offload=true"]
+    "overrides",
+    [{}, {"model.lora.rank": 8}, {"rollout.offload": True}],
+    ids=["full", "LoRA", "offload"],
 )
-def test_vllm_agrees_with_the_learner_and_resumes_exactly(
-    model, tmp_path, record_property, gpu_vllm, words
-):
-    settings = "model.dtype=bfloat16", "rollout.engine=vllm", f"rollout.python={gpu_vllm or 'null'}"
-    assert_resumes_exactly(Job(model, tmp_path), record_property, 0.05, *settings, words)
+def test_vllm_takes_turns_and_resumes_exactly(tmp_path, record_property, gpu_vllm, overrides):
+    engine = {"rollout.engine": "vllm", "rollout.python": gpu_vllm}
+    found = checks.training_checks(tmp_path, engine | overrides)
+    assert_passes(found, record_property, "publication", "sleep", "logprob_gap", "resume")
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_the_fused_bfloat16_gradient_is_near_the_float32_one(tmp_path, record_property, window):
+    config = random_model.config_of("mistral", 256) | {"sliding_window": window}
+    model = random_model.save(tmp_path, config)
+
+    def gradient(**settings):
+        learner = make_learner(model, **settings)
+        learner.update(make_groups(), 1e-3)
+        return np.concatenate([x.ravel() for x in by_name(learner.arrays["adam"]["mu"]).values()])
+
+    plain = gradient()
+    for kernel in kernels_for([window], 256, False, usable_gpus()[0].is_before_hopper):
+        fused = gradient(kernel=kernel, model__dtype="bfloat16")
+        record_property(str(kernel), error := np.linalg.norm(fused - plain) / np.linalg.norm(plain))
+        assert error < 0.05
 
 
 @pytest.mark.parametrize("loops", [1, 2, 4])

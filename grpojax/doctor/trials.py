@@ -1,0 +1,89 @@
+"""The doctor's work on the devices. It runs in a process of its own, and only measures."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from grpojax.config.loading import load
+from grpojax.config.schema import Config
+from grpojax.errors import Refusal, RunFailure
+from grpojax.learner.kernels import kernel_fault
+from grpojax.learner.learner import Learner
+from grpojax.learner.logprobs import Scorer
+from grpojax.learner.packing import Shapes
+from grpojax.models import loading
+from grpojax.models.sharding import make_mesh, to_host
+from grpojax.models.spec import Spec
+from grpojax.models.tiles import Kernel
+from grpojax.placement import process
+from grpojax.records.audit import first_difference
+from grpojax.records.folder import RunFolder
+from grpojax.samples import Completion, Group, Prompt, Row
+from grpojax.training.api import train
+from grpojax.training.hardware import architecture_of
+from grpojax.training.plan import read_model
+
+
+def noise(completion_ids: list[list[int]]) -> list[float]:
+    """Differ inside every group, so that every step moves the weights."""
+    return [zlib.crc32(f"{n} {ids}".encode()) / 2**32 for n, ids in enumerate(completion_ids)]
+
+
+class Trials:
+    """What the doctor calls."""
+
+    def __init__(self) -> None:
+        process.keep_compilations()
+
+    def platform(self) -> tuple[str, int]:
+        """Start JAX, and say on what and on how many."""
+        return jax.default_backend(), jax.device_count()
+
+    def kernel_fault(self, kernel: Kernel, spec: Spec) -> str | None:
+        """Run the check that a training run starts with."""
+        return kernel_fault(kernel, spec)
+
+    def mesh_error(self, config: Mapping[str, Any]) -> float:
+        """Give the relative distance of all devices' float32 gradient from one device's."""
+        count = jax.device_count()
+        shared, alone = (_gradient(config, fsdp, groups=count) for fsdp in (count, 1))
+        return float(np.linalg.norm(shared - alone) / np.linalg.norm(alone))
+
+    def train(self, config: Config) -> Exception | None:
+        """Train or resume, and give what stopped it, if anything did."""
+        try:
+            train(config, rewards=[noise])
+        except (Refusal, RunFailure) as failure:
+            return failure
+        return None
+
+    def difference(self, one: Path, other: Path) -> str | None:
+        """Compare two runs."""
+        return first_difference(RunFolder.open(one), RunFolder.open(other))
+
+
+def _gradient(settings: Mapping[str, Any], fsdp: int, groups: int) -> np.ndarray:
+    """Take one update on groups that each fill a row. Adam's first moment is then the gradient."""
+    fixed = {"model.dtype": "float32", "algorithm.importance_cap": None}
+    config, source, spec = read_model(load(settings, fixed | {"rollout.prompts_per_step": groups}))
+    architecture, mesh, rollout = architecture_of(config, spec), make_mesh(fsdp, 1), config.rollout
+    params = loading.load(architecture, source.weights(architecture), mesh)
+    learner = Learner(config, Scorer(architecture, mesh), Shapes(fsdp, (128,)), params)
+    draws, length = np.random.default_rng(0), rollout.max_new_tokens
+
+    def tokens(count: int) -> tuple[int, ...]:
+        return tuple(draws.integers(0, spec.vocabulary, count).tolist())
+
+    def group(number: int) -> Group:
+        completions = tuple(
+            Completion(tokens(length), (0,) * length, (True,) * length, "length", 0, 1, reward=n)
+            for n in range(rollout.group_size)
+        )
+        return Group(number, Prompt(Row("", "", "", None, {}), "", tokens(40)), completions)
+
+    learner.update([group(number) for number in range(groups)], config.train.learning_rate)
+    return np.concatenate([to_host(x).ravel() for x in learner.arrays["adam"]["mu"].values()])
