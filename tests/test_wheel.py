@@ -1,0 +1,119 @@
+"""The built wheel, on a newer Python and with the newest libraries that it allows."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from benchmarks.models import MODELS
+from grpojax.config.loading import RECIPES, load
+from grpojax.training.hlo import Program
+
+pytestmark = pytest.mark.slow
+GIB = 2**30
+
+
+@pytest.fixture
+def run(installed, tmp_path):
+    """Run a program of that environment as a user would: away from the source, with no settings."""
+
+    def run(program, *words, status=0):
+        plain = {name: text for name, text in os.environ.items() if not name.startswith("JAX_")}
+        done = subprocess.run(
+            [installed / program, *map(str, words)],
+            cwd=tmp_path,
+            env=plain | {"XDG_CACHE_HOME": str(tmp_path / "cache")},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+def test_it_trains_resumes_exactly_and_reports(run, job):
+    run("grpojax", "train", job.file, "run.dir=other")
+    run("grpojax", "train", job.file, "run.stop_after=2")
+    assert "Resuming after step 2" in run("grpojax", "train", job.file)
+    assert "Identical" in run("grpojax", "compare", "run", "other")
+    run("grpojax", "report", "run")
+    run("grpojax", "export", "run", "exported")
+    versions = job.run().manifest()["versions"]
+    assert tuple(map(int, versions["python"].split(".")[:2])) >= (3, 12)
+    assert tuple(map(int, versions["jax"].split(".")[:2])) >= (0, 11)
+
+
+def model_of(recipe, folder):
+    (folder / "config.json").write_text(json.dumps(MODELS[load(recipe).model.name]))
+    return f"model.name={folder}"
+
+
+COMPILED = {
+    ("dapo_8gpu", "8xH100"): (63.1, 42.5),
+    ("gsm8k_lora_1gpu", "1xH100"): (13.0, 0),
+    ("gsm8k_lora_1gpu", "1xL4"): (13.0, 0),
+    ("gsm8k_overlap_2gpu", "2xH100"): (47.1, 0),
+    ("gsm8k_qwen_gpu", "1xH100"): (47.1, 0),
+    ("ouro_recovery", "2xH100"): (63.5, 56.0),
+    ("ouro_rltt", "2xH100"): (63.5, 28.2),
+    ("qwen3_8b_ppo_nf4", "1xH100"): (58.7, 0),
+}
+"""The GiB that a device holds, and exchanges for one micro-batch."""
+
+
+def test_every_gpu_recipe_is_compiled_for_h100s():
+    on_cpus = {"quickstart", "gsm8k_smollm2_cpu"}
+    compiled = {recipe for recipe, devices in COMPILED if devices.endswith("H100")}
+    assert compiled == {path.stem for path in RECIPES.glob("*.yaml")} - on_cpus
+
+
+@pytest.mark.parametrize(("recipe", "devices"), COMPILED)
+def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
+    words = "check", recipe, "--devices", devices, "--compile", "--json"
+    facts = json.loads(run("grpojax", *words, model_of(recipe, tmp_path)))
+    compiled, planned = facts["compiled"], facts["bytes_per_device"]
+    found = compiled["bytes_per_device"] / GIB, compiled["collective_bytes"] / GIB
+    planned = sum(planned.values()) - planned["engine"]
+    print(f"rows of {facts['microbatch_tokens']}, planned {planned / GIB:.1f}, compiled {found}")
+    assert facts["layout"] == ("separate" if "overlap" in recipe else "resident")
+    assert found == pytest.approx(COMPILED[recipe, devices], rel=0.05)
+    assert 0.85 < compiled["bytes_per_device"] / planned < 1.03
+
+
+PRINT_PROGRAM = """
+import sys
+from grpojax.config.loading import load, parse_overrides
+from grpojax.placement.gpus import imagined
+from grpojax.training import compiling, hardware, plan
+config, _, spec = plan.read_model(load("dapo_8gpu", parse_overrides(sys.argv[1:])))
+budget = hardware.fit(config, spec, 200, hardware.Hardware(imagined("8xH100"), True), {})
+print(compiling.compile_update(budget).program.text)
+"""
+
+
+@pytest.mark.parametrize("deterministic", ["false", "true"])
+def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic):
+    words = model_of("dapo_8gpu", tmp_path), f"run.deterministic={deterministic}"
+    program = Program(run("python", "-c", PRINT_PROGRAM, *words))
+    instructions = list(program.instructions())
+    collectives = [found for found in instructions if found.is_collective]
+    assert "__cudnn$fmhaSoftmaxBackward" in program.text
+
+    # The head's chunks are the only loop outside the layers whose length depends on the data.
+    assert any(found.loops == (None,) and "151936" in found.result for found in instructions)
+    assert {found.loops for found in collectives} == {(), (36,)}
+    of_head = [found.operation for found in collectives if "151936" in found.result]
+    assert sorted(of_head) == ["all-gather-start", "reduce-scatter-start"]
+    gathered = [found.result for found in collectives if found.operation.startswith("all-gather")]
+    assert not [shape for shape in gathered if "s32" in shape or "u32" in shape]
+    for found in instructions:
+        if found.operation in ("sort", "scatter"):
+            assert found.loops == () and "f" not in found.result, found  # Token ids, no values.
+
+
+def test_compiling_needs_a_known_gpu(run, tmp_path):
+    words = "check", "dapo_8gpu", "--compile", model_of("dapo_8gpu", tmp_path)
+    assert "as in --devices 8xH100" in run("grpojax", *words, "--devices", "8x80GB", status=2)
