@@ -16,7 +16,7 @@ from benchmarks.publication import publication, reload
 from grpojax.cli.main import main as command
 from grpojax.doctor import random_model
 from grpojax.records.folder import RunFolder
-from grpojax.training.recorder import Recorder
+from grpojax.records.recorder import Recorder
 
 
 def small_run(folder: Path, hidden: int = 64, layers: int = 2) -> dict[str, Any]:

@@ -17,10 +17,12 @@ import numpy as np
 
 from grpojax.config.loading import load
 from grpojax.doctor import random_model
-from grpojax.placement.process import take_devices, usable_gpus
-from grpojax.rollout.engine import Request, Sampling
-from grpojax.training.crew import Sampler
-from grpojax.training.plan import Source, make_plan
+from grpojax.engines.engine import Request, SamplingSettings
+from grpojax.models import loading
+from grpojax.models.sharding import make_mesh
+from grpojax.planning.plan import ModelFiles, make_plan
+from grpojax.planning.process import take_devices, usable_gpus
+from grpojax.rollout.launching import start_driver
 
 
 def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Iterator[str]:
@@ -42,7 +44,7 @@ def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Ite
         },
     }
     with ExitStack() as stack:
-        samplers = {}
+        engines = {}
         for name, eager in (("graphs", False), ("eager", True)):
             options = {
                 "enforce_eager": eager,
@@ -53,26 +55,26 @@ def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Ite
             }
             plan = make_plan(load(config, {"rollout.vllm": options}), for_training=False)
             take_devices(
-                plan.config, replace(plan.budget.placement, trainer_share=0.1), plan.hardware.hosts
+                plan.config,
+                replace(plan.memory_plan.placement, trainer_share=0.1),
+                plan.hardware.hosts,
             )
             (folder / name).mkdir()
-            samplers[name] = Sampler(
-                plan, Source.find(plan.config, True), folder / name, lambda: None, stack
-            )
-            params = samplers[name].initial_weights()
-            samplers[name].engine.publish(params, 0)
+            files, mesh = ModelFiles.find(plan.config, True), make_mesh(1, 1)
+            driver = start_driver(plan, files, mesh, folder / name, lambda: None, stack)
+            architecture, engines[name] = plan.memory_plan.architecture, driver.engine
+            params = loading.load(architecture, files.weights(architecture), mesh)
+            engines[name].publish(params, 0)
         requests = [Request(prompt.ids, tuple(range(8))) for prompt in plan.train[:4]]
         for version in (0, 1):
-            times: dict[str, list[float]] = {name: [] for name in samplers}
-            for sampler in samplers.values():
-                sampler.engine.publish(
-                    {name: x * (1 + version / 8) for name, x in params.items()}, version
-                )
+            times: dict[str, list[float]] = {name: [] for name in engines}
+            for engine in engines.values():
+                engine.publish({name: x * (1 + version / 8) for name, x in params.items()}, version)
             for pair in range(pairs + 1):
                 found = {}
-                for name in sorted(samplers, reverse=pair % 2 == 1):
+                for name in sorted(engines, reverse=pair % 2 == 1):
                     start = time.perf_counter()
-                    groups = samplers[name].engine.generate(requests, Sampling(64, 64, 4))
+                    groups = engines[name].submit(requests, SamplingSettings(64, 64, 4)).result()
                     times[name].append(time.perf_counter() - start)
                     found[name] = [completion for group in groups for completion in group]
                 for graphed, eager_one in zip(found["graphs"], found["eager"], strict=True):

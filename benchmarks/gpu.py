@@ -21,7 +21,7 @@ from benchmarks.job import Job
 from benchmarks.models import MODELS
 from benchmarks.sides import side
 from grpojax.doctor import random_model
-from grpojax.placement.process import usable_gpus
+from grpojax.planning.process import usable_gpus
 
 Steps = list[dict[str, Any]]
 SIZES = {"0.6B": "Qwen/Qwen3-0.6B", "4B": "Qwen/Qwen3-4B"}

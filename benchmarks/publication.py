@@ -10,13 +10,13 @@ import numpy as np
 
 from benchmarks.job import MODEL, seconds
 from benchmarks.sides import ROOT
+from grpojax.engines.publisher import Publisher
 from grpojax.models import folder as model_folder
+from grpojax.models.families import read_spec
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
-from grpojax.models.spec import read_spec
 from grpojax.models.tensors import Architecture, Params
 from grpojax.rollout.launching import config_folder
-from grpojax.rollout.publisher import Publisher
 from grpojax.worker.process import Worker
 
 _PAIRS = 11

@@ -6,17 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import grpojax
 from benchmarks.job import MODEL, REWARDS, Driver
-from grpojax.learner.learner import Learner
-from grpojax.learner.packing import Sample
+from grpojax.learner.passes import Passes
+from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import needed_work
-from grpojax.models.products import linear
+from grpojax.models.ops.products import linear
 from grpojax.models.spec import Spec
+from grpojax.planning.plan import Plan
 from grpojax.records.folder import RunFolder
 from grpojax.training import loop
-from grpojax.training.plan import Plan
 
 
 def matmul_rate(dtype: str) -> float:
@@ -40,8 +41,8 @@ def device_bytes() -> int:
 def needed_operations(spec: Spec, samples: list[dict[str, Any]]) -> int:
     """Count a gradient's operations: each prompt once, and no padding or recomputation."""
     listed = [
-        Sample(n, found["group"], found["prompt_ids"], found["completion_ids"])
-        for n, found in enumerate(samples)
+        TrainingSample.of(s["group"], np.array(s["prompt_ids"]), np.array(s["completion_ids"]))
+        for s in samples
     ]
     return needed_work(spec, listed).with_gradient()
 
@@ -65,14 +66,14 @@ def main() -> None:
             computed=metrics["tokens/computed"],
             reward=metrics["reward"],
             matmul_rate=rate,
-            operations=needed_operations(plan.budget.architecture.spec, samples),
+            operations=needed_operations(plan.memory_plan.architecture.spec, samples),
             device_bytes=device_bytes(),
         )
 
     loop.take_step = held_step  # type: ignore[assignment]
     if job.model != MODEL:
         # A random model's steps are all alike, so the first compiles every row size in use.
-        Learner._warm_up = lambda *_: None  # type: ignore[method-assign]
+        Passes.compile_all = lambda *_: None  # type: ignore[method-assign]
     grpojax.train(job.config(), rewards=[REWARDS[job.reward]], overrides=job.options)
 
 

@@ -21,13 +21,15 @@ import numpy as np
 
 from benchmarks.models import MODELS
 from grpojax.config.loading import load
-from grpojax.learner.head import chunk_size
-from grpojax.learner.packing import Microbatch, Sample, pack, round_up
+from grpojax.learner.packing import Microbatch, pack, round_up
+from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import Work, needed_work
-from grpojax.models.spec import Spec, read_spec
-from grpojax.models.tiles import Kernel
-from grpojax.placement.gpus import imagined
-from grpojax.training.hardware import Hardware, fit
+from grpojax.models.families import read_spec
+from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.tiles import Kernel
+from grpojax.models.spec import Spec
+from grpojax.planning.gpus import imagined
+from grpojax.planning.hardware import Hardware, fit
 
 FORWARD_BLOCK, BACKWARD_BLOCK = (128, 128), (64, 64)
 
@@ -44,15 +46,15 @@ class Workload:
     sigma: float
     limit: int
 
-    def samples(self, groups: int, size: int, seed: int = 0) -> list[Sample]:
+    def samples(self, groups: int, size: int, seed: int = 0) -> list[TrainingSample]:
         """Draw a batch. Token ids play no part in the count."""
         draws = np.random.default_rng(seed)
         prompts = draws.integers(*self.prompts, groups)
         noise = (draws.normal(size=(groups, 1)) + draws.normal(size=(groups, size))) / 2**0.5
         lengths = np.clip(self.median * np.exp(self.sigma * noise), 1, self.limit).astype(int)
         return [
-            Sample(group * size + n, group, (0,) * prompts[group], (0,) * length)
-            for (group, n), length in np.ndenumerate(lengths)
+            TrainingSample.of(group, np.zeros(prompts[group], np.int32), np.zeros(length, np.int32))
+            for (group, _), length in np.ndenumerate(lengths)
         ]
 
 
@@ -80,7 +82,7 @@ def computed_work(spec: Spec, batch: Microbatch, kernel: Kernel) -> Work:
         for kind, _, _, queries, _, keys in lines[lines[..., 0] >= 0]
         for block in (FORWARD_BLOCK, BACKWARD_BLOCK, BACKWARD_BLOCK)
     )
-    scored = round_up(int(batch.used.sum(axis=1).max()), chunk_size(tokens, on_cpus=False))
+    scored = round_up(int(batch.used.sum(axis=1).max()), Backend().head_chunk(tokens))
     return Work.of(spec, rows * tokens, rows * scored, spec.layers * pairs / 3)
 
 
@@ -89,13 +91,14 @@ def measure(workload: Workload, seed: int = 0) -> dict[str, float]:
     config = load("dapo_8gpu", {"rollout.max_new_tokens": workload.limit})
     spec, rollout = read_spec(MODELS[config.model.name]), config.rollout
     samples = workload.samples(rollout.prompts_per_step, rollout.group_size, seed)
-    longest_prompt = max(len(sample.prompt) for sample in samples)
-    budget = fit(config, spec, longest_prompt, Hardware(imagined("8xH100"), True), {})
-    shapes = budget.shapes(kernel := budget.kernels()[0])
+    longest_prompt = max(len(sample.prefix) for sample in samples)
+    memory_plan = fit(config, spec, longest_prompt, Hardware(imagined("8xH100"), True), {})
+    shapes = memory_plan.shapes(kernel := memory_plan.kernels()[0])
 
     def microbatches() -> Iterator[Microbatch]:
         for part in np.array_split(range(rollout.prompts_per_step), config.train.minibatches):
-            yield from pack([sample for sample in samples if sample.group in part], shapes)
+            chosen = [sample for sample in samples if sample.prefix_id in part]
+            yield from (batch for _, batch in pack(chosen, shapes))
 
     each = [computed_work(spec, batch, kernel) for batch in microbatches()]
     computed, needed = Work(*map(sum, zip(*each, strict=True))), needed_work(spec, samples)

@@ -10,7 +10,7 @@ import numpy as np
 from grpojax.errors import Refusal, RunFailure
 
 T = TypeVar("T")
-_BLOCK = 2**16
+_BLOCKS = 2**12, 2**16, 2**20, 2**24, 2**26
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,10 @@ ALONE = Hosts()
 
 
 def _exchange(payload: bytes) -> list[bytes]:
-    """All-gather in blocks of one size, so that it compiles once. A pickle ignores its padding."""
+    """All-gather in blocks of a few sizes, so that little compiles. Pickles ignore the padding."""
     from jax.experimental.multihost_utils import process_allgather
 
-    longest = int(process_allgather(np.int32(len(payload))).max())
-    blocks = np.frombuffer(payload.ljust(longest + -longest % _BLOCK), np.uint8).reshape(-1, _BLOCK)
+    longest = int(process_allgather(np.int32(-(-len(payload) // _BLOCKS[0]))).max()) * _BLOCKS[0]
+    size = next((size for size in _BLOCKS if size >= longest), _BLOCKS[-1])
+    blocks = np.frombuffer(payload.ljust(longest + -longest % size), np.uint8).reshape(-1, size)
     return [row.tobytes() for row in np.hstack([process_allgather(block) for block in blocks])]

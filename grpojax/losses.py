@@ -11,7 +11,10 @@ import jax.numpy as jnp
 
 @jax.jit
 def k1(logprobs_T: jax.Array, reference_T: jax.Array) -> jax.Array:
-    """Estimate KL(policy ‖ reference) per token: −d, with d = log ref − log policy."""
+    """Estimate KL(policy ‖ reference) per token: −d, with d = log ref − log policy.
+
+    The three estimators are from John Schulman's note "Approximating KL Divergence" (2020).
+    """
     return logprobs_T - reference_T
 
 
@@ -23,7 +26,7 @@ def k2(logprobs_T: jax.Array, reference_T: jax.Array) -> jax.Array:
 
 @jax.jit
 def k3(logprobs_T: jax.Array, reference_T: jax.Array) -> jax.Array:
-    """Estimate KL(policy ‖ reference) per token: exp(d) − d − 1."""
+    """Estimate KL(policy ‖ reference) per token: exp(d) − d − 1 (arXiv 2402.03300)."""
     return jnp.expm1(reference_T - logprobs_T) - (reference_T - logprobs_T)
 
 
@@ -38,11 +41,10 @@ def clipped(
 
     With `dual`, a negative advantage costs at most −dual × A (arXiv 1912.09729).
     """
-    bounded_T = jnp.where(
-        advantages_T >= 0,
-        jnp.minimum(ratio_T, 1 + high),
-        jnp.clip(ratio_T, 1 - low, dual),
-    )
+    # At a bound, jnp.clip would halve the gradient. The first update of a step has ρ = 1 exactly.
+    least_T = jnp.where(advantages_T >= 0, -jnp.inf, 1 - low)
+    most_T = jnp.where(advantages_T >= 0, 1 + high, jnp.inf if dual is None else dual)
+    bounded_T = jnp.where(ratio_T < least_T, least_T, jnp.where(ratio_T > most_T, most_T, ratio_T))
     return -bounded_T * advantages_T
 
 
@@ -70,7 +72,10 @@ def rltt(logprobs_KT: jax.Array, weights_KT: jax.Array, advantages_T: jax.Array)
 
 @jax.jit
 def exit_distribution(gates_KT: jax.Array) -> jax.Array:
-    """The chance to leave after loop k: λ_k Π_{s<k} (1 − λ_s). The last loop takes the rest."""
+    """The chance to leave after loop k: λ_k Π_{s<k} (1 − λ_s). The last loop takes the rest.
+
+    It is Ouro's exit distribution (arXiv 2510.25741).
+    """
     first_1T = jnp.ones_like(gates_KT[:1])
     reached_KT = jnp.concatenate([first_1T, jnp.cumprod(1 - gates_KT[:-1], axis=0)])
     return reached_KT * gates_KT.at[-1].set(1)
@@ -78,7 +83,10 @@ def exit_distribution(gates_KT: jax.Array) -> jax.Array:
 
 @jax.jit
 def importance_weights(learner_T: jax.Array, engine_T: jax.Array, cap: float) -> jax.Array:
-    """Truncated importance sampling: min(p_learner / p_engine, cap), without gradient."""
+    """Truncated importance sampling: min(p_learner / p_engine, cap), without gradient.
+
+    It is the truncation of V-trace (arXiv 1802.01561), applied to each token alone.
+    """
     return jax.lax.stop_gradient(jnp.minimum(jnp.exp(learner_T - engine_T), cap))
 
 
@@ -86,6 +94,9 @@ def importance_weights(learner_T: jax.Array, engine_T: jax.Array, cap: float) ->
 def value_loss(
     values_T: jax.Array, old_values_T: jax.Array, returns_T: jax.Array, clip: float
 ) -> jax.Array:
-    """Half the larger squared error of the value, and of the value kept near the old one."""
+    """Half the larger squared error of the value, and of the value kept near the old one.
+
+    This is the value clipping of PPO's first implementation (arXiv 2005.12729, section 3).
+    """
     near_T = jnp.clip(values_T, old_values_T - clip, old_values_T + clip)
     return jnp.maximum((values_T - returns_T) ** 2, (near_T - returns_T) ** 2) / 2

@@ -1,10 +1,16 @@
-"""The records that every stage passes on."""
+"""The records that pass from the data to the algorithm: rows, prompts, completions and groups.
+
+Token data are NumPy arrays, with ids in int32 and log-probabilities in float32. A large batch has
+tens of millions of tokens, and as Python objects each would cost eight times the memory.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 Messages = list[dict[str, Any]]
 
@@ -25,27 +31,27 @@ class Row:
     columns: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """A row as the model sees it: rendered and tokenized, once."""
 
     row: Row
     text: str
-    ids: tuple[int, ...]
+    ids: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Completion:
-    """What an engine sampled and, after scoring, what it earned.
+    """All that followed a prompt in one episode and, after scoring, what it earned.
 
     `sampled` marks the tokens that the policy chose; only those are trained on. `reward` is the
     weighted sum of `rewards`, and None if no function gave a number. `extras` holds whatever else
     the reward functions reported.
     """
 
-    ids: tuple[int, ...]
-    logprobs: tuple[float, ...]
-    sampled: tuple[bool, ...]
+    ids: np.ndarray
+    logprobs: np.ndarray
+    sampled: np.ndarray
     finish_reason: str
     policy_version: int
     engine_epoch: int
@@ -60,7 +66,7 @@ class Completion:
         return float(value) if isinstance(value, int | float) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """One draw of one row, with all its completions. The same row drawn twice is two groups."""
 
@@ -69,7 +75,7 @@ class Group:
     completions: tuple[Completion, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """The scored groups of one step, the number of the next draw, and figures for the log."""
 

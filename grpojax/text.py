@@ -1,31 +1,23 @@
 """Text in and out: decoding users' files, and showing users' words safely in a terminal."""
 
-import codecs
+import json
 import re
 
 from grpojax.errors import Refusal
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def decode(content: bytes, name: str) -> str:
     """Decode UTF-8, UTF-16 or UTF-32 with any line ending. Other encodings cannot be told apart."""
-    encoding = next((found for mark, found in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise Refusal(
-            f"{name}, line {line}: byte 0x{content[error.start]:02x} is not {encoding.upper()}. "
-            "Save the file with the UTF-8 encoding."
+            f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not "
+            f"{error.encoding.upper()}. Save the file with the UTF-8 encoding."
         ) from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 

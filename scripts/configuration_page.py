@@ -9,7 +9,7 @@ from grpojax.config.loading import schema_keys, section_of
 INTRODUCTION = """\
 # Configuration
 
-<!-- Made from grpojax/config/schema.py by `make docs`. -->
+<!-- Made from grpojax/config/sections.py by `make docs`. -->
 
 A config is a YAML file, or the name of a recipe in `configs/`. Later wins: the defaults below, the
 [preset](algorithms.md), the file, then `key=value` on the command line.

@@ -32,8 +32,7 @@ def marked_train(arguments: list[str]) -> None:
     from grpojax.cli.main import run
     from grpojax.learner.learner import Learner
     from grpojax.records.checkpoints import Checkpoints
-    from grpojax.training.collector import Collector
-    from grpojax.training.crew import Crew
+    from grpojax.rollout.scheduler import Scheduler
 
     marks, lock = _marks(Path(os.environ[_TAG])), threading.Lock()
 
@@ -51,9 +50,10 @@ def marked_train(arguments: list[str]) -> None:
 
         setattr(owner, method, marked)
 
-    mark(Collector, "collect", "rollout")
+    mark(Scheduler, "_collect", "rollout")
     mark(Learner, "update", "update")
-    mark(Crew, "publish", "publication")
+    mark(Learner, "commit", "update")
+    mark(Scheduler, "publish", "publication")
     mark(Checkpoints, "save", "save")
     mark(Checkpoints, "_finish", "save")
     run(["train", *arguments])

@@ -167,9 +167,12 @@ class Trainer:
         )
 
     def run(self, model, sample):
-        return forward(
-            model, sample["prompt"], list(sample["c"].ids), self.config.rollout.temperature
+        """Give what the model says at the sampled tokens. The others are only context."""
+        ids, kept = sample["c"].ids.tolist(), torch.tensor(sample["c"].sampled)
+        log_p, entropy, hidden, gates = forward(
+            model, sample["prompt"].tolist(), ids, self.config.rollout.temperature
         )
+        return log_p[:, kept], entropy[kept], hidden[kept], gates
 
     def value(self, hidden):
         return hidden @ self.params["value_head.weight"][0] + self.params["value_head.bias"]

@@ -2,16 +2,19 @@
 
 import numpy as np
 
+from grpojax.algorithms import ALGORITHMS
+from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.config.loading import load
+from grpojax.learner.forward import ForwardPass
 from grpojax.learner.learner import Learner
-from grpojax.learner.logprobs import Scorer
-from grpojax.learner.packing import Sample, Shapes
+from grpojax.learner.packing import Shapes
+from grpojax.learner.sample import TrainingSample
 from grpojax.models import loading
 from grpojax.models.sharding import make_mesh
 from grpojax.models.unloading import named
+from grpojax.planning.hardware import architecture_of
+from grpojax.planning.plan import ModelFiles, read_model
 from grpojax.samples import Completion, Group, Prompt, Row
-from grpojax.training.hardware import architecture_of
-from grpojax.training.plan import Source, read_model
 
 MAX_NEW = 12
 
@@ -28,18 +31,39 @@ def open_model(folder, on_cpus=False, **overrides):
         load(base, {k.replace("__", "."): v for k, v in overrides.items()})
     )
     architecture = architecture_of(config, spec, on_cpus)
-    return config, architecture, Source.find(config, weights=True).weights(architecture)
+    return config, architecture, ModelFiles.find(config, weights=True).weights(architecture)
 
 
-def make_learner(
+def make_algorithm(
     folder, mesh=(1, 1), tokens=256, kernel=None, rematerialize=False, block=64, **overrides
 ):
     config, architecture, weights = open_model(folder, **overrides)
     devices, algorithm = make_mesh(*mesh), config.algorithm
     flags = rematerialize, algorithm.objective == "rltt", algorithm.entropy_coef > 0
-    scorer = Scorer(architecture, devices, config.rollout.temperature, kernel, *flags, block)
+    forward = ForwardPass(architecture, devices, config.rollout.temperature, kernel, *flags, block)
     shapes = Shapes(mesh[0], (tokens,), kernel)
-    return Learner(config, scorer, shapes, loading.load(architecture, weights, devices))
+    params = loading.load(architecture, weights, devices)
+    learner = Learner(forward, shapes, objective_of(config), update_settings(config), params)
+    return ALGORITHMS[algorithm.baseline](config, learner)
+
+
+def make_learner(folder, **settings):
+    return make_algorithm(folder, **settings).learner
+
+
+def train_on(algorithm, groups, rate, **limits):
+    """Take one step, and give its metrics."""
+    credit = algorithm.credit(groups)
+    update = algorithm.learner.update(credit.samples, rate, algorithm.kl_coef, **limits)
+    algorithm.learner.commit()
+    return algorithm.observe(credit, update.metrics)
+
+
+def state_of(algorithm, part):
+    """Give `params`, or Adam's `mu` or `nu`, under their public names."""
+    learner = algorithm.learner
+    arrays = learner.arrays.get(part) or learner.arrays["adam"][part]
+    return by_name((learner.architecture.tensors[name], x) for name, x in arrays.items())
 
 
 def make_groups(seed=0, prompt_lengths=(5, 41, 17), rewards=None):
@@ -48,9 +72,9 @@ def make_groups(seed=0, prompt_lengths=(5, 41, 17), rewards=None):
     for number, size in enumerate(prompt_lengths):
         completions = tuple(
             Completion(
-                ids=tuple(draws.integers(0, 64, length).tolist()),
-                logprobs=tuple(draws.uniform(-5.5, -3, length).tolist()),
-                sampled=(True,) * length,
+                ids=draws.integers(0, 64, length).astype(np.int32),
+                logprobs=draws.uniform(-5.5, -3, length).astype(np.float32),
+                sampled=np.ones(length, bool),
                 finish_reason="length" if length == MAX_NEW else "stop",
                 policy_version=0,
                 engine_epoch=1,
@@ -58,21 +82,15 @@ def make_groups(seed=0, prompt_lengths=(5, 41, 17), rewards=None):
             )
             for index, length in enumerate([1, MAX_NEW, *draws.integers(2, MAX_NEW, 2).tolist()])
         )
-        ids = tuple(draws.integers(0, 64, size).tolist())
+        ids = draws.integers(0, 64, size).astype(np.int32)
         groups.append(Group(number, Prompt(Row("", "", "", None, {}), "", ids), completions))
     return groups
 
 
 def score(learner, pairs):
     """Give the learner's log-probabilities of each (prompt, completion), joined."""
-    prompts = list(dict.fromkeys(tuple(prompt) for prompt, _ in pairs))
-    samples = [
-        Sample(n, prompts.index(tuple(p)), tuple(p), tuple(c)) for n, (p, c) in enumerate(pairs)
-    ]
-    found = learner.logprobs(learner.policy, samples, (len(pairs), max(len(c) for _, c in pairs)))[
-        0
-    ]
-    return np.concatenate([row[: len(ids)] for row, (_, ids) in zip(found, pairs, strict=True)])
+    samples = [TrainingSample.of(0, np.array(prompt), np.array(ids)) for prompt, ids in pairs]
+    return np.concatenate([scores.logprobs for scores in learner.score_policy(samples)])
 
 
 def pairs_of(groups):
@@ -81,19 +99,14 @@ def pairs_of(groups):
     ]
 
 
-def by_name(params):
-    return {name: np.array(part) for item in params.items() for name, part in named(*item)}
+def by_name(tensors):
+    return {name: np.array(part) for item in tensors for name, part in named(*item)}
 
 
 def samples_of(lengths):
     """Make samples from each group's prompt length and completion lengths."""
     members = [(group, prompt, own) for group, (prompt, owns) in enumerate(lengths) for own in owns]
     return [
-        Sample(
-            n,
-            group,
-            tuple(range(1000 * group, 1000 * group + prompt)),
-            tuple(range(-1000 * n - own, -1000 * n)),
-        )
+        TrainingSample.of(group, 1000 * group + np.arange(prompt), np.arange(-own, 0) - 1000 * n)
         for n, (group, prompt, own) in enumerate(members)
     ]

@@ -3,14 +3,15 @@
 import jax
 import numpy as np
 
+from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.config.loading import load
-from grpojax.learner.logprobs import Scorer
-from grpojax.learner.objective import Objective, Targets
+from grpojax.learner.forward import ForwardPass
+from grpojax.learner.objective import Targets
 from grpojax.learner.packing import Shapes, lay_out
 from grpojax.learner.programs import Programs, place_batch
+from grpojax.models.families import read_spec
 from grpojax.models.sharding import from_host, make_mesh, shardings
-from grpojax.models.spec import read_spec
-from grpojax.training.hardware import architecture_of
+from grpojax.planning.hardware import architecture_of
 
 
 def config_for(**overrides):
@@ -25,9 +26,9 @@ def config_for(**overrides):
 def trace_update(model, config, mesh, tokens, rematerialize=True, kernel=None):
     architecture = architecture_of(config, read_spec(model, config.model.loops), on_cpus=not kernel)
     devices = make_mesh(*mesh)
-    scorer = Scorer(architecture, devices, 1.0, kernel, rematerialize)
+    forward = ForwardPass(architecture, devices, 1.0, kernel, rematerialize)
     trainable, frozen, places = {}, {}, shardings(architecture, devices)
-    for name, tensor in architecture.tensors().items():
+    for name, tensor in architecture.tensors.items():
         (trainable if tensor.trainable else frozen)[name] = jax.ShapeDtypeStruct(
             tensor.shape, tensor.dtype, sharding=places[name]
         )
@@ -37,7 +38,7 @@ def trace_update(model, config, mesh, tokens, rematerialize=True, kernel=None):
         place_batch(batch, lambda array, *axes: from_host(array, devices, *axes)),
         jax.tree.map(lambda array: from_host(array, devices, "rows"), targets),
     )
-    program = Programs(scorer, Objective(config.algorithm), config.train).accumulate
+    program = Programs(forward, objective_of(config), update_settings(config).optimizer).accumulate
     return program.trace(trainable, trainable, frozen, *inputs, 0.0)
 
 

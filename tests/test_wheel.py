@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.models import MODELS
 from grpojax.config.loading import RECIPES, load
-from grpojax.training.hlo import Program
+from grpojax.planning.hlo import Program
 
 pytestmark = pytest.mark.slow
 GIB = 2**30
@@ -86,11 +86,13 @@ def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
 PRINT_PROGRAM = """
 import sys
 from grpojax.config.loading import load, parse_overrides
-from grpojax.placement.gpus import imagined
-from grpojax.training import compiling, hardware, plan
+from grpojax.planning.gpus import imagined
+from grpojax.planning import compiling
+from grpojax.planning import hardware
+from grpojax.planning import plan
 config, _, spec = plan.read_model(load("dapo_8gpu", parse_overrides(sys.argv[1:])))
-budget = hardware.fit(config, spec, 200, hardware.Hardware(imagined("8xH100"), True), {})
-print(compiling.compile_update(budget).program.text)
+memory_plan = hardware.fit(config, spec, 200, hardware.Hardware(imagined("8xH100"), True), {})
+print(compiling.compile_update(memory_plan).program.text)
 """
 
 

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 import grpojax
+from grpojax.config import yaml_text
 from grpojax.records.folder import RunFolder
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -144,7 +144,7 @@ class Job:
             },
             "train": {"steps": 3, "learning_rate": 1e-3, "mesh": {"fsdp": 1}},
         }
-        self.file.write_text(yaml.safe_dump(config))
+        self.file.write_text(yaml_text.write(config))
 
     def train(self, name="run", rewards=None, **overrides):
         """Train in this process. `train__steps=2` stands for `train.steps=2`."""

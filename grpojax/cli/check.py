@@ -8,15 +8,17 @@ from typing import Any
 
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
-from grpojax.placement.gpus import GIB, Gpu, imagined
+from grpojax.planning import identity
+from grpojax.planning.compiling import compile_update
+from grpojax.planning.gpus import GIB, Gpu, imagined
+from grpojax.planning.hardware import Hardware, fit
+from grpojax.planning.memory import MemoryPlan
+from grpojax.planning.plan import ModelFiles, PythonObjects, make_plan, read_model
+from grpojax.records import console
 from grpojax.records.folder import RunFolder
 from grpojax.samples import digest
 from grpojax.text import printable
-from grpojax.training import console, identity
-from grpojax.training.compiling import compile_update
-from grpojax.training.hardware import Hardware, fit
-from grpojax.training.memory import Budget
-from grpojax.training.plan import Given, Source, make_plan, read_model
+from grpojax.training.metric_check import check_metrics
 
 
 def check_command(args: Namespace) -> int:
@@ -49,11 +51,14 @@ def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
         if not (
             source.model / "tokenizer.json"
         ).exists():  # config.json alone gives the memory plan.
-            budget = fit(read, spec, config.data.max_prompt_tokens, Hardware(gpus, True), {})
-            return _memory(budget, compiles)
+            memory_plan = fit(read, spec, config.data.max_prompt_tokens, Hardware(gpus, True), {})
+            return _memory(memory_plan, compiles)
     plan, folder = make_plan(config, imagined=gpus), RunFolder(Path(config.run.dir))
+    check_metrics(plan)
     if folder.has_trained() and not gpus:
-        entry = identity.describe_start(plan, Source.find(plan.config, weights=True), Given())
+        entry = identity.describe_start(
+            plan, ModelFiles.find(plan.config, weights=True), PythonObjects()
+        )
         identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
     ids, rollout = {prompt.row.id for prompt in plan.train}, config.rollout
     return {
@@ -63,31 +68,31 @@ def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
         "overlapping_rows": len(ids & {prompt.row.id for prompt in plan.validation}),
         "planned_steps": plan.steps,
         "completions_per_step": rollout.prompts_per_step * rollout.group_size,
-        "longest_prompt": plan.budget.prompt_tokens,
+        "longest_prompt": plan.memory_plan.prompt_tokens,
         "prompts_digest": identity.prompts_digest(plan.train),
         "rows_digest": digest([prompt.row.id for prompt in plan.train]),
-        **_memory(plan.budget, compiles),
+        **_memory(plan.memory_plan, compiles),
         "first_answer": plan.train[0].row.answer,
         "first_prompt": plan.train[0].text,
     }
 
 
-def _memory(budget: Budget, compiles: bool) -> dict[str, Any]:
-    sizes, placement = asdict(budget.memory(*budget.choose())), budget.placement
+def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
+    sizes, placement = asdict(memory_plan.memory(*memory_plan.choose())), memory_plan.placement
     facts = {
         "devices": str(placement),
         "layout": placement.layout,
         "trainer_gpus": len(placement.trainer),
         "engine_gpus": sum(map(len, placement.replicas or [placement.trainer])),
-        "dtype": budget.architecture.dtype,
-        "attention": str(next(iter(budget.kernels()), "plain")),
-        "microbatch_tokens": budget.config.train.microbatch_tokens,
-        "rematerialize": budget.config.train.rematerialize,
+        "dtype": memory_plan.architecture.dtype,
+        "attention": str(next(iter(memory_plan.kernels()), "plain")),
+        "microbatch_tokens": memory_plan.config.train.microbatch_tokens,
+        "rematerialize": memory_plan.config.train.rematerialize,
         "host_bytes": sizes.pop("host"),
         "bytes_per_device": sizes,
     }
     if compiles:
-        compiled = compile_update(budget)
+        compiled = compile_update(memory_plan)
         facts["compiled"] = {
             "bytes_per_device": compiled.bytes_per_device,
             "collective_bytes": compiled.collective_bytes,

@@ -6,15 +6,19 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
 from grpojax.data.rows import by_hash, read_rows
 from grpojax.errors import Refusal
 from grpojax.records import files
 from grpojax.rewards.conventions import Reward
-from grpojax.rewards.judge import Judge
+from grpojax.rewards.runner import RewardRunner
 from grpojax.samples import Completion, Group, Prompt, Row
 from grpojax.text import printable
+
+_NO_TOKENS = np.zeros(0, np.int32)
 
 
 def score_command(args: Namespace) -> int:
@@ -24,17 +28,16 @@ def score_command(args: Namespace) -> int:
     reward = Reward(config.rewards[0])
     reward.check(rows)
     groups = [
-        Group(n, Prompt(row, "", ()), (_completion(row, reward),)) for n, row in enumerate(rows)
+        Group(n, Prompt(row, "", _NO_TOKENS), (_completion(row, reward),))
+        for n, row in enumerate(rows)
     ]
-    with tempfile.TemporaryDirectory() as logs, closing(Judge([reward], Path(logs))) as judge:
-        for group in judge.score(groups)[0]:
-            [completion] = group.completions
-            print(
-                json.dumps(
-                    {"reward": completion.reward}
-                    | {k: v for k, v in completion.extras.items() if k != "reward"}
-                )
-            )
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        closing(RewardRunner([reward], Path(logs))) as runner,
+    ):
+        for score in runner.score(groups)[0]:
+            extras = {name: value for name, value in score.extras.items() if name != "reward"}
+            print(json.dumps({"reward": score.reward} | extras))
     return 0
 
 
@@ -81,4 +84,4 @@ def _completion(row: Row, reward: Reward) -> Completion:
         raise Refusal(
             f"{row.origin}: {reward.name} counts tokens, so each row needs `completion_ids`."
         )
-    return Completion(tuple(ids or ()), (), (), "stop", 0, 0, str(text))
+    return Completion(np.array(ids or [], object), _NO_TOKENS, _NO_TOKENS, "stop", 0, 0, str(text))

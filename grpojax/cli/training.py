@@ -15,16 +15,16 @@ from grpojax.text import printable
 def train_command(args: Namespace) -> int:
     """Train, or resume."""
     config = load(args.config, parse_overrides(args.overrides))
-    from grpojax.training.plan import Given
+    from grpojax.planning.plan import PythonObjects
     from grpojax.training.start import start
 
-    return start(config, Given(), args.started).exit_status
+    return start(config, PythonObjects(), args.started).exit_status
 
 
 def eval_command(args: Namespace) -> int:
     """Score a config's model, or a run's step, on the validation rows."""
-    from grpojax.training.evaluation import evaluate
-    from grpojax.training.stored import choose_step
+    from grpojax.trained.evaluation import evaluate
+    from grpojax.trained.weights import choose_step
 
     if Path(args.run_or_config).is_dir():
         folder = RunFolder.open(args.run_or_config)
@@ -53,7 +53,7 @@ def eval_command(args: Namespace) -> int:
 def export_command(args: Namespace) -> int:
     """Write a run's model or adapter."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # A GPU may be busy with the run itself.
-    from grpojax.training.stored import choose_step, export_run
+    from grpojax.trained.weights import choose_step, export_run
 
     folder = RunFolder.open(args.run)
     config = _config_of(folder, args.overrides)

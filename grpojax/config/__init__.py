@@ -1,1 +1,5 @@
-"""The typed schema, the algorithm presets, and loading with overrides."""
+"""The config: its keys, the algorithms' presets, and loading it with overrides.
+
+`sections` has every key with its type, default and meaning, and the manual's page is made from it.
+`Config` in `schema` puts the sections together, and refuses the combinations in `rules`.
+"""

@@ -12,7 +12,8 @@ from pydantic.fields import FieldInfo
 from grpojax.config import yaml_text
 from grpojax.config.paths import anchor_paths
 from grpojax.config.presets import PRESETS
-from grpojax.config.schema import Config, Section
+from grpojax.config.schema import Config
+from grpojax.config.sections import Section
 from grpojax.errors import Refusal
 from grpojax.text import decode
 

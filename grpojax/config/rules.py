@@ -1,16 +1,20 @@
 """Combinations of keys that make no sense, each with its reason."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from grpojax.config.schema import Config
+from grpojax.config.sections import (
+    AlgorithmConfig,
+    ClusterConfig,
+    ModelConfig,
+    RolloutConfig,
+    TrainConfig,
+)
 
 
-def contradictions(config: "Config") -> Iterator[str]:
-    """Yield a message for each rule that the config breaks."""
-    yield from _algorithm(config)
-    train, rollout, cluster = config.train, config.rollout, config.cluster
+def of_the_rest(
+    model: ModelConfig, rollout: RolloutConfig, train: TrainConfig, cluster: ClusterConfig
+) -> Iterator[str]:
+    """Yield a message for each broken rule that does not involve the algorithm."""
     if train.steps and train.epochs:
         yield "train.steps and train.epochs are both set. Set one of them."
     if train.minibatches > rollout.prompts_per_step:
@@ -20,7 +24,7 @@ def contradictions(config: "Config") -> Iterator[str]:
         )
     if rollout.offload is True and rollout.sleep is False:
         yield "rollout.offload makes room for an engine that sleeps, so leave rollout.sleep on."
-    if config.model.quantize and not config.model.lora:
+    if model.quantize and not model.lora:
         yield (
             "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."
         )
@@ -33,8 +37,10 @@ def contradictions(config: "Config") -> Iterator[str]:
         yield "cluster.process_id counts from 0 and must be below cluster.processes."
 
 
-def _algorithm(config: "Config") -> Iterator[str]:
-    algorithm, rollout = config.algorithm, config.rollout
+def of_algorithm(
+    algorithm: AlgorithmConfig, rollout: RolloutConfig, train: TrainConfig
+) -> Iterator[str]:
+    """Yield a message for each setting that the algorithm cannot work with."""
     has_critic = algorithm.baseline == "value"
     if rollout.group_size == 1 and not (has_critic or algorithm.advantage):
         yield (
@@ -60,7 +66,7 @@ def _algorithm(config: "Config") -> Iterator[str]:
         )
     if algorithm.dual_clip and (algorithm.loss or algorithm.objective in ("cispo", "rltt")):
         yield "algorithm.dual_clip applies only to the objectives clip and sequence_clip."
-    if algorithm.objective == "rltt" and config.train.passes * config.train.minibatches > 1:
+    if algorithm.objective == "rltt" and train.passes * train.minibatches > 1:
         yield (
             "algorithm.objective: rltt has no ratio, so train.passes and train.minibatches must "
             "be 1."

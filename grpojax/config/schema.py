@@ -1,332 +1,25 @@
-"""Every config key, with its type, default and meaning. docs/configuration.md is made from this."""
+"""A whole run's config: its sections, with the preset applied and the rules checked."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from grpojax.config import rules
 from grpojax.config.presets import PRESETS
-from grpojax.config.rules import contradictions
-
-
-def _no_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-_Number = BeforeValidator(_no_boolean)
-Count = Annotated[int, Field(ge=1), _Number]
-Natural = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-NonNegative = Annotated[float, Field(ge=0), _Number]
-Share = Annotated[float, Field(ge=0, le=1), _Number]
-Decay = Annotated[float, Field(ge=0, lt=1), _Number]
-Auto = Literal["auto"]
-Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-
-
-class Section(BaseModel):
-    """A frozen group of keys that refuses any other."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class RunConfig(Section):
-    """Where a run is kept, and when it stops."""
-
-    dir: str = "runs/run"
-    """The run folder. A config file's default is `runs/<its name>` in the working folder."""
-    seed: Natural = 42
-    """Every random choice derives from this."""
-    stop_after: Count | None = None
-    """Save and stop after this step. The plan and the schedule stay as they are."""
-    time_limit_minutes: Positive | None = None
-    """Save and exit with status 75 before this start has run so long."""
-    resume_from: str | None = None
-    """A checkpoint or a run folder to continue in this folder, with settings that may differ."""
-    deterministic: bool = False
-    """On GPUs, also choose deterministic kernels. CPU runs always are."""
-    keep_groups: Natural | Literal["all"] = 8
-    """Groups of each step written to `samples/`."""
-    loggers: list[Literal["tensorboard", "wandb"]] = []
-    """Where metrics go besides `metrics.jsonl`."""
-
-
-class LoraConfig(Section):
-    """Train low-rank adapters and freeze the rest."""
-
-    rank: Count = 16
-    """The adapters' rank."""
-    alpha: Positive = 32
-    """An adapter's output is scaled by alpha / rank."""
-    targets: Annotated[list[Projection], Field(min_length=1)] = list(Projection.__args__)  # type: ignore[attr-defined]
-    """The projections that get adapters."""
-    init: str | None = None
-    """A PEFT adapter to start from. It sets rank, alpha and targets."""
-
-
-class ModelConfig(Section):
-    """The model to train."""
-
-    name: str
-    """A hub id or a folder."""
-    revision: str | None = None
-    """A hub branch, tag or commit."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The compute type; `auto` is bfloat16 on GPUs. Trained weights are always float32."""
-    loops: Count | None = None
-    """How often a looped model runs its layers; null takes the checkpoint's own."""
-    quantize: Literal["nf4"] | None = None
-    """Hold the frozen projections in 4 bits. Needs `model.lora`."""
-    lora: LoraConfig | None = None
-
-
-class DataConfig(Section):
-    """The rows, and how they become prompts."""
-
-    train: Any
-    """A file, folder, glob, `{hub, config, split, revision}`, `{task, ...}`, or a list of them."""
-    validation: Any = None
-    """The same, or a number of rows to hold out of `train`."""
-    transform: str | None = None
-    """`file.py:function` that maps each row first."""
-    prompt_field: str = "auto"
-    """`auto` takes `prompt`, else the only one of `messages`, `question` and `problem`."""
-    answer_field: str = "auto"
-    """`auto` tries `answer`, `ground_truth`, `reward_model.ground_truth`, `solution`."""
-    chat: bool = True
-    """A string prompt becomes a user message, if the model has a chat template."""
-    prefill: bool = False
-    """Continue a final assistant message. Otherwise one is refused, as it may be the answer."""
-    system_prompt: str | None = None
-    """Put in front of each conversation that has no system message."""
-    template_args: dict[str, Any] = {}
-    """Passed to the chat template, such as `enable_thinking`."""
-    max_prompt_tokens: Count = 1024
-    """The longest prompt allowed."""
-    overlong: Literal["error", "drop"] = "error"
-    """Refuse longer prompts, or drop them and say how many."""
-    shuffle: bool = True
-    """Reshuffle the rows each epoch."""
-
-
-class RewardConfig(Section):
-    """One entry of the `rewards` list. A bare string is short for `{function: it}`."""
-
-    function: str
-    """A built-in name, `file.py:function` or `package.module:function`."""
-    name: str | None = None
-    """Its name in the logs; the function's own by default."""
-    weight: Annotated[float, _Number] = 1.0
-    """Its factor in the total reward."""
-    args: dict[str, Any] = {}
-    """Further keywords for the function."""
-    factory: bool = False
-    """Call `function` with `args` to get the reward function."""
-    workers: Natural | Auto = "auto"
-    """Processes that share its calls; 0 is the trainer's. `auto` starts some for slow verl ones."""
-    timeout_seconds: Positive = 600
-    """The deadline for one batch. Past it the run saves and stops."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_string(cls, value: Any) -> Any:
-        return {"function": value} if isinstance(value, str) else value
-
-
-class AlgorithmConfig(Section):
-    """A preset, and the choices that it is made of. Defaults shown are those of `grpo`."""
-
-    name: Literal[tuple(PRESETS)] = "grpo"  # type: ignore[valid-type]
-    """The preset. The keys below override it."""
-    baseline: Literal["group_mean", "leave_one_out", "value"] = "group_mean"
-    """What a reward is compared with."""
-    scale: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the group's deviation, whiten them over the batch, or neither."""
-    objective: Literal["clip", "sequence_clip", "cispo", "rltt"] = "clip"
-    """The policy loss."""
-    clip_low: Share = 0.2
-    """The ratio's lower bound is 1 − this."""
-    clip_high: NonNegative = 0.2
-    """The ratio's upper bound is 1 + this."""
-    dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Also bound the ratio from above where the advantage is negative; 3 is usual."""
-    aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
-    """Average over tokens, over sequences, or over completions × `max_new_tokens`."""
-    kl_coef: NonNegative = 0.0
-    """The weight of KL to the initial model: in the rewards with a value head, else in the loss."""
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
-    """How KL is estimated per token."""
-    kl_target: Positive | None = None
-    """Adapt `kl_coef` toward this KL per completion."""
-    kl_horizon: Count = 10_000
-    """The completions over which `kl_coef` adapts."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of an entropy bonus."""
-    importance_cap: Positive | Auto | None = "auto"
-    """Caps p_learner / p_engine. `auto` is 2 with vLLM or stale samples, else off (null)."""
-    mask_truncated: bool = False
-    """Leave completions that hit the length limit out of the loss."""
-    overlong_buffer: Natural | Auto = 0
-    """The last tokens before the limit, over which a penalty grows. `auto` is a fifth."""
-    overlong_penalty: NonNegative = 1.0
-    """That penalty at the limit."""
-    dynamic_sampling: bool = False
-    """Replace groups whose rewards are all equal."""
-    prompts_per_round: Count | None = None
-    """Prompts that each round of dynamic sampling draws; `prompts_per_step` by default."""
-    max_sampling_rounds: Count = 10
-    """After so many rounds, train on the informative groups that there are."""
-    filter_metric: str = "reward"
-    """What must differ in a group: `reward`, a function's name, or a number that one reports."""
-    gamma: Share = 1.0
-    """GAE's discount."""
-    lam: Share = 0.95
-    """GAE's λ."""
-    value_coef: NonNegative = 0.1
-    """The weight of the value loss."""
-    value_clip: Positive = 0.2
-    """How far a value may move within a step before its loss is clipped."""
-    loop_weights: Literal["uniform", "progressive", "exit_pdf"] = "uniform"
-    """How RLTT shares credit among loops."""
-    loop_alpha: NonNegative = 1.0
-    """`progressive` weighs loop t by t to this power."""
-    advantage: str | None = None
-    """`file.py:function` that replaces `baseline` and `scale`."""
-    loss: str | None = None
-    """`file.py:function` that replaces `objective`."""
-
-
-class RolloutConfig(Section):
-    """How completions are sampled, and where."""
-
-    engine: Literal["auto", "jax", "vllm"] = "auto"
-    """`auto` is vLLM on a GPU host that has it, else JAX. A resumed run keeps its choice."""
-    layout: Literal["auto", "inline", "separate", "resident"] = "auto"
-    """In the trainer's process (JAX only), on devices of its own, or on the trainer's in turns."""
-    devices: Count | Annotated[list[Natural], Field(min_length=1)] | Auto = "auto"
-    """How many of the visible GPUs the engines get, or which. On CPUs, how many processes."""
-    tensor_parallel: Count = 1
-    """Devices for each engine replica."""
-    cpu_cores: Count | None = None
-    """Keep this many CPU cores for the engines, and the rest for the trainer."""
-    memory_share: Annotated[float, Field(gt=0, lt=0.9)] | Auto = "auto"
-    """A resident engine's share of each GPU. `auto`: all that is free if it sleeps, else 0.35."""
-    sleep: bool | Auto = "auto"
-    """A resident engine frees its memory while the trainer works. `auto`: vLLM on GPUs does."""
-    offload: bool | Auto = "auto"
-    """The trainer's state waits in host memory during rollouts. `auto`: if the engine needs it."""
-    python: str | None = None
-    """The worker's interpreter. Its environment needs only vLLM."""
-    prompts_per_step: Count = 8
-    """Groups in a step."""
-    group_size: Count = 8
-    """Completions in a group."""
-    max_new_tokens: Count = 512
-    """The longest completion."""
-    temperature: Positive = 1.0
-    """Logits are divided by this, in the engine and in the learner."""
-    max_staleness: Annotated[int, Field(ge=0, le=1), _Number] = 0
-    """1 generates the next batch while this one trains."""
-    max_logprob_gap: Positive | Auto = "auto"
-    """Stop if engine and learner differ by more, on average. `auto`: 0.01, or 0.15 in bfloat16."""
-    timeout_seconds: Positive = 1800
-    """A worker that takes longer over one request counts as hung."""
-    max_restarts: Natural = 3
-    """Restarts of a dead or hung worker for one request, before the run saves and stops."""
-    vllm: dict[str, Any] = {}
-    """Passed to `vllm.LLM`."""
-
-
-class MeshConfig(Section):
-    """How the trainer's devices are arranged."""
-
-    fsdp: Count | Auto = "auto"
-    """Devices that split the weights and the batch; `auto` takes all that are left."""
-    tensor: Count = 1
-    """Devices that split each layer's heads and MLP."""
-
-
-class TrainConfig(Section):
-    """The optimizer and the length of the run."""
-
-    steps: Count | None = None
-    """The number of steps. Set this or `epochs`; with neither, one epoch."""
-    epochs: Positive | None = None
-    """Plans floor(epochs × rows / prompts_per_step) steps."""
-    learning_rate: Positive = 1e-6
-    """AdamW's peak learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate decays after warm-up. No step has a rate of 0."""
-    warmup_steps: Natural = 0
-    """Steps over which the rate rises to its peak."""
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """Adam's decay rates."""
-    epsilon: Positive = 1e-8
-    """Adam's ε."""
-    weight_decay: NonNegative = 0.0
-    """Decoupled weight decay, on every trainable tensor."""
-    max_grad_norm: Positive | None = 1.0
-    """Clip the gradient to this global norm."""
-    minibatches: Count = 1
-    """Optimizer updates that one pass over a step's batch makes."""
-    passes: Count = 1
-    """Passes over each step's batch."""
-    microbatch_tokens: Count | Auto = "auto"
-    """Tokens in one device's row. It changes memory, and the result only by rounding."""
-    rematerialize: bool | Auto = "auto"
-    """Compute each layer again in the backward pass. `auto` does when memory asks for it."""
-    mesh: MeshConfig = MeshConfig()
-
-
-class ValidationConfig(Section):
-    """Scoring held-out rows. With validation data it always runs at step 0 and at the end."""
-
-    every_steps: Count | None = None
-    """Also validate at this period."""
-    samples: Count = 1
-    """Completions for each row."""
-    temperature: NonNegative = 0.0
-    """0 is greedy."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample from the likeliest tokens that hold this much probability."""
-    top_k: Count | None = None
-    """Sample from this many of the likeliest tokens."""
-    max_new_tokens: Count | None = None
-    """The longest completion; `rollout.max_new_tokens` by default."""
-
-
-class CheckpointConfig(Section):
-    """When to save, and what to keep. A run always saves when it ends or stops."""
-
-    every_steps: Count | None = None
-    """Save at this period."""
-    every_minutes: Positive | None = 15
-    """Save when the last save is this old."""
-    keep_latest: Count = 2
-    """The newest checkpoints to keep."""
-    keep_best: Natural = 0
-    """The best checkpoints to keep as well."""
-    metric: str = "validation/reward"
-    """What ranks checkpoints: a key of `validation.jsonl` or `metrics.jsonl`."""
-    mode: Literal["max", "min"] = "max"
-    """Whether more or less is better."""
-
-
-class ClusterConfig(Section):
-    """Several hosts. Under `srun` with more than one task, Slurm's settings are found unasked."""
-
-    coordinator: str | None = None
-    """`host:port` of process 0."""
-    processes: Count | None = None
-    """The number of trainer processes, one for each host."""
-    process_id: Natural | None = None
-    """This process's number."""
-    heartbeat_seconds: Count = 60
-    """How soon the others give up on a process that died."""
+from grpojax.config.sections import (
+    AlgorithmConfig,
+    CheckpointConfig,
+    ClusterConfig,
+    DataConfig,
+    ModelConfig,
+    RewardConfig,
+    RolloutConfig,
+    RunConfig,
+    Section,
+    TrainConfig,
+    ValidationConfig,
+)
 
 
 class Config(Section):
@@ -335,7 +28,9 @@ class Config(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
     data: DataConfig
-    rewards: Annotated[list[RewardConfig], Field(min_length=1)] = [RewardConfig(function="gsm8k")]
+    rewards: Annotated[list[RewardConfig], Field(min_length=1)] = Field(
+        [RewardConfig(function="gsm8k")]
+    )
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
@@ -357,7 +52,11 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        if reasons := list(contradictions(self)):
+        reasons = [
+            *rules.of_algorithm(self.algorithm, self.rollout, self.train),
+            *rules.of_the_rest(self.model, self.rollout, self.train, self.cluster),
+        ]
+        if reasons:
             raise ValueError("\n".join(reasons))
         return self
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from grpojax.config.functions import describe, load_optional
-from grpojax.config.schema import DataConfig
+from grpojax.config.sections import DataConfig
 from grpojax.data import sources
 from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, plain_name
 from grpojax.errors import Refusal

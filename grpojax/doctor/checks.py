@@ -12,9 +12,9 @@ from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.doctor import random_model
 from grpojax.errors import MemoryNotFreed, PolicyMismatch, PublicationFailure, Refusal, RunFailure
-from grpojax.models.spec import read_spec
-from grpojax.models.tiles import kernels_for
-from grpojax.placement import driver, gpus, installs, process
+from grpojax.models.families import read_spec
+from grpojax.models.ops.tiles import kernels_for
+from grpojax.planning import cuda, gpus, installs, process
 from grpojax.records.folder import RunFolder
 from grpojax.worker.process import Worker, WorkerError, WorkerLost
 
@@ -66,7 +66,7 @@ def _vllm(vllm: installs.Vllm | None, python: str | None) -> Check:
 def _driver(vllm: installs.Vllm | None) -> Check:
     if not (found := process.visible_gpus()):
         return Check("driver", "skipped", "nvidia-smi shows no GPU, so the rest runs on the CPU.")
-    version = driver.cuda_version()
+    version = cuda.driver_version()
     if not process.usable_gpus():
         remedy = f"Install the `cuda{min(version or 13, 13)}` extra, and unset JAX_PLATFORMS."
         return Check("driver", "failed", f"JAX cannot use the {len(found)} GPUs. {remedy}")

@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from grpojax.models.spec import read_spec
-from grpojax.models.tensors import Architecture, public_names
+from grpojax.models.families import read_spec
+from grpojax.models.tensors import Architecture
 
 _DRAWS = 1_000_003
 """Larger tensors repeat so many values, which is much faster than drawing them all."""
@@ -39,11 +39,10 @@ def save(folder: Path, config: dict[str, Any], dtype: str = "float32") -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     draws, tensors = np.random.default_rng(0), {}
     noise = draws.normal(0, spec.hidden**-0.5, _DRAWS).astype(dtype)
-    for name, tensor in Architecture(spec).tensors().items():
-        for public in public_names(name, spec.layers):
-            shape = tensor.shape[name.startswith("layers.") :]
-            values = np.resize(np.roll(noise, draws.integers(_DRAWS)), shape)
-            tensors[public] = (values + 1).astype(dtype) if "norm" in name else values
+    for tensor in Architecture(spec).tensors.values():
+        for public in tensor.public:
+            values = np.resize(np.roll(noise, draws.integers(_DRAWS)), tensor.public_shape)
+            tensors[public] = (values + 1).astype(dtype) if tensor.role == "norm" else values
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -2,30 +2,32 @@
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal, RunFailure
+from grpojax.learner.forward import ForwardPass
 from grpojax.learner.kernels import kernel_fault
 from grpojax.learner.learner import Learner
-from grpojax.learner.logprobs import Scorer
 from grpojax.learner.packing import Shapes
+from grpojax.learner.sample import TrainingSample
 from grpojax.models import loading
+from grpojax.models.ops.backend import keep_compilations
+from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import make_mesh, to_host
 from grpojax.models.spec import Spec
-from grpojax.models.tiles import Kernel
-from grpojax.placement import process
+from grpojax.planning.hardware import architecture_of
+from grpojax.planning.plan import read_model
 from grpojax.records.audit import first_difference
 from grpojax.records.folder import RunFolder
-from grpojax.samples import Completion, Group, Prompt, Row
 from grpojax.training.api import train
-from grpojax.training.hardware import architecture_of
-from grpojax.training.plan import read_model
 
 
 def noise(completion_ids: list[list[int]]) -> list[float]:
@@ -37,7 +39,7 @@ class Trials:
     """What the doctor calls."""
 
     def __init__(self) -> None:
-        process.keep_compilations()
+        keep_compilations()
 
     def platform(self) -> tuple[str, int]:
         """Start JAX, and say on what and on how many."""
@@ -69,21 +71,21 @@ class Trials:
 def _gradient(settings: Mapping[str, Any], fsdp: int, groups: int) -> np.ndarray:
     """Take one update on groups that each fill a row. Adam's first moment is then the gradient."""
     fixed = {"model.dtype": "float32", "algorithm.importance_cap": None}
-    config, source, spec = read_model(load(settings, fixed | {"rollout.prompts_per_step": groups}))
-    architecture, mesh, rollout = architecture_of(config, spec), make_mesh(fsdp, 1), config.rollout
-    params = loading.load(architecture, source.weights(architecture), mesh)
-    learner = Learner(config, Scorer(architecture, mesh), Shapes(fsdp, (128,)), params)
-    draws, length = np.random.default_rng(0), rollout.max_new_tokens
-
-    def tokens(count: int) -> tuple[int, ...]:
-        return tuple(draws.integers(0, spec.vocabulary, count).tolist())
-
-    def group(number: int) -> Group:
-        completions = tuple(
-            Completion(tokens(length), (0,) * length, (True,) * length, "length", 0, 1, reward=n)
-            for n in range(rollout.group_size)
-        )
-        return Group(number, Prompt(Row("", "", "", None, {}), "", tokens(40)), completions)
-
-    learner.update([group(number) for number in range(groups)], config.train.learning_rate)
+    config, source, spec = read_model(load(settings, fixed))
+    architecture, mesh = architecture_of(config, spec), make_mesh(fsdp, 1)
+    learner = Learner(
+        ForwardPass(architecture, mesh),
+        Shapes(fsdp, (128,)),
+        objective_of(config),
+        update_settings(config),
+        loading.load(architecture, source.weights(architecture), mesh),
+    )
+    draws = np.random.default_rng(0)
+    samples = [
+        replace(TrainingSample.of(number, prefix, ids), advantages=draws.normal(size=len(ids)))
+        for number, prefix in enumerate(draws.integers(0, spec.vocabulary, (groups, 40)))
+        for ids in draws.integers(0, spec.vocabulary, (4, 16))
+    ]
+    learner.update(samples, config.train.learning_rate)
+    learner.commit()
     return np.concatenate([to_host(x).ravel() for x in learner.arrays["adam"]["mu"].values()])

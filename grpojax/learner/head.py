@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from grpojax.models.products import linear
+from grpojax.models.ops.products import linear
 from grpojax.models.sharding import constrain
 
 
@@ -27,17 +27,6 @@ Part = Callable[[Any], Any]
 """Cuts the last axis of each array of a tree down to the slots in hand."""
 Slopes = Callable[[Readout, Part], Readout]
 """Gives a loss's derivatives for the slots in hand."""
-
-
-def chunk_size(tokens: int, on_cpus: bool) -> int:
-    """Give the slots for which logits exist at one time.
-
-    Each chunk reads and writes the weight's whole gradient, which a GPU takes as long over as over
-    the products of about 600 slots.
-    """
-    if not on_cpus and tokens >= 1024:
-        return 1024 if tokens >= 4096 else 512
-    return min(512 if tokens >= 4096 else 256, tokens)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from grpojax.learner.packing import Sample, Shapes, lay_out
-from grpojax.models.attention import packed_attention
+from grpojax.learner.packing import Shapes, lay_out
+from grpojax.learner.sample import TrainingSample
 from grpojax.models.decoder import NO_WINDOW
-from grpojax.models.fused_attention import fused_attention
+from grpojax.models.ops.attention import packed_attention
+from grpojax.models.ops.fused_attention import fused_attention
+from grpojax.models.ops.tiles import Kernel
 from grpojax.models.spec import Spec
-from grpojax.models.tiles import Kernel
 
 TOLERANCE = 0.05
 """The relative error allowed. Rounding to bfloat16 gives about a tenth of it."""
@@ -49,7 +50,9 @@ def kernel_error(kernel: Kernel, spec: Spec) -> float:
     longest = max(large, kernel.windows[-1]) + small // 2
     pieces = {small // 2 + 1: [longest, small + 3, 1], small - 1: [small // 2, 2, small // 4]}
     members = [(prompt, length) for prompt, lengths in pieces.items() for length in lengths]
-    samples = [Sample(n, p, (0,) * p, (0,) * length) for n, (p, length) in enumerate(members)]
+    samples = [
+        TrainingSample.of(p, np.zeros(p, int), np.zeros(length, int)) for p, length in members
+    ]
     used = sum(pieces) + sum(length - 1 for _, length in members)
     tokens = kernel.span(used + len(members))
     batch = lay_out([samples], tokens, Shapes(1, (tokens,), kernel))

@@ -1,4 +1,4 @@
-"""One update for every algorithm: an optional scoring pass, advantages, then minibatches."""
+"""The learner: the weights, the optimizer, and the updates of one step."""
 
 import math
 from collections import Counter
@@ -10,85 +10,142 @@ from typing import Any
 import jax
 import numpy as np
 
-from grpojax.advantages import informative
-from grpojax.config.functions import load_optional
-from grpojax.config.schema import Config
 from grpojax.errors import PolicyMismatch, RunFailure
-from grpojax.learner import credit
-from grpojax.learner.logprobs import Scorer
-from grpojax.learner.objective import Objective, Targets
-from grpojax.learner.packing import Microbatch, Sample, Shapes, lay_out, pack
+from grpojax.learner.forward import ForwardPass
+from grpojax.learner.objective import Objective, token_weights
+from grpojax.learner.optimizer import AdamW
+from grpojax.learner.packing import Shapes
 from grpojax.learner.parking import park, unpark
-from grpojax.learner.programs import place_batch, programs_for
-from grpojax.learner.work import needed_work
-from grpojax.models.sharding import from_host, to_host
-from grpojax.models.tensors import Params, without_value_head
-from grpojax.placement.process import return_freed_memory
-from grpojax.samples import Group
+from grpojax.learner.passes import Passes, TokenScores
+from grpojax.learner.programs import programs_for
+from grpojax.learner.sample import TrainingSample
+from grpojax.models.sharding import to_host
+from grpojax.models.tensors import Params
+
+METRICS = ("grad_norm", "learning_rate", "tokens/computed")
+"""What an update reports beside its objective's metrics."""
+
+
+@dataclass(frozen=True)
+class UpdateSettings:
+    """A step makes `passes` × `minibatches` optimizer updates, each on whole prefixes in order.
+
+    `aggregation` and `max_tokens` say how an update's loss is averaged: see `token_weights`.
+    """
+
+    optimizer: AdamW
+    minibatches: int
+    passes: int
+    aggregation: str
+    max_tokens: int
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a step did. It was useful if rewards differed and the gradient was not zero.
-
-    `operations` counts what its passes through the model needed.
-    """
+    """A step's metrics, and the floating-point operations that its passes needed."""
 
     metrics: dict[str, float]
-    advantages: list[float]
-    useful: bool
     operations: int
 
 
 class Learner:
-    """Owns the weights and the optimizer. An update happens whole, or not at all.
+    """Owns the weights and the optimizer's state.
 
-    `params` are the initial weights, which give the reference policy; a resumed run sets `arrays`
-    and `kl_coef` afterwards. `poll` is called between micro-batches, and may raise to end a step.
-    Updates overwrite the weights, so a step that ends while `is_between_updates` cannot be undone
+    `params` are the initial weights, which also give the reference policy. A resumed run replaces
+    `arrays` afterwards. `poll` is called between micro-batches, and may raise to end a step.
+
+    Updates overwrite the weights. A step that ends while `is_between_updates` cannot be undone
     here: its state must be dropped for the last checkpoint's.
     """
 
     def __init__(
         self,
-        config: Config,
-        scorer: Scorer,
+        forward: ForwardPass,
         shapes: Shapes,
+        objective: Objective,
+        settings: UpdateSettings,
         params: Params,
         poll: Callable[[], None] = lambda: None,
     ) -> None:
-        algorithm, tensors = config.algorithm, scorer.architecture.tensors()
-        loss = load_optional(algorithm.loss, "algorithm.loss")
-        self._advantage = load_optional(algorithm.advantage, "algorithm.advantage")
-        self._programs = programs_for(scorer, Objective(algorithm, loss), config.train)
-        self._config, self._mesh, self._shapes, self._poll = config, scorer.mesh, shapes, poll
-        self._is_warm, self._computed, self.is_between_updates = False, 0, False
-        self._architecture, self._operations = scorer.architecture, 0
-        self.updates_a_step = config.train.passes * config.train.minibatches
+        self.architecture, self.objective, self.settings = forward.architecture, objective, settings
+        self.is_between_updates = False
+        self._programs = programs_for(forward, objective, settings.optimizer)
+        self._passes = Passes(forward, shapes, objective, self._programs, poll)
+        self._last_update: tuple[Params, jax.Array, float] | None = None
 
+        tensors, dtype = self.architecture.tensors, self.architecture.dtype
         trainable = {name: array for name, array in params.items() if tensors[name].trainable}
         self.frozen = {name: array for name, array in params.items() if name not in trainable}
         self.arrays: dict[str, Any] = {
             "params": trainable,
             "adam": self._programs.fresh_adam(trainable),
         }
-        self.kl_coef = algorithm.kl_coef
-        initial = without_value_head(trainable) if algorithm.kl_coef else {}
-        self._reference = {
-            name: array.astype(scorer.architecture.dtype, copy=True)
-            for name, array in initial.items()
-        }
+        initial = self.architecture.policy(trainable) if objective.kl_estimator else {}
+        self._reference = {name: array.astype(dtype, copy=True) for name, array in initial.items()}
 
     @property
     def policy(self) -> Params:
         """All the weights that an engine needs."""
-        return without_value_head(self.frozen | self.arrays["params"])
+        return self.architecture.policy(self.frozen | self.arrays["params"])
 
     @property
     def updates(self) -> int | None:
         """The optimizer updates made so far, or None if a failure has taken the state with it."""
         count = self.arrays.get("adam", {}).get("count")
         return None if count is None or count.is_deleted() else int(to_host(count))
+
+    def score_policy(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
+        """Score samples under the current weights, without a gradient."""
+        return self._passes.score(self.frozen | self.arrays["params"], samples)
+
+    def score_reference(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
+        """Score samples under the initial weights: the same decoder, with no optimizer."""
+        return self._passes.score(self.frozen | self._reference, samples)
+
+    def update(
+        self,
+        samples: Sequence[TrainingSample],
+        rate: float,
+        kl_coef: float = 0.0,
+        max_gap: float = math.inf,
+    ) -> Update:
+        """Train on one step's samples, all but the last optimizer update, which `commit` makes.
+
+        Until then, a step of one update has changed nothing and can be abandoned. `max_gap` bounds
+        the mean difference from the engine's log-probabilities.
+        """
+        settings, self._last_update = self.settings, None
+        self._passes.compile_all(self.arrays["params"], self.frozen, self._reference)
+        sums: Counter[str] = Counter()
+        norms: list[float] = []
+        for minibatch in _minibatches(samples, settings.minibatches) * settings.passes:
+            if self._last_update:
+                self.commit()
+                self.is_between_updates = True
+            lengths = np.array([np.count_nonzero(sample.trained) for sample in minibatch])
+            weights = token_weights(lengths, settings.aggregation, settings.max_tokens)
+            weighted = {s: w for s, w in zip(minibatch, weights, strict=True) if not s.skipped}
+            gradient = self._passes.gradient(
+                self.arrays["params"], self.frozen, weighted, kl_coef, sums
+            )
+            norms.append(float(to_host(norm := self._programs.norm(gradient))))
+            _check(norms[-1], sums, max_gap)
+            self._last_update = gradient, norm, rate
+            del gradient
+
+        tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
+        computed, operations = self._passes.take_counts()
+        metrics = {name: total / tokens for name, total in sums.items()} | {"loss": loss}
+        metrics |= dict(zip(METRICS, (float(np.mean(norms)), rate, computed), strict=True))
+        return Update(metrics, operations)
+
+    def commit(self) -> None:
+        """Make the optimizer update that is waiting."""
+        assert self._last_update
+        last, self._last_update = self._last_update, None
+        state = self._programs.apply(self.arrays["params"], self.arrays["adam"], *last)
+        self.arrays = dict(zip(("params", "adam"), jax.block_until_ready(state), strict=True))
+        self.is_between_updates = False
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:
@@ -101,183 +158,21 @@ class Learner:
         finally:
             self.arrays, self.frozen, self._reference = unpark(parked)
 
-    def update(
-        self,
-        groups: Sequence[Group],
-        rate: float,
-        max_gap: float = math.inf,
-        before_commit: Callable[[], object] = lambda: None,
-    ) -> Update:
-        """Train on one step's groups at the learning rate `rate`.
 
-        `before_commit` is called at the last moment at which the step can still be abandoned.
-        """
-        algorithm, self._computed, self._operations = self._config.algorithm, 0, 0
-        rollouts = credit.Rollouts.of(groups, self._config)
-        samples: list[Sample] = []
-        for number, group in enumerate(groups):
-            for completion in group.completions:
-                samples.append(Sample(len(samples), number, group.prompt.ids, completion.ids))
-        targets, wanted, metrics = self._targets(rollouts, samples)
-        if not self._is_warm:
-            self._warm_up(targets)
-
-        sums: Counter[str] = Counter()
-        norms: list[float] = []
-        parts = np.array_split(range(len(groups)), min(self._config.train.minibatches, len(groups)))
-        for part in parts * self._config.train.passes:
-            mask_NC = targets.mask & np.isin(rollouts.group_N, part)[:, None]
-            weight_NC = credit.token_weights(mask_NC, algorithm.aggregation)
-            chosen = [sample for sample in wanted if sample.group in part]
-            gradient = self._gradient(chosen, targets._replace(weight=weight_NC), sums)
-            norm = self._programs.norm(gradient)
-            norms.append(float(to_host(norm)))
-            _check(norms[-1], sums, max_gap)
-            if len(norms) == len(parts) * self._config.train.passes:
-                before_commit()
-            state = self.arrays["params"], self.arrays["adam"]
-            state = jax.block_until_ready(self._programs.apply(*state, gradient, norm, rate))
-            self.arrays = dict(zip(("params", "adam"), state, strict=True))
-            del gradient, state
-            self.is_between_updates = True
-        self.is_between_updates = False
-
-        tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
-        metrics = {name: total / tokens for name, total in sums.items()} | metrics
-        metrics |= {"loss": loss, "grad_norm": float(np.mean(norms)), "learning_rate": rate}
-        metrics["tokens/computed"] = self._computed
-        if algorithm.kl_coef:
-            live = int(targets.mask.any(axis=1).sum())
-            kl = metrics.setdefault("kl", 0.0) * int(targets.mask.sum()) / max(live, 1)
-            metrics |= {"kl_coef": self.kl_coef, "kl_per_completion": kl}
-            self.kl_coef = credit.adapted_kl_coef(self.kl_coef, kl, live, algorithm)
-        first_advantages = targets.advantage[: len(samples), 0].tolist()
-        return Update(
-            metrics, first_advantages, self._was_useful(rollouts, norms), self._operations
-        )
-
-    def logprobs(
-        self, params: Params, samples: Sequence[Sample], shape: tuple[int, ...]
-    ) -> np.ndarray:
-        """Score samples without a gradient: log-probabilities and values, [2, *shape]."""
-        self._operations += sum(needed_work(self._architecture.spec, samples))
-        results = np.zeros((2, *shape), np.float32)
-        for batch in self._microbatches(samples):
-            places = batch.sample[batch.used], batch.offset[batch.used]
-            scores = self._programs.score(params, self._place(batch))
-            for result, found in zip(results, scores, strict=True):
-                if found is not None:
-                    result[places] = to_host(found)[batch.used]
-        return results
-
-    def _targets(
-        self, rollouts: credit.Rollouts, samples: list[Sample]
-    ) -> tuple[Targets, list[Sample], dict[str, float]]:
-        """Work out what the loss needs of each token, and which samples it needs at all."""
-        algorithm, mask_NC = self._config.algorithm, rollouts.mask_NC
-        targets = Targets(mask_NC, np.zeros_like(rollouts.engine_NC), None, rollouts.engine_NC)
-        wanted = [sample for sample in samples if mask_NC[sample.index].any()]
-        has_critic = algorithm.baseline == "value"
-        if not has_critic:
-            advantage_N = credit.outcome_advantages(rollouts, algorithm, self._advantage)
-            targets = targets._replace(
-                advantage=np.broadcast_to(advantage_N[:, None], mask_NC.shape)
-            )
-            if not (algorithm.kl_coef or algorithm.entropy_coef or algorithm.loss):
-                # One group is scored even so, to keep the check on the engine alive.
-                moving = [sample for sample in wanted if advantage_N[sample.index]]
-                wanted = moving or [sample for sample in wanted if sample.group == wanted[0].group]
-        if algorithm.kl_coef:
-            reference_NC, _ = self.logprobs(self.frozen | self._reference, wanted, mask_NC.shape)
-            targets = targets._replace(reference=reference_NC)
-        if has_critic or self.updates_a_step > 1:
-            old_NC, values_NC = self.logprobs(
-                self.frozen | self.arrays["params"], wanted, mask_NC.shape
-            )
-            targets = targets._replace(old=old_NC)
-        if not has_critic:
-            return targets, wanted, {}
-
-        metrics, kl_NC = {}, np.zeros_like(old_NC)
-        if algorithm.kl_coef:
-            kl_NC = credit.token_kl(old_NC, reference_NC, mask_NC, algorithm.kl_estimator)
-            metrics["kl"] = float(kl_NC.sum() / max(mask_NC.sum(), 1))
-        advantage_NC, returns_NC = credit.critic_advantages(
-            rollouts, values_NC, self.kl_coef * kl_NC, algorithm
-        )
-        if mask_NC.any():
-            values, returns = values_NC[mask_NC], returns_NC[mask_NC]
-            metrics["value/mean"] = float(values.mean())
-            metrics["value/explained_variance"] = float(
-                1 - (returns - values).var() / (returns.var() + 1e-8)
-            )
-        targets = targets._replace(advantage=advantage_NC, old_value=values_NC, returns=returns_NC)
-        return targets, wanted, metrics
-
-    def _gradient(self, samples: Sequence[Sample], targets: Targets, sums: Counter[str]) -> Params:
-        work = needed_work(self._architecture.spec, samples)
-        self._operations += work.with_gradient(frozen=bool(self._architecture.lora))
-        gradient = self._programs.zeros(self.arrays["params"])
-        if self._mesh.devices.flat[0].platform == "cpu":
-            return_freed_memory()  # The step's peak is next.
-        running: dict[str, jax.Array] = {}
-        for batch in self._microbatches(samples):
-            # The host stays one micro-batch ahead: enough to keep devices busy, and to stop soon.
-            finished, inputs = running, self._inputs(batch, targets)
-            gradient, running = self._programs.accumulate(gradient, *inputs)
-            sums.update({name: float(to_host(total)) for name, total in finished.items()})
-        sums.update({name: float(to_host(total)) for name, total in running.items()})
-        return gradient
-
-    def _microbatches(self, samples: Sequence[Sample]) -> Iterator[Microbatch]:
-        for batch in pack(samples, self._shapes):
-            self._poll()
-            self._computed += batch.tokens.size
-            yield batch
-
-    def _inputs(self, batch: Microbatch, targets: Targets) -> tuple[Any, ...]:
-        slots = jax.tree.map(lambda array: array[batch.sample, batch.offset] * batch.used, targets)
-        return (
-            self.arrays["params"],
-            self.frozen,
-            self._place(batch),
-            jax.tree.map(lambda array: from_host(array, self._mesh, "rows"), slots),
-            self.kl_coef,
-        )
-
-    def _place(self, batch: Microbatch) -> Microbatch:
-        return place_batch(batch, lambda array, *axes: from_host(array, self._mesh, *axes))
-
-    def _warm_up(self, targets: Targets) -> None:
-        """Compile for every size now, so that no later step has to."""
-        for size in self._shapes.sizes:
-            self._poll()
-            batch = lay_out([], size, self._shapes)
-            self._programs.accumulate.lower(
-                self.arrays["params"], *self._inputs(batch, targets)
-            ).compile()
-            for needed, params in (
-                (targets.old, self.arrays["params"]),
-                (targets.reference, self._reference),
-            ):
-                if needed is not None:
-                    self._programs.score.lower(self.frozen | params, self._place(batch)).compile()
-        self._is_warm = True
-
-    def _was_useful(self, rollouts: credit.Rollouts, norms: list[float]) -> bool:
-        # A value head compares each completion with all others, so the batch is its group.
-        groups_N = rollouts.group_N * (self._config.algorithm.baseline != "value")
-        mixed_N = np.asarray(informative(rollouts.rewards_N, groups_N, rollouts.valid_N))
-        return bool((mixed_N & rollouts.mask_NC.any(axis=1)).any()) and max(norms) > 0
+def _minibatches(samples: Sequence[TrainingSample], count: int) -> list[list[TrainingSample]]:
+    sharing: dict[int, list[TrainingSample]] = {}
+    for sample in samples:
+        sharing.setdefault(sample.prefix_id, []).append(sample)
+    parts = np.array_split(list(sharing), min(count, len(sharing)))
+    return [[sample for prefix_id in part for sample in sharing[prefix_id]] for part in parts]
 
 
 def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
     """Stop before a bad gradient reaches the weights."""
     if not all(map(math.isfinite, (norm, *sums.values()))):
         raise RunFailure(
-            "The gradient or the loss is not finite, so it was kept from the weights. Look "
-            "for huge rewards, a custom loss that divides by zero, or too high a "
-            "train.learning_rate."
+            "The gradient or the loss is not finite, so it was kept from the weights. Look for "
+            "huge rewards, a custom loss that divides by zero, or too high a train.learning_rate."
         )
     if (gap := sums["sampling/logprob_gap"] / max(sums["tokens"], 1)) > max_gap:
         raise PolicyMismatch(

@@ -1,19 +1,23 @@
-"""The loss of one micro-batch: the algorithm's choices, put together from `grpojax.losses`."""
+"""The loss of one micro-batch, put together from `grpojax.losses`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from grpojax import losses
-from grpojax.config.schema import AlgorithmConfig
-from grpojax.learner.logprobs import Scores
+from grpojax.learner.forward import Scores
+from grpojax.learner.packing import PackedRow, sample_slots
+from grpojax.learner.sample import TrainingSample
+
+_CLIP_METRICS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean")
 
 
 class Targets(NamedTuple):
-    """What the loss knows of each token. Arrays are [completions, length] or [rows, slots].
+    """The samples' arrays in a micro-batch's slots: [rows, slots].
 
     `weight` is the token's share of the whole update's loss, and 0 where `mask` is false. `old`
     holds log-probabilities before the step's first update, and is None if there is only one.
@@ -31,73 +35,142 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """An algorithm with its `auto` values decided, and perhaps the user's own loss."""
+    """The terms of the loss. Most fields are the config's keys of the same names.
 
-    algorithm: AlgorithmConfig
-    custom: Callable[..., jax.Array] | None = None
+    `kind` is the policy loss, unless the user's `custom` one replaces it. With a `kl_estimator`, KL
+    to the reference is measured, and added to the loss if `kl_in_loss`. With a `value_coef`, the
+    value head learns too. Unless it `needs_old_logprobs`, the ratio is 1 by construction.
+    """
+
+    kind: str
+    custom: Callable[..., jax.Array] | None
+    clip_low: float
+    clip_high: float
+    dual_clip: float | None
+    importance_cap: float | None
+    entropy_coef: float
+    kl_estimator: str | None
+    kl_in_loss: bool
+    value_coef: float | None
+    value_clip: float
+    loop_weights: str
+    loop_alpha: float
+    needs_old_logprobs: bool
 
     @property
     def by_token(self) -> bool:
         """Whether each token's term is known to depend on no other token."""
-        return not self.custom and self.algorithm.objective != "sequence_clip"
+        return not self.custom and self.kind != "sequence_clip"
+
+    @property
+    def follows_advantage(self) -> bool:
+        """Whether a token with an advantage of zero is known to have no loss."""
+        others = self.kl_estimator, self.entropy_coef, self.custom, self.value_coef is not None
+        return not any(others)
+
+    def metric_names(self) -> list[str]:
+        """List the sums that a call gives for the log."""
+        names = ["loss", "entropy", "sampling/logprob_gap", *_CLIP_METRICS]
+        names += ["kl"] * bool(self.kl_estimator)
+        return names + ["value/loss", "value/clip_ratio"] * (self.value_coef is not None)
+
+    def targets(
+        self,
+        rows: Sequence[PackedRow],
+        shape: tuple[int, ...],
+        weights: Mapping[TrainingSample, float],
+    ) -> Targets:
+        """Lay out what this loss needs of a micro-batch's samples."""
+        slots, has_critic = list(sample_slots(rows)), self.value_coef is not None
+
+        def laid_out(read: Callable[[TrainingSample], Any], dtype: type = np.float32) -> np.ndarray:
+            array: np.ndarray = np.zeros(shape, dtype)
+            for sample, index in slots:
+                array[index] = read(sample)
+            return array
+
+        return Targets(
+            mask=laid_out(lambda s: s.trained, bool),
+            weight=laid_out(lambda s: s.trained * np.float32(weights[s])),
+            advantage=laid_out(lambda s: s.advantages),
+            engine=laid_out(lambda s: s.engine_logprobs),
+            old=laid_out(lambda s: s.old_logprobs) if self.needs_old_logprobs else None,
+            reference=laid_out(lambda s: s.reference_logprobs) if self.kl_estimator else None,
+            old_value=laid_out(lambda s: s.old_values) if has_critic else None,
+            returns=laid_out(lambda s: s.returns) if has_critic else None,
+        )
 
     def __call__(
         self, scores: Scores, targets: Targets, sequence_RT: jax.Array, kl_coef: jax.Array
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Return this micro-batch's part of the loss, and sums over its tokens for the log."""
-        algorithm, mask, advantage = self.algorithm, targets.mask, targets.advantage
+        mask, advantage = targets.mask, targets.advantage
         logprobs_KRT = jnp.where(mask, scores.logprobs_KRT, 0)
         logprobs = logprobs_KRT[-1]
         old = jax.lax.stop_gradient(logprobs) if targets.old is None else targets.old
         old, engine = jnp.where(mask, old, 0), jnp.where(mask, targets.engine, 0)
         ratio = jnp.exp(logprobs - old)
-        if algorithm.objective == "sequence_clip":
+        if self.kind == "sequence_clip":
             ratio = jax.vmap(losses.sequence_ratio)(logprobs - old, sequence_RT, mask)
 
         if self.custom:
             loss = self.custom(logprobs=logprobs, old_logprobs=old, advantages=advantage)
-        elif algorithm.objective == "rltt":
+        elif self.kind == "rltt":
             loss = losses.rltt(logprobs_KRT, self._loop_weights(scores), advantage)
-        elif algorithm.objective == "cispo":
-            loss = losses.cispo(ratio, advantage, logprobs, algorithm.clip_high)
+        elif self.kind == "cispo":
+            loss = losses.cispo(ratio, advantage, logprobs, self.clip_high)
         else:
-            bounds = algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+            bounds = self.clip_low, self.clip_high, self.dual_clip
             loss = losses.clipped(ratio, advantage, *bounds)
-        if algorithm.importance_cap:
-            loss *= losses.importance_weights(old, engine, algorithm.importance_cap)
+        if self.importance_cap:
+            loss *= losses.importance_weights(old, engine, self.importance_cap)
 
-        low = (ratio < 1 - algorithm.clip_low) & (advantage < 0) & (algorithm.objective != "cispo")
-        high = (ratio > 1 + algorithm.clip_high) & (advantage > 0)
+        low = (ratio < 1 - self.clip_low) & (advantage < 0) & (self.kind != "cispo")
+        high = (ratio > 1 + self.clip_high) & (advantage > 0)
         figures = {
             "tokens": mask,
             "entropy": scores.entropy_RT,
             "sampling/logprob_gap": jnp.abs(old - engine),
-            "clip_ratio/low_mean": low,
-            "clip_ratio/high_mean": high,
-            "clip_ratio/region_mean": low | high,
+            **dict(zip(_CLIP_METRICS, (low, high, low | high), strict=True)),
         }
-        if targets.reference is not None:
+        if self.kl_estimator:
             reference = jnp.where(mask, targets.reference, 0)
-            figures["kl"] = losses.KL_ESTIMATORS[algorithm.kl_estimator](logprobs, reference)
-            if algorithm.baseline != "value":
+            figures["kl"] = losses.KL_ESTIMATORS[self.kl_estimator](logprobs, reference)
+            if self.kl_in_loss:
                 loss += kl_coef * figures["kl"]
-        if algorithm.entropy_coef:
-            loss -= algorithm.entropy_coef * scores.entropy_RT
-        if scores.values_RT is not None:
-            values, clip = scores.values_RT, algorithm.value_clip
+        if self.entropy_coef:
+            loss -= self.entropy_coef * scores.entropy_RT
+        if self.value_coef is not None and scores.values_RT is not None:
+            values, clip = scores.values_RT, self.value_clip
             figures["value/loss"] = losses.value_loss(
                 values, targets.old_value, targets.returns, clip
             )
             figures["value/clip_ratio"] = jnp.abs(values - targets.old_value) > clip
-            loss += algorithm.value_coef * figures["value/loss"]
+            loss += self.value_coef * figures["value/loss"]
 
         figures["loss"] = loss * targets.weight
         sums = {name: jnp.where(mask, x, 0).sum(dtype=jnp.float32) for name, x in figures.items()}
         return sums["loss"], sums
 
     def _loop_weights(self, scores: Scores) -> jax.Array:
-        if self.algorithm.loop_weights == "exit_pdf":
+        if self.loop_weights == "exit_pdf":
             return losses.exit_distribution(scores.gates_KRT)
-        power = self.algorithm.loop_alpha if self.algorithm.loop_weights == "progressive" else 0.0
+        power = self.loop_alpha if self.loop_weights == "progressive" else 0.0
         loops = len(scores.logprobs_KRT)
         return jax.nn.softmax(power * jnp.log(jnp.arange(1, loops + 1)))[:, None, None]
+
+
+def token_weights(lengths: np.ndarray, aggregation: str, max_tokens: int) -> np.ndarray:
+    """Give each sample the share of an update's loss that each of its trained tokens has.
+
+    `token_mean` averages over all tokens (DAPO, arXiv 2503.14476), `sequence_mean` within each
+    sample first (GRPO, arXiv 2402.03300), and `constant` as if each had `max_tokens` (Dr. GRPO,
+    arXiv 2503.20783). Samples with no trained token leave the denominator too.
+    """
+    samples = np.count_nonzero(lengths)
+    denominator = {
+        "token_mean": lengths.sum(),
+        "sequence_mean": lengths * samples,
+        "constant": samples * max_tokens,
+    }[aggregation]
+    return np.asarray((lengths > 0) / np.maximum(denominator, 1), np.float32)

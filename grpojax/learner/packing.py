@@ -1,36 +1,33 @@
-"""Packing groups into rows of a few fixed sizes, with each group's prompt stored once.
+"""Packing samples into rows of a few fixed sizes, with each shared prefix stored once.
 
-A row is a run of pieces, and a piece is a prompt followed by some of its completions. A completion
-goes in without its last token, which predicts nothing. Its first token is predicted from the
-prompt's last position.
+A packed row is what one device computes in one micro-batch. It is a run of pieces, and a piece is a
+prefix followed by some of the samples that share it. A sample goes in without its last token, which
+predicts nothing. Its first token is predicted from the prefix's last position.
+
+Which sample goes where depends on their lengths alone. That plan is remembered, so that scoring
+passes and further passes over the same samples do not make it again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpojax.models.attention import Visibility
-from grpojax.models.tiles import Kernel, Piece
+from grpojax.learner.sample import TrainingSample
+from grpojax.models.ops.attention import Visibility
+from grpojax.models.ops.tiles import Kernel, Piece
 
 _CALL_COST = 64
 """What one more micro-batch costs beside its tokens, in tokens."""
+
+PackedRow = Sequence[TrainingSample]
 
 
 def round_up(number: int, multiple: int) -> int:
     """Give the least multiple that is at least `number`."""
     return -(-number // multiple) * multiple
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A completion to pack. `index` is its place in the step's batch."""
-
-    index: int
-    group: int
-    prompt: tuple[int, ...]
-    ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Shapes:
     @staticmethod
     def of(rows: int, top: int, prompt: int, kernel: Kernel | None = None) -> "Shapes":
         """Choose up to seven sizes, the largest of `top`, for prompts of up to `prompt` tokens."""
-        # Long rows are mostly full if splitting a group is cheap. Others vary as much as groups do.
+        # Long rows are mostly full if repeating a prompt is cheap. Others vary as their pieces do.
         is_full = top >= max(8192, 8 * prompt)
         unit, shares = (512, (0.5, 0.75, 0.875)) if is_full else (64, np.geomspace(0.5, 1, 7))
         smaller = {round_up(int(top * share), unit) for share in shares} if top > 256 else ()
@@ -56,11 +53,11 @@ class Shapes:
 
 
 class Microbatch(NamedTuple):
-    """Rows of tokens, and for each row the slots in which its completions' tokens are scored.
+    """Packed rows of tokens, and for each row the slots in which its samples' tokens are scored.
 
-    All arrays are [rows, size], except `tiles`. A slot scores `target` from the
-    hidden state of token `source`. It belongs to the step's completion `sample`, which is number
-    `sequence` in its row, at `offset` within it. Slots in use come first.
+    All arrays are [rows, size], except `tiles`. A slot scores `target` from the hidden state of
+    token `source`, and belongs to sample number `sequence` of its row. A row's slots follow its
+    samples in order, and those not `used` come last.
     """
 
     tokens: Any
@@ -68,115 +65,147 @@ class Microbatch(NamedTuple):
     tiles: Any
     source: Any
     target: Any
-    sample: Any
     sequence: Any
-    offset: Any
     used: Any
 
 
-@dataclass
-class _Row:
-    samples: list[Sample]
-    tokens: int = 0
+def pack(
+    samples: Sequence[TrainingSample], shapes: Shapes
+) -> Iterator[tuple[list[PackedRow], Microbatch]]:
+    """Yield the micro-batches that cost least, one at a time, each with its rows' samples."""
+    sharing: dict[tuple[int, bytes], list[int]] = {}
+    for index, sample in enumerate(samples):
+        sharing.setdefault(_prefix_key(sample), []).append(index)
+    bundles = tuple(
+        _Bundle(len(samples[indices[0]].prefix), tuple((len(samples[n].ids), n) for n in indices))
+        for indices in sharing.values()
+    )
+    for size, indices_by_row in _plan(bundles, shapes.rows, shapes.sizes):
+        rows: list[PackedRow] = [[samples[n] for n in indices] for indices in indices_by_row]
+        yield rows, lay_out(rows, size, shapes)
 
 
-def pack(samples: Sequence[Sample], shapes: Shapes) -> list[Microbatch]:
-    """Pack samples, given group by group, into the micro-batches that cost least.
+def _prefix_key(sample: TrainingSample) -> tuple[int, bytes]:
+    return sample.prefix_id, sample.prefix.tobytes()
+
+
+_Member = tuple[int, int]
+"""A sample's length, and its place in the list that is being packed."""
+
+
+class _Bundle(NamedTuple):
+    """The length of a prefix, and the samples that share it."""
+
+    prefix: int
+    members: tuple[_Member, ...]
+
+
+@lru_cache(maxsize=16)
+def _plan(
+    bundles: tuple[_Bundle, ...], devices: int, sizes: tuple[int, ...]
+) -> list[tuple[int, list[list[int]]]]:
+    """Give each micro-batch's size and its rows' samples.
 
     Rows are filled up to each size in turn, so the choice also balances the devices.
     """
-
-    def size_for(rows: list[_Row]) -> int:
-        return next(size for size in shapes.sizes if size >= max(row.tokens for row in rows))
-
     plans = []
-    for size in shapes.sizes:
+    for size in sizes:
         for splits_freely in (False, True):
-            rows = sorted(_fill(samples, size, splits_freely), key=_emptiness)
-            plans.append([rows[at : at + shapes.rows] for at in range(0, len(rows), shapes.rows)])
-    best = min(plans, key=lambda plan: sum(size_for(rows) + _CALL_COST for rows in plan))
-    return [lay_out([row.samples for row in rows], size_for(rows), shapes) for rows in best]
+            rows = sorted(_fill(bundles, size, splits_freely), key=lambda row: -row[0])
+            parts = (rows[at : at + devices] for at in range(0, len(rows), devices))
+            plans.append(
+                [
+                    (next(s for s in sizes if s >= part[0][0]), [indices for _, indices in part])
+                    for part in parts
+                ]
+            )
+    return min(plans, key=lambda plan: sum(size + _CALL_COST for size, _ in plan))
 
 
-def _emptiness(row: _Row) -> int:
-    return -row.tokens
+def _fill(
+    bundles: Sequence[_Bundle], size: int, splits_freely: bool
+) -> list[tuple[int, list[int]]]:
+    """Put each bundle, largest first, in the first row with room; split it if need be or allowed.
 
+    Give each row's tokens and samples.
+    """
+    rows: list[list[int]] = []
+    room = np.full(sum(len(bundle.members) for bundle in bundles), size)
 
-def _fill(samples: Sequence[Sample], size: int, splits_freely: bool) -> list[_Row]:
-    """Put each group, largest first, in the first row with room; split it if need be or allowed."""
-    groups: dict[int, list[Sample]] = {}
-    for sample in samples:
-        groups.setdefault(sample.group, []).append(sample)
-    rows: list[_Row] = []
-    for waiting in sorted(groups.values(), key=lambda group: -_tokens(group)):
-        waiting = sorted(waiting, key=lambda sample: -len(sample.ids))
-        for row in rows:
-            taken = _fitting(waiting, size - row.tokens)
-            saves_work = splits_freely and taken and _tokens(taken) > 2 * len(taken[0].prompt)
+    def move(taken: list[_Member], row: int) -> list[_Member]:
+        rows[row] += [index for _, index in taken]
+        room[row] -= _tokens(prefix, taken)
+        return [member for member in waiting if member not in taken]
+
+    for prefix, members in sorted(bundles, key=lambda bundle: -_tokens(*bundle)):
+        waiting = sorted(members, key=lambda member: -member[0])
+        least = _tokens(prefix, waiting[-1:] if splits_freely else waiting)
+        for row in np.flatnonzero(room[: len(rows)] >= least).tolist():
+            taken = _fitting(waiting, int(room[row]) - prefix)
+            saves_work = splits_freely and _tokens(prefix, taken) > 2 * prefix
             if taken and (saves_work or len(taken) == len(waiting)):
-                waiting = _move(taken, waiting, row)
+                waiting = move(taken, row)
             if not waiting:
                 break
         while waiting:
-            rows.append(_Row([]))
-            waiting = _move(_fitting(waiting, size) or waiting[:1], waiting, rows[-1])
-    return rows
+            rows.append([])
+            waiting = move(_fitting(waiting, size - prefix) or waiting[:1], len(rows) - 1)
+    return list(zip((size - room).tolist(), rows, strict=False))
 
 
-def _tokens(piece: Sequence[Sample]) -> int:
+def _tokens(prefix: int, members: Sequence[_Member]) -> int:
     """Count a piece's room. Last tokens count too, because each needs a slot."""
-    return len(piece[0].prompt) + sum(len(sample.ids) for sample in piece)
+    return prefix + sum(length for length, _ in members)
 
 
-def _fitting(waiting: Sequence[Sample], room: int) -> list[Sample]:
-    taken: list[Sample] = []
-    room -= len(waiting[0].prompt)
-    for sample in waiting:
-        if len(sample.ids) <= room:
-            taken.append(sample)
-            room -= len(sample.ids)
+def _fitting(waiting: Sequence[_Member], room: int) -> list[_Member]:
+    taken = []
+    for member in waiting:
+        if member[0] <= room:
+            taken.append(member)
+            room -= member[0]
     return taken
 
 
-def _move(taken: list[Sample], waiting: list[Sample], row: _Row) -> list[Sample]:
-    row.samples += taken
-    row.tokens += _tokens(taken)
-    moved = {sample.index for sample in taken}
-    return [sample for sample in waiting if sample.index not in moved]
-
-
-def lay_out(rows: Sequence[Sequence[Sample]], size: int, shapes: Shapes) -> Microbatch:
+def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
     """Write rows of samples as arrays. Missing rows are all padding."""
-    shape = shapes.rows, size
-    tokens, source, target, sample_of, sequence, offset = np.zeros((6, *shape), np.int32)
+    shape, count = (shapes.rows, size), np.arange(size, dtype=np.int32)
+    tokens, source, target, sequence = np.zeros((4, *shape), np.int32)
     position, own_start, prompt_start, prompt_end = np.zeros((4, *shape), np.int32)
-    own_start[:] = np.arange(size)
+    own_start[:] = count
     used = np.zeros(shape, bool)
     pieces: list[list[Piece]] = [[] for _ in range(shapes.rows)]
 
     for r, row in enumerate(rows):
         at = slot = 0
         for number, sample in enumerate(row):
-            if number == 0 or sample.group != row[number - 1].group:
-                prompt = np.arange(at, at + len(sample.prompt))
-                tokens[r, prompt], position[r, prompt] = sample.prompt, prompt - at
+            shared, length = len(sample.prefix), len(sample.ids)
+            if number == 0 or _prefix_key(sample) != _prefix_key(row[number - 1]):
+                prompt = slice(at, at + shared)
+                tokens[r, prompt], position[r, prompt] = sample.prefix, count[:shared]
                 own_start[r, prompt] = at
-                pieces[r].append(Piece(at, len(prompt), []))
-                at += len(prompt)
-            own = np.arange(at, at + len(sample.ids) - 1)
-            tokens[r, own], position[r, own] = sample.ids[:-1], own - at + len(prompt)
+                pieces[r].append(Piece(at, shared, []))
+                at += shared
+            own = slice(at, at + length - 1)
+            tokens[r, own], position[r, own] = sample.ids[:-1], count[shared : shared + length - 1]
             own_start[r, own] = at
-            prompt_start[r, own] = prompt[0]
-            prompt_end[r, own] = prompt[-1] + 1
-            pieces[r][-1].completions.append(len(own))
-            at += len(own)
+            prompt_start[r, own], prompt_end[r, own] = prompt.start, prompt.stop
+            pieces[r][-1].completions.append(length - 1)
+            at += length - 1
 
-            slots = np.arange(slot, slot + len(sample.ids))
-            source[r, slots], target[r, slots] = [prompt[-1], *own], sample.ids
-            sample_of[r, slots], sequence[r, slots] = sample.index, number
-            offset[r, slots], used[r, slots] = slots - slot, True
-            slot += len(slots)
+            slots = slice(slot, slot + length)
+            source[r, slot], source[r, slot + 1 : slots.stop] = prompt.stop - 1, count[own]
+            target[r, slots], sequence[r, slots], used[r, slots] = sample.ids, number, True
+            slot += length
 
     who = Visibility(position, own_start, prompt_start, prompt_end)
     tiles = shapes.kernel and np.stack([shapes.kernel.table(row, size) for row in pieces])
-    return Microbatch(tokens, who, tiles, source, target, sample_of, sequence, offset, used)
+    return Microbatch(tokens, who, tiles, source, target, sequence, used)
+
+
+def sample_slots(rows: Sequence[PackedRow]) -> Iterator[tuple[TrainingSample, tuple[int, slice]]]:
+    """Yield each sample of a micro-batch, with the index of its slots."""
+    for r, row in enumerate(rows):
+        slot = 0
+        for sample in row:
+            yield sample, (r, slice(slot, slot := slot + len(sample.ids)))

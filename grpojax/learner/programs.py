@@ -8,21 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from grpojax.config.schema import TrainConfig
+from grpojax.learner.forward import ForwardPass, Scores, Summed
 from grpojax.learner.head import Part
-from grpojax.learner.logprobs import Scorer, Scores, Summed
 from grpojax.learner.objective import Objective, Targets
-from grpojax.learner.optimizer import adamw, fresh_adam
+from grpojax.learner.optimizer import AdamW, adamw, fresh_adam
 from grpojax.learner.packing import Microbatch
-from grpojax.models.decoder import IN_ORDER
+from grpojax.models.ops.backend import COMPILER_OPTIONS
 from grpojax.models.sharding import replicated, shardings
 from grpojax.models.tensors import Params
-
-
-def programs_for(scorer: Scorer, objective: Objective, train: TrainConfig) -> "Programs":
-    """Give the programs, which a later run in this process reuses if only its schedule differs."""
-    adam = train.model_dump(include={"betas", "epsilon", "weight_decay", "max_grad_norm"})
-    return _programs(scorer, objective, TrainConfig(**adam))
 
 
 def place_batch(batch: Microbatch, put: Callable[..., Any]) -> Microbatch:
@@ -37,10 +30,10 @@ def place_batch(batch: Microbatch, put: Callable[..., Any]) -> Microbatch:
 class Programs:
     """Everything that the learner runs on devices."""
 
-    def __init__(self, scorer: Scorer, objective: Objective, train: TrainConfig) -> None:
-        self._scorer, self._objective = scorer, objective
-        tensors, everywhere = scorer.architecture.tensors(), replicated(scorer.mesh)
-        places = shardings(scorer.architecture, scorer.mesh)
+    def __init__(self, forward: ForwardPass, objective: Objective, optimizer: AdamW) -> None:
+        self._forward, self._objective = forward, objective
+        tensors, everywhere = forward.architecture.tensors, replicated(forward.mesh)
+        places = shardings(forward.architecture, forward.mesh)
         trained = {name: places[name] for name, tensor in tensors.items() if tensor.trainable}
         adam = {"count": everywhere, "mu": trained, "nu": trained}
 
@@ -49,17 +42,17 @@ class Programs:
             self._accumulate,
             donate_argnums=0,
             out_shardings=(trained, everywhere),
-            compiler_options=IN_ORDER,
+            compiler_options=COMPILER_OPTIONS,
         )
         self.zeros = jax.jit(optax.tree.zeros_like, out_shardings=trained)
         self.norm = jax.jit(optax.tree.norm, out_shardings=everywhere)
         self.fresh_adam = jax.jit(fresh_adam, out_shardings=adam)
         self.apply = jax.jit(
-            partial(adamw, train), donate_argnums=(0, 1), out_shardings=(trained, adam)
+            partial(adamw, optimizer), donate_argnums=(0, 1), out_shardings=(trained, adam)
         )
 
     def _score(self, params: Params, batch: Microbatch) -> tuple[jax.Array, jax.Array | None]:
-        scores = self._scorer(params, batch)
+        scores = self._forward(params, batch)
         return scores.logprobs_KRT[-1], scores.values_RT
 
     def _accumulate(
@@ -77,7 +70,9 @@ class Programs:
             return self._objective(scores, part(targets), part(batch.sequence), kl_coef)
 
         def loss(trainable: Params) -> Summed:
-            return self._scorer.loss(frozen | trainable, batch, objective, self._objective.by_token)
+            return self._forward.loss(
+                frozen | trainable, batch, objective, self._objective.by_token
+            )
 
         total, backward, sums = jax.vjp(loss, trainable, has_aux=True)
         # Through references each layer adds its part in place, so no second gradient exists.
@@ -86,4 +81,5 @@ class Programs:
         return jax.tree.map(jax.freeze, accumulators), sums
 
 
-_programs = lru_cache(maxsize=4)(Programs)
+programs_for = lru_cache(maxsize=4)(Programs)
+"""A later run in this process reuses the programs, if only its schedule differs."""

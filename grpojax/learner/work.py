@@ -8,7 +8,7 @@ counted over the pairs of tokens that really see each other.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from grpojax.learner.packing import Sample
+from grpojax.learner.sample import TrainingSample
 from grpojax.models.spec import Spec
 
 
@@ -30,11 +30,11 @@ class Work(NamedTuple):
         return (2 if frozen else 3) * self.weights + 3 * self.attention
 
 
-def needed_work(spec: Spec, samples: Sequence[Sample]) -> Work:
+def needed_work(spec: Spec, samples: Sequence[TrainingSample]) -> Work:
     """Count a forward pass over samples."""
-    prompts = {sample.group: len(sample.prompt) for sample in samples}.values()
+    prompts = {(s.prefix_id, s.prefix.tobytes()): len(s.prefix) for s in samples}.values()
     runs = [(0, prompt) for prompt in prompts]
-    runs += [(len(s.prompt), len(s.prompt) + len(s.ids) - 1) for s in samples]
+    runs += [(len(s.prefix), len(s.prefix) + len(s.ids) - 1) for s in samples]
     pairs = sum(
         spec.windows.count(window) * (_pairs(end, window) - _pairs(start, window))
         for window in set(spec.windows)

@@ -14,26 +14,19 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from grpojax.models import nf4
-from grpojax.models.lookup import look_up
-from grpojax.models.norm import rms_norm
-from grpojax.models.products import ALWAYS_KEPT, COSTLY, costly, linear
-from grpojax.models.rope import Rotation, rotate
+from grpojax.models.blocks.block import Context, Linear
+from grpojax.models.ops import nf4
+from grpojax.models.ops.lookup import look_up
+from grpojax.models.ops.norm import rms_norm
+from grpojax.models.ops.products import ALWAYS_KEPT, COSTLY, costly, linear
+from grpojax.models.ops.rope import Rotation
 from grpojax.models.sharding import constrain
-from grpojax.models.tensors import PROJECTIONS, Architecture, Params
+from grpojax.models.tensors import Architecture, Params
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
-"""(slot, window, q, k, v) → attention's output. `slot` numbers the (loop, layer) pair."""
+"""(depth, window, q, k, v) → attention's output. `depth` counts layers through all loops."""
 
-IN_ORDER = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-"""Compiler options under which a layer's weights are sliced just before use, and not all ahead."""
 NO_WINDOW = 2**30
-
-
-def _under(params: Params, prefix: str) -> Params:
-    return {
-        k.removeprefix(f"{prefix}."): v for k, v in params.items() if k.startswith(f"{prefix}.")
-    }
 
 
 class RMSNorm(nnx.Module):
@@ -50,11 +43,11 @@ class Projection(nnx.Module):
     """A linear map, with perhaps a bias, an adapter, or a weight in 4 bits."""
 
     def __init__(
-        self, params: Params, axes: tuple[str, str], architecture: Architecture, mesh: Mesh
+        self, by_role: Params, linear: Linear, architecture: Architecture, mesh: Mesh
     ) -> None:
-        self.parts = nnx.Dict({name: nnx.Param(array) for name, array in params.items()})
-        self.axes, self.dtype, self.mesh = axes, architecture.dtype, mesh
-        self.lora_scale = lora.alpha / lora.rank if (lora := architecture.lora) else 0.0
+        self.parts = nnx.Dict({role: nnx.Param(array) for role, array in by_role.items()})
+        self.axes, self.dtype, self.mesh = (linear.outputs, linear.inputs), architecture.dtype, mesh
+        self.lora_scale = architecture.lora.scale if architecture.lora else 0.0
 
     def __call__(self, x_RTI: jax.Array) -> jax.Array:
         parts = {name: part[...] for name, part in self.parts.items()}
@@ -68,14 +61,14 @@ class Projection(nnx.Module):
         if "weight" in parts:
             weight = parts["weight"].astype(self.dtype)
         else:
-            packed = gathered(parts["weight.codes"]), gathered(parts["weight.absmax"])
+            packed = gathered(parts["codes"]), gathered(parts["absmax"])
             weight = nf4.dequantize(*packed).astype(self.dtype)
         y = linear(x, gathered(weight, *self.axes))
         if "bias" in parts:
             y += parts["bias"].astype(self.dtype)
-        if "lora_A.weight" in parts:
-            down = gathered(parts["lora_A.weight"].astype(self.dtype), "rank", self.axes[1])
-            up = gathered(parts["lora_B.weight"].astype(self.dtype), self.axes[0], "rank")
+        if "lora_A" in parts:
+            down = gathered(parts["lora_A"].astype(self.dtype), "rank", self.axes[1])
+            up = gathered(parts["lora_B"].astype(self.dtype), self.axes[0], "rank")
             y += linear(linear(x, down) * self.lora_scale, up)
         outputs = "" if self.axes[0] == "hidden" else self.axes[0]
         y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
@@ -83,48 +76,26 @@ class Projection(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """Attention and a gated MLP. It is built on stacked tensors, and a scan slices it."""
+    """The spec's blocks with their weights. It holds stacked tensors, and a scan slices it."""
 
     def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
-        spec = architecture.spec
-        self.head_size = spec.head_size
-        self.projections = nnx.Dict(
-            {
-                name.partition(".")[2]: Projection(_under(params, name), axes, architecture, mesh)
-                for name, axes in PROJECTIONS.items()
+        spec, tensors = architecture.spec, architecture.tensors
+        self.blocks = spec.blocks
+        self.modules: Any = nnx.Dict()
+        for part, kind in spec.parts().items():
+            by_role: Params = {
+                t.role: params[name] for name, t in tensors.items() if t.part == part
             }
-        )
-        self.norms = nnx.Dict(
-            {
-                name.split(".")[-2]: RMSNorm(weight, spec.norm_epsilon)
-                for name, weight in params.items()
-                if "norm" in name
-            }
-        )
+            self.modules[part] = (
+                Projection(by_role, kind, architecture, mesh)
+                if isinstance(kind, Linear)
+                else RMSNorm(by_role["norm"], spec.norm_epsilon)
+            )
 
-    def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        """Apply a norm if this family has it."""
-        return self.norms[name](x) if name in self.norms else x
-
-    def __call__(
-        self,
-        h_RTD: jax.Array,
-        rotation: Rotation,
-        attend: Callable[..., jax.Array],
-    ) -> jax.Array:
-        project, tokens = self.projections, h_RTD.shape[:2]
-        x = self._norm("input_layernorm", h_RTD)
-        q, k, v = (
-            project[f"{part}_proj"](x).reshape(*tokens, -1, self.head_size) for part in "qkv"
-        )
-        q = rotate(self._norm("q_norm", q), *rotation)
-        k = rotate(self._norm("k_norm", k), *rotation)
-        mixed = attend(q, k, v)
-        h_RTD += self._norm("input_layernorm_2", project["o_proj"](mixed.reshape(*tokens, -1)))
-
-        x = self._norm("post_attention_layernorm", h_RTD)
-        x = project["down_proj"](jax.nn.silu(project["gate_proj"](x)) * project["up_proj"](x))
-        return h_RTD + self._norm("post_attention_layernorm_2", x)
+    def __call__(self, h_RTD: jax.Array, context: Context) -> jax.Array:
+        for block in self.blocks:
+            h_RTD += block(self.modules, h_RTD, context)
+        return h_RTD
 
 
 class Decoder(nnx.Module):
@@ -140,7 +111,7 @@ class Decoder(nnx.Module):
         self.architecture, self.mesh = architecture, mesh
         self.embedding = nnx.Param(params["embed_tokens.weight"])
         self.head = nnx.Param(params.get("lm_head.weight", params["embed_tokens.weight"]))
-        self.layers = Layer(architecture, _under(params, "layers"), mesh)
+        self.layers = Layer(architecture, params, mesh)
         self.unstacked = nnx.List([Layer(architecture, layer, mesh) for layer in layers])
         self.norm = RMSNorm(params["norm.weight"], architecture.spec.norm_epsilon)
 
@@ -161,8 +132,8 @@ class Decoder(nnx.Module):
         windows_L = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
 
         def run_layer(h_RTD: jax.Array, inputs: tuple[Layer, jax.Array, jax.Array]) -> Any:
-            layer, slot, window = inputs
-            return layer(h_RTD, rotation, partial(attend, slot, window)), None
+            layer, depth, window = inputs
+            return layer(h_RTD, Context(rotation, partial(attend, depth, window))), None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
         names = [ALWAYS_KEPT] if rematerialize else [ALWAYS_KEPT, COSTLY]
@@ -172,25 +143,27 @@ class Decoder(nnx.Module):
         # The lookup stays in the master type, where a frequent token's gradient can add up.
         embedded = look_up(self.embedding[...], tokens_RT.ravel()).reshape(*tokens_RT.shape, -1)
         embedded = constrain(
-            embedded.astype(self.architecture.carried), self.mesh, "", "", "hidden"
+            embedded.astype(self.architecture.backend.carried), self.mesh, "", "", "hidden"
         )
         h_RTD = constrain(embedded, self.mesh, "rows")
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         hidden = []
-        for slots_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
+        for depths_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
             if self.unstacked:
-                for inputs in zip(self.unstacked, slots_L, windows_L, strict=True):
+                for inputs in zip(self.unstacked, depths_L, windows_L, strict=True):
                     h_RTD, _ = run_layer(h_RTD, inputs)
             else:
-                h_RTD, _ = jax.lax.scan(scanned, h_RTD, (self.layers, slots_L, windows_L))
+                h_RTD, _ = jax.lax.scan(scanned, h_RTD, (self.layers, depths_L, windows_L))
             hidden.append(h_RTD := self.norm(h_RTD))
         return jnp.stack(hidden)
 
 
-@jax.jit
-def unstack(params: Params) -> list[Params]:
+@partial(jax.jit, static_argnums=0)
+def unstack(architecture: Architecture, params: Params) -> list[Params]:
     """Copy each layer's tensors into a dictionary of its own."""
-    stacks = _under(params, "layers")
+    stacks = {
+        name: array for name, array in params.items() if architecture.tensors[name].is_stacked
+    }
     return [dict(zip(stacks, layer, strict=True)) for layer in zip(*stacks.values(), strict=True)]
 
 

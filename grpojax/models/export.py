@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from grpojax.models import unloading
 from grpojax.models.folder import SMALL_FILES, read_json
-from grpojax.models.tensors import Architecture, Params, is_adapter, without_value_head
+from grpojax.models.tensors import Architecture, Params, Tensor
 
 _SHARD_BYTES = 4 * 2**30
 
@@ -60,10 +60,9 @@ def write_adapter(
 ) -> None:
     """Write the adapters alone, as PEFT does."""
     assert architecture.lora
-    adapters = {name: array for name, array in params.items() if is_adapter(name)}
-    tensors = dict(
-        pair for item in unloading.dense(adapters, dtype) for pair in unloading.named(*item)
-    )
+    adapters = {name: x for name, x in params.items() if architecture.tensors[name].is_adapter}
+    converted = unloading.dense(architecture, adapters, dtype)
+    tensors = dict(pair for item in converted for pair in unloading.named(*item))
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -77,28 +76,29 @@ def write_adapter(
     shutil.copymode(out / "adapter_config.json", out / "adapter_model.safetensors")
 
 
-def _policy(params: Params, architecture: Architecture) -> Iterator[tuple[str, jax.Array]]:
-    base = {
-        name: array for name, array in without_value_head(params).items() if not is_adapter(name)
-    }
-    for name, array in unloading.dense(base, "float32"):
-        down, up = (params.get(name.replace(".weight", f".lora_{m}.weight")) for m in "AB")
-        if architecture.lora and name.endswith(".weight") and down is not None:
-            array = unloading.merged(
-                array, down, up, architecture.lora.alpha / architecture.lora.rank
-            )
-        yield name, array
+def _policy(params: Params, architecture: Architecture) -> Iterator[tuple[Tensor, jax.Array]]:
+    """Yield the policy's dense tensors, each with any adapter merged into it."""
+    policy = architecture.policy(params)
+    base = {name: x for name, x in policy.items() if not architecture.tensors[name].is_adapter}
+    for tensor, array in unloading.dense(architecture, base, "float32"):
+        down, up = (
+            architecture.name_of(tensor.part, "lora_A"),
+            architecture.name_of(tensor.part, "lora_B"),
+        )
+        if architecture.lora and tensor.role == "weight" and down and up:
+            array = unloading.merged(array, params[down], params[up], architecture.lora.scale)
+        yield tensor, array
 
 
 def _shards(
-    tensors: Iterator[tuple[str, jax.Array]], dtype: str
+    tensors: Iterator[tuple[Tensor, jax.Array]], dtype: str
 ) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
-    for name, array in tensors:
-        if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+    for tensor, array in tensors:
+        if sum(part.nbytes for part in shard.values()) > _SHARD_BYTES:
             yield shard
             shard = {}
-        shard.update(unloading.named(name, array.astype(dtype)))
+        shard.update(unloading.named(tensor, array.astype(dtype)))
     yield shard
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from grpojax.errors import Refusal
-from grpojax.models.tensors import PROJECTIONS, Lora
+from grpojax.models.spec import Spec
+from grpojax.models.tensors import Architecture, Lora, lora_target
 from grpojax.text import decode
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
@@ -76,7 +77,7 @@ def is_nf4(config: dict[str, Any]) -> bool:
     return bool(quantization)
 
 
-def read_adapter(folder: Path) -> Lora:
+def read_adapter(folder: Path, spec: Spec) -> Lora:
     """Read a PEFT adapter's shape, or refuse what plain LoRA cannot express."""
     config = read_json(folder / "adapter_config.json")
     unsupported = [name for name in _ADAPTER_FEATURES if config.get(name)]
@@ -86,7 +87,12 @@ def read_adapter(folder: Path) -> Lora:
         name = unsupported[0]
         raise Refusal(f"model.lora.init: {name} = {config.get(name)!r} is not implemented.")
     names = Weights([folder / "adapter_model.safetensors"]).shapes
-    targets = [path.partition(".")[2] for path in PROJECTIONS if any(path in n for n in names)]
+    adapted = Architecture(spec, lora=Lora(1, 1, tuple(map(lora_target, spec.parts()))))
+    targets = [
+        lora_target(tensor.part)
+        for tensor in adapted.tensors.values()
+        if tensor.part and tensor.role == "lora_A" and names.keys() & tensor.public
+    ]
     alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
     return Lora(config["r"], alpha, tuple(targets))
 

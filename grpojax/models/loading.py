@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -10,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpojax.errors import Refusal
-from grpojax.models import nf4
 from grpojax.models.folder import Weights
+from grpojax.models.ops import nf4
 from grpojax.models.sharding import shardings
-from grpojax.models.tensors import Architecture, Params, Tensor, is_adapter, public_names
+from grpojax.models.tensors import Architecture, Params, Tensor
 
 _QUANT_STATE = ".quant_state.bitsandbytes__nf4"
 
@@ -21,10 +20,9 @@ _QUANT_STATE = ".quant_state.bitsandbytes__nf4"
 def check_weights(architecture: Architecture, weights: Weights, with_adapter: bool) -> None:
     """Refuse files that lack a tensor, or have one that is misshapen or unknown."""
     wanted: dict[str, tuple[int, ...]] = {}
-    for name, tensor in replace(architecture, quantized=False, value_head=False).tensors().items():
-        if with_adapter or not is_adapter(name):
-            shape = tensor.shape[name.startswith("layers.") :]
-            wanted |= dict.fromkeys(public_names(name, architecture.spec.layers), shape)
+    for tensor in architecture.dense.tensors.values():
+        if with_adapter or not tensor.is_adapter:
+            wanted |= dict.fromkeys(tensor.public, tensor.public_shape)
     for name, shape in wanted.items():
         if name not in weights.shapes:
             raise Refusal(f"The model's files lack the tensor {name}.")
@@ -54,9 +52,9 @@ def load(
     reader, places = _Reader(weights, architecture.spec.layers, seed), shardings(architecture, mesh)
     return {
         name: jax.make_array_from_callback(
-            tensor.shape, places[name], partial(reader.shard, name, tensor)
+            tensor.shape, places[name], partial(reader.shard, tensor)
         ).block_until_ready()
-        for name, tensor in architecture.tensors().items()
+        for name, tensor in architecture.tensors.items()
         if wanted(name)
     }
 
@@ -70,30 +68,27 @@ class _Reader:
         self._weights, self._layers, self._seed = weights, layers, seed
         self._packed: dict[str, dict[str, np.ndarray]] = {}
 
-    def shard(self, name: str, tensor: Tensor, index: tuple[slice, ...] | None) -> np.ndarray:
+    def shard(self, tensor: Tensor, index: tuple[slice, ...] | None) -> np.ndarray:
         spans = zip(index or (), tensor.shape, strict=True)
         index = tuple(slice(*part.indices(length)[:2]) for part, length in spans)
         shard = np.empty([part.stop - part.start for part in index], tensor.dtype)
-        names = public_names(name, self._layers)
-        if name.startswith("layers."):
-            for layer, public in enumerate(names):
-                shard[layer] = self._part(public, tensor.shape[1:], index[1:])
-        else:
-            shard[...] = self._part(names[0], tensor.shape, index)
+        layers = shard if tensor.is_stacked else shard[None]
+        for layer, name in enumerate(tensor.public):
+            layers[layer] = self._part(name, tensor, index[tensor.is_stacked :])
         return shard
 
-    def _part(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
-        matrix, _, part = name.rpartition(".")
-        if part in ("codes", "absmax"):
-            return self._quantized(matrix)[part].reshape(shape)[index]
+    def _part(self, name: str, tensor: Tensor, index: tuple[slice, ...]) -> np.ndarray:
+        shape = tensor.public_shape
+        if tensor.is_packed:
+            return self._quantized(name)[tensor.role].reshape(shape)[index]
         if name + _QUANT_STATE in self._weights.shapes:
             raise Refusal("This checkpoint is in 4 bits. Set model.quantize=nf4 and model.lora.")
         if name in self._weights.shapes:
             return self._weights.read(name, index)
-        if "lora_A" in name:  # Uniform within 1 / sqrt(inputs), as PEFT starts it.
+        if tensor.role == "lora_A":  # Uniform within 1 / sqrt(inputs), as PEFT starts it.
             draws = np.random.default_rng([self._seed, *name.encode()])
             return (draws.uniform(-1, 1, shape) / np.sqrt(shape[1]))[index]
-        assert "lora_B" in name or name.startswith("value_head"), name
+        assert tensor.role in ("lora_B", "value_head"), name
         return np.zeros(shape)[index]
 
     def _quantized(self, name: str) -> dict[str, np.ndarray]:

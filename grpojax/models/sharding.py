@@ -43,7 +43,7 @@ def shardings(architecture: Architecture, mesh: Mesh) -> dict[str, NamedSharding
     """Say where each tensor is stored."""
     return {
         name: NamedSharding(mesh, partition(tensor.axes, tensor.shape, mesh.shape))
-        for name, tensor in architecture.tensors().items()
+        for name, tensor in architecture.tensors.items()
     }
 
 

@@ -1,20 +1,15 @@
-"""What a `config.json` says about a model's maths. Families differ only by these fields."""
+"""What a `config.json` says about a model's maths. Each family reads it into a `Spec`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from grpojax.errors import Refusal
-from grpojax.models.rope import Rope, read_rope
+from grpojax.models.blocks.block import Block, Parts
+from grpojax.models.ops.rope import Rope, read_rope
 
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
-    "qwen2": {"sliding_window": 4096, "num_key_value_heads": 32},
-    "qwen3": {"sliding_window": 4096, "num_key_value_heads": 32, "head_dim": 128},
-    "ouro": {"total_ut_steps": 4},
-}
-"""The supported values of `model_type`, each with the defaults of its own config class."""
+HubConfig = Mapping[str, Any]
+"""A model's `config.json`."""
 
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -33,7 +28,11 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Spec:
-    """A decoder's shape. `windows` has each layer's sliding window, or 0 for full attention."""
+    """A decoder's shape.
+
+    Every layer is made of `blocks`, in order. `windows` has each layer's sliding window, or 0 for
+    full attention. A `looped` model runs its layers `loops` times, and has an exit gate.
+    """
 
     layers: int
     hidden: int
@@ -47,68 +46,66 @@ class Spec:
     rope: Rope
     windows: tuple[int, ...]
     tied: bool
-    biased: frozenset[str]
-    qk_norm: bool
-    looped: bool
-    """Whether the layers repeat, with sandwich norms and an exit gate, as in Ouro."""
-    loops: int
+    blocks: tuple[Block, ...]
+    looped: bool = False
+    loops: int = 1
 
-
-def read_spec(config: Mapping[str, Any], loops: int | None = None) -> Spec:
-    """Read a Hugging Face config, or refuse what the decoder does not implement, by name."""
-    family = str(config.get("model_type"))
-    if family not in _FAMILIES:
-        raise Refusal(
-            f"model.name: model_type {family!r} is not supported. Supported: "
-            f"{', '.join(_FAMILIES)}."
+    @staticmethod
+    def of(config: HubConfig, blocks: tuple[Block, ...], windows: tuple[int, ...] = ()) -> "Spec":
+        """Read the fields that all families spell alike."""
+        layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+        return Spec(
+            layers=layers,
+            hidden=config["hidden_size"],
+            mlp=config["intermediate_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_size=head_size(config),
+            vocabulary=config["vocab_size"],
+            max_positions=config["max_position_embeddings"],
+            norm_epsilon=config.get("rms_norm_eps", 1e-6),
+            rope=read_rope(config),
+            windows=windows or (0,) * layers,
+            tied=bool(config.get("tie_word_embeddings")),
+            blocks=blocks,
         )
+
+    def parts(self) -> Parts:
+        """List the parts of a layer."""
+        return {name: part for block in self.blocks for name, part in block.parts().items()}
+
+    def sizes(self) -> dict[str, int]:
+        """Give the length of each logical axis."""
+        return {
+            "layers": self.layers,
+            "hidden": self.hidden,
+            "mlp": self.mlp,
+            "heads": self.heads * self.head_size,
+            "kv_heads": self.kv_heads * self.head_size,
+            "head_size": self.head_size,
+            "vocabulary": self.vocabulary,
+        }
+
+
+def refuse_unimplemented(config: HubConfig) -> None:
+    """Refuse a config that would need other maths than any family has."""
     for name in config.get("architectures") or []:
         if not name.endswith("ForCausalLM"):
             raise Refusal(f"model.name: the architecture {name} is not a causal language model.")
     for field, allowed in _FIXED.items():
         if config.get(field) not in (None, *allowed):
             raise Refusal(f"config.json: {field} = {config[field]!r} is not implemented.")
-    if loops not in (None, 1) and family != "ouro":
-        raise Refusal(f"model.loops applies to looped models (Ouro), and this one is {family}.")
-    config = {**_FAMILIES[family], **config}
-    try:
-        heads = config["num_attention_heads"]
-        return Spec(
-            layers=config["num_hidden_layers"],
-            hidden=config["hidden_size"],
-            mlp=config["intermediate_size"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_size=config.get("head_dim") or config["hidden_size"] // heads,
-            vocabulary=config["vocab_size"],
-            max_positions=config["max_position_embeddings"],
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            rope=read_rope(config),
-            windows=_windows(family, config),
-            tied=bool(config.get("tie_word_embeddings")),
-            biased=_biased(family, config),
-            qk_norm=family == "qwen3",
-            looped=family == "ouro",
-            loops=(loops or config["total_ut_steps"]) if family == "ouro" else 1,
-        )
-    except KeyError as missing:
-        raise Refusal(f"config.json lacks {missing}.") from None
 
 
-def _biased(family: str, config: Mapping[str, Any]) -> frozenset[str]:
-    names = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
-    if family in ("llama", "qwen3") and config.get("attention_bias"):
-        names |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    if family == "llama" and config.get("mlp_bias"):
-        names |= {"gate_proj", "up_proj", "down_proj"}
-    return frozenset(names)
+def head_size(config: HubConfig) -> int:
+    """Give the features of one attention head."""
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
-def _windows(family: str, config: Mapping[str, Any]) -> tuple[int, ...]:
+def layer_windows(config: HubConfig) -> tuple[int, ...]:
+    """Read each layer's window from `layer_types`, or from Qwen's older `max_window_layers`."""
     layers, window = config["num_hidden_layers"], config.get("sliding_window") or 0
-    if family == "mistral":
-        return (window,) * layers
-    if family == "llama" or not config.get("use_sliding_window"):
+    if not config.get("use_sliding_window"):
         return (0,) * layers
     first = config.get("max_window_layers", 28)
     kinds = config.get("layer_types") or [

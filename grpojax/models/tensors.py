@@ -1,30 +1,30 @@
-"""Which tensors a model has, their logical axes, and Hugging Face's and PEFT's names for them.
+"""Which tensors a model has: each one's logical axes, its role, and its names on disk.
 
 Parameters are flat dictionaries. They keep Hugging Face's layout, [out, in], so that loading and
 publishing never transpose. The layers' tensors are stacked: `layers.mlp.up_proj.weight[3]` is
-`model.layers.3.mlp.up_proj.weight`.
+`model.layers.3.mlp.up_proj.weight`. Code that needs to know what a tensor is asks its `Tensor`.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from grpojax.models import nf4
+from grpojax.models.blocks.block import Linear, Norm
+from grpojax.models.ops import nf4
+from grpojax.models.ops.backend import Backend
 from grpojax.models.spec import Spec
 
 Params = dict[str, jax.Array]
-
-PROJECTIONS = {
-    "self_attn.q_proj": ("heads", "hidden"),
-    "self_attn.k_proj": ("kv_heads", "hidden"),
-    "self_attn.v_proj": ("kv_heads", "hidden"),
-    "self_attn.o_proj": ("hidden", "heads"),
-    "mlp.gate_proj": ("mlp", "hidden"),
-    "mlp.up_proj": ("mlp", "hidden"),
-    "mlp.down_proj": ("hidden", "mlp"),
-}
+Role = Literal[
+    "embedding", "head", "norm", "weight", "bias", "codes", "absmax", "lora_A", "lora_B",
+    "exit_gate", "value_head",
+]  # fmt: skip
+"""`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,48 @@ class Lora:
     alpha: float
     targets: tuple[str, ...]
 
+    @property
+    def scale(self) -> float:
+        """The factor on an adapter's output."""
+        return self.alpha / self.rank
+
 
 @dataclass(frozen=True)
 class Tensor:
-    """One entry of the parameter dictionaries."""
+    """One entry of the parameter dictionaries.
+
+    `part` names the block's part that a stacked tensor belongs to, and is None for any other.
+    `public` has its Hugging Face or PEFT names: one for each layer, or just one. A packed weight
+    has those of the matrix that it stands for.
+    """
 
     shape: tuple[int, ...]
     axes: tuple[str, ...]
     dtype: str
     trainable: bool
+    role: Role
+    part: str | None
+    public: tuple[str, ...]
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether its first axis runs over the layers."""
+        return self.part is not None
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is one of LoRA's matrices."""
+        return self.role in ("lora_A", "lora_B")
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it holds a matrix in 4 bits, or its scales."""
+        return self.role in ("codes", "absmax")
+
+    @property
+    def public_shape(self) -> tuple[int, ...]:
+        """The shape under each of its public names."""
+        return self.shape[self.is_stacked :]
 
     @property
     def nbytes(self) -> int:
@@ -56,86 +89,95 @@ class Architecture:
     """A spec, and the choices that a run makes on top of it."""
 
     spec: Spec
-    dtype: str = "float32"
+    backend: Backend = field(default_factory=Backend)
     lora: Lora | None = None
     quantized: bool = False
     value_head: bool = False
-    on_cpus: bool = False
 
     @property
-    def carried(self) -> str:
-        """The type of the values between products, and so of the KV cache."""
-        return "float32" if self.on_cpus else self.dtype
+    def dtype(self) -> str:
+        """The type in which weights are multiplied."""
+        return self.backend.dtype
 
-    def tensors(self) -> dict[str, Tensor]:
-        """List every tensor. Trainable ones are float32; frozen ones have the compute type."""
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Every tensor. Trainable ones are float32; frozen ones have the compute type."""
+        return dict([*self._stacked(), *self._unstacked()])
+
+    @cached_property
+    def dense(self) -> "Architecture":
+        """The same model with its weights unpacked, and without a value head."""
+        return replace(self, quantized=False, value_head=False)
+
+    def name_of(self, part: str | None, role: Role) -> str | None:
+        """Find the tensor that has a role in a part, if there is one."""
+        found = (name for name, t in self.tensors.items() if (t.part, t.role) == (part, role))
+        return next(found, None)
+
+    def policy(self, params: Params) -> Params:
+        """Leave out the value head, which sampling and exports have no use for."""
+        return {name: x for name, x in params.items() if self.tensors[name].role != "value_head"}
+
+    def _stacked(self) -> Iterator[tuple[str, Tensor]]:
+        for part, kind in self.spec.parts().items():
+            for suffix, role, axes in self._of_part(part, kind):
+                peft = "base_model.model." if role in ("lora_A", "lora_B") else ""
+                layers = range(self.spec.layers)
+                public = tuple(f"{peft}model.layers.{n}.{part}.{suffix}" for n in layers)
+                name = f"layers.{part}.{suffix}"
+                tensor = self._tensor(("layers", *axes), role, part, public)
+                if role == "weight" and self.quantized:
+                    yield from _packed(name, tensor)
+                else:
+                    yield name, tensor
+
+    def _of_part(
+        self, part: str, kind: Norm | Linear
+    ) -> Iterator[tuple[str, Role, tuple[str, ...]]]:
+        if isinstance(kind, Norm):
+            yield "weight", "norm", (kind.axis,)
+            return
+        yield "weight", "weight", (kind.outputs, kind.inputs)
+        if kind.bias:
+            yield "bias", "bias", (kind.outputs,)
+        if self.lora and lora_target(part) in self.lora.targets:
+            yield "lora_A.weight", "lora_A", ("rank", kind.inputs)
+            yield "lora_B.weight", "lora_B", (kind.outputs, "rank")
+
+    def _unstacked(self) -> Iterator[tuple[str, Tensor]]:
         spec = self.spec
-        sizes = {
-            "layers": spec.layers,
-            "hidden": spec.hidden,
-            "mlp": spec.mlp,
-            "heads": spec.heads * spec.head_size,
-            "kv_heads": spec.kv_heads * spec.head_size,
-            "head_size": spec.head_size,
-            "vocabulary": spec.vocabulary,
-            "rank": self.lora.rank if self.lora else 0,
-            "one": 1,
-        }
-        tensors = {}
-        for name, axes in self._axes().items():
-            shape = tuple(sizes[axis] for axis in axes)
-            is_added = is_adapter(name) or name.startswith("value_head")
-            trainable = is_added or not (self.lora or name.startswith("early_exit_gate"))
-            if self.quantized and len(axes) == 3 and not is_added:
-                blocks = math.ceil(shape[1] * shape[2] / nf4.BLOCK)
-                packed = (*shape[:2], shape[2] // 2)
-                tensors[f"{name}.codes"] = Tensor(packed, axes, "uint8", False)
-                scales = Tensor((spec.layers, blocks), ("layers", "blocks"), "float32", False)
-                tensors[f"{name}.absmax"] = scales
-            else:
-                tensors[name] = Tensor(
-                    shape, axes, "float32" if trainable else self.dtype, trainable
-                )
-        return tensors
+        table: list[tuple[bool, str, str, Role, tuple[str, ...]]] = [
+            (True, "model.", "embed_tokens.weight", "embedding", ("vocabulary", "hidden")),
+            (True, "model.", "norm.weight", "norm", ("hidden",)),
+            (not spec.tied, "", "lm_head.weight", "head", ("vocabulary", "hidden")),
+            (spec.looped, "model.", "early_exit_gate.weight", "exit_gate", ("one", "hidden")),
+            (spec.looped, "model.", "early_exit_gate.bias", "exit_gate", ("one",)),
+            (self.value_head, "", "value_head.weight", "value_head", ("one", "hidden")),
+            (self.value_head, "", "value_head.bias", "value_head", ("one",)),
+        ]
+        for is_there, prefix, name, role, axes in table:
+            if is_there:
+                yield name, self._tensor(axes, role, None, (prefix + name,))
 
-    def _axes(self) -> dict[str, tuple[str, ...]]:
-        spec = self.spec
-        norms = ["input_layernorm", "post_attention_layernorm"]
-        norms += [f"{norm}_2" for norm in norms if spec.looped]
-        layer: dict[str, tuple[str, ...]] = {f"{norm}.weight": ("hidden",) for norm in norms}
-        if spec.qk_norm:
-            layer |= {f"self_attn.{part}_norm.weight": ("head_size",) for part in "qk"}
-        for name, (outputs, inputs) in PROJECTIONS.items():
-            layer[f"{name}.weight"] = (outputs, inputs)
-            if name.partition(".")[2] in spec.biased:
-                layer[f"{name}.bias"] = (outputs,)
-            if self.lora and name.partition(".")[2] in self.lora.targets:
-                layer[f"{name}.lora_A.weight"] = ("rank", inputs)
-                layer[f"{name}.lora_B.weight"] = (outputs, "rank")
-        axes = {f"layers.{name}": ("layers", *rest) for name, rest in layer.items()}
-        axes |= {"embed_tokens.weight": ("vocabulary", "hidden"), "norm.weight": ("hidden",)}
-        if not spec.tied:
-            axes["lm_head.weight"] = ("vocabulary", "hidden")
-        for head, wanted in (("early_exit_gate", spec.looped), ("value_head", self.value_head)):
-            if wanted:
-                axes |= {f"{head}.weight": ("one", "hidden"), f"{head}.bias": ("one",)}
-        return axes
+    def _tensor(
+        self, axes: tuple[str, ...], role: Role, part: str | None, public: tuple[str, ...]
+    ) -> Tensor:
+        sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0, "one": 1}
+        is_added = role in ("lora_A", "lora_B", "value_head")
+        trainable = is_added or not (self.lora or role == "exit_gate")
+        shape, dtype = tuple(sizes[axis] for axis in axes), "float32" if trainable else self.dtype
+        return Tensor(shape, axes, dtype, trainable, role, part, public)
 
 
-def is_adapter(name: str) -> bool:
-    """Tell a LoRA matrix by its name."""
-    return ".lora_" in name
+def lora_target(part: str) -> str:
+    """Give the name by which PEFT and the config choose a part: the last of its path."""
+    return part.rpartition(".")[2]
 
 
-def without_value_head(params: Params) -> Params:
-    """Keep what the policy needs."""
-    return {name: array for name, array in params.items() if not name.startswith("value_head")}
-
-
-def public_names(name: str, layers: int) -> list[str]:
-    """Give the Hugging Face or PEFT names of a tensor: one for each layer if it is stacked."""
-    if name.startswith("layers."):
-        prefix = "base_model.model." if is_adapter(name) else ""
-        rest = name.removeprefix("layers.")
-        return [f"{prefix}model.layers.{layer}.{rest}" for layer in range(layers)]
-    return [name if name.startswith(("lm_head", "value_head")) else f"model.{name}"]
+def _packed(name: str, matrix: Tensor) -> Iterator[tuple[str, Tensor]]:
+    layers, outputs, inputs = matrix.shape
+    frozen, blocks = replace(matrix, trainable=False), math.ceil(outputs * inputs / nf4.BLOCK)
+    codes = replace(frozen, shape=(layers, outputs, inputs // 2), dtype="uint8", role="codes")
+    yield f"{name}.codes", codes
+    scales = replace(frozen, shape=(layers, blocks), axes=("layers", "blocks"), dtype="float32")
+    yield f"{name}.absmax", replace(scales, role="absmax")

@@ -8,35 +8,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from grpojax.models import nf4
-from grpojax.models.products import linear
+from grpojax.models.ops import nf4
+from grpojax.models.ops.products import linear
 from grpojax.models.sharding import to_host
-from grpojax.models.tensors import Params, public_names
+from grpojax.models.tensors import Architecture, Params, Tensor
 
 
-def dense(params: Params, dtype: str) -> Iterator[tuple[str, jax.Array]]:
+def dense(
+    architecture: Architecture, params: Params, dtype: str
+) -> Iterator[tuple[Tensor, jax.Array]]:
     """Yield each tensor in `dtype`, dequantized if it is packed, making one at a time."""
     for name, array in sorted(params.items()):
-        if name.endswith(".codes"):
-            name = name.removesuffix(".codes")
-            yield name, _dequantized(array, params[f"{name}.absmax"], dtype)
-        elif not name.endswith(".absmax"):
-            yield name, array.astype(dtype)
+        tensor = architecture.tensors[name]
+        if not tensor.is_packed:
+            yield tensor, array.astype(dtype)
+        elif tensor.role == "codes":
+            scales = params[str(architecture.name_of(tensor.part, "absmax"))]
+            matrix = architecture.dense.tensors[
+                str(architecture.dense.name_of(tensor.part, "weight"))
+            ]
+            yield matrix, _dequantized(array, scales, dtype)
 
 
-def named(name: str, array: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
+def named(tensor: Tensor, array: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
     """Fetch a tensor, and yield its layers under their public names."""
     host = to_host(array)
-    parts = host if name.startswith("layers.") else host[None]
-    return zip(public_names(name, len(parts)), parts, strict=True)
+    return zip(tensor.public, host if tensor.is_stacked else host[None], strict=True)
 
 
-def fingerprints(params: Params) -> dict[str, str]:
+def fingerprints(architecture: Architecture, params: Params) -> dict[str, str]:
     """Hash each public tensor's bytes with SHA-256. Sharding plays no part."""
     return {
         public: hashlib.sha256(part.view(np.uint8).data).hexdigest()
         for name, array in sorted(params.items())
-        for public, part in named(name, array)
+        for public, part in named(architecture.tensors[name], array)
     }
 
 

@@ -104,18 +104,19 @@ def _checkpoint_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iter
 def first_difference(one: RunFolder, other: RunFolder) -> str | None:
     """Compare two runs step by step, then their last weights and optimizer states bit by bit."""
     ours, theirs = (
-        {
-            entry["step"]: entry["trajectory"]
-            for entry in run.records("chain.jsonl")
-            if entry["kind"] == "step"
-        }
+        {entry["step"]: entry for entry in run.records("chain.jsonl") if entry["kind"] == "step"}
         for run in (one, other)
     )
     for step in sorted({*ours, *theirs}):
         if step not in ours or step not in theirs:
             return f"step {step} is only in {(one if step in ours else other).path}"
-        for part in ours[step]:
-            if json.dumps(ours[step][part]) != json.dumps(theirs[step][part]):
+        these, those = ours[step]["trajectory"], theirs[step]["trajectory"]
+        if ours[step].get("format") != theirs[step].get("format"):
+            these, those = (
+                a | b for a, b in zip((these, those), _stored_tokens(one, other, step), strict=True)
+            )
+        for part in these:
+            if json.dumps(these[part]) != json.dumps(those[part]):
                 return f"step {step}: the {part} differ" + "s" * (part == "loss")
     for run in (one, other):
         if max(run.saved_steps(), default=None) != max(ours, default=0):
@@ -133,3 +134,20 @@ def first_difference(one: RunFolder, other: RunFolder) -> str | None:
         if name not in left or name not in right or left[name].tobytes() != right[name].tobytes():
             return f"the checkpoints of step {max(ours)} differ in {name}"
     return None
+
+
+def _stored_tokens(one: RunFolder, other: RunFolder, step: int) -> list[dict[str, Any]]:
+    """Stand in for a step's digests of token data, which each format takes in its own way.
+
+    The samples that both runs have kept are compared instead. The rewards, the loss and the
+    weights still cover the whole batch.
+    """
+    both = [run.records(f"samples/{run.samples(step).name}") for run in (one, other)]
+    kept = [samples[: min(map(len, both))] for samples in both]
+    return [
+        {
+            "tokens": [(sample["prompt_ids"], sample["completion_ids"]) for sample in samples],
+            "logprobs": [sample["logprobs"] for sample in samples],
+        }
+        for samples in kept
+    ]

@@ -1,9 +1,8 @@
 """orbax checkpoints, written in the background and visible only once they are whole and sealed."""
 
-import json
 import shutil
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,7 @@ from grpojax.hosts import Hosts
 from grpojax.models.unloading import tree_checksums
 from grpojax.records import files
 from grpojax.records.folder import RunFolder, seal
-
-
-def read_progress(checkpoint: Path) -> dict[str, Any]:
-    """Read the part of a checkpoint that is not arrays."""
-    return dict(json.loads((checkpoint / "progress" / "metadata").read_bytes()))
+from grpojax.records.progress import Progress, read_stored
 
 
 def shapes_of(arrays: Any) -> Any:
@@ -39,7 +34,7 @@ def restore(checkpoint: Path, wanted: Any) -> Any:
         restore_args=ocp.checkpoint_utils.construct_restore_args(wanted),
         partial_restore=True,
     )
-    stored = read_progress(checkpoint)["checksums"]
+    stored = read_stored(checkpoint)["checksums"]
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
         try:
             arrays = reader.restore(checkpoint.absolute() / "arrays", arguments)
@@ -76,21 +71,20 @@ class Checkpoints:
         self.seconds: float | None = None
         """How long the last save took, from start to seal."""
 
-    def save(
-        self, step: int, arrays: Any, progress: Mapping[str, Any], keep: Collection[int]
-    ) -> None:
+    def save(self, arrays: Any, progress: Progress, keep: Collection[int]) -> None:
         """Copy the arrays to the host and return. Once they are on disk, only `keep` remains."""
         self.wait()
+        step = progress.step
         start, staging = time.monotonic(), self._folder.checkpoint(step).with_suffix(".saving")
         content = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays),
-            progress=ocp.args.JsonSave({**progress, "checksums": tree_checksums(arrays)}),
+            progress=ocp.args.JsonSave({**progress.to_json(), "checksums": tree_checksums(arrays)}),
         )
         try:
             self._writer.save(staging.absolute(), content, force=True)
         except Exception as error:
             raise _failure(step, error) from None
-        self._saving = self._thread.submit(self._finish, step, staging, keep, start)
+        self._saving = self._thread.submit(self._finish, progress, staging, keep, start)
 
     def check(self) -> None:
         """Raise if a save in the background has failed."""
@@ -107,10 +101,14 @@ class Checkpoints:
         """Let any save finish."""
         self._thread.shutdown()
 
-    def _finish(self, step: int, staging: Path, keep: Collection[int], start: float) -> None:
+    def _finish(
+        self, progress: Progress, staging: Path, keep: Collection[int], start: float
+    ) -> None:
+        step = progress.step
         try:
             self._writer.wait_until_finished()
             if self._hosts.index == 0:
+                progress.write_tokens(staging)
                 seal(staging)
                 staging.rename(self._folder.checkpoint(step))
                 files.sync(staging.parent)

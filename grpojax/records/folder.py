@@ -12,7 +12,8 @@ from typing import Any
 from grpojax.errors import Refusal
 from grpojax.records import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The format that is written. Folders of every earlier one are read, and may be resumed."""
 SEAL = "seal.json"
 _OWN_NAMES = (
     "config.yaml",
@@ -65,7 +66,9 @@ class RunFolder:
     def manifest(self) -> dict[str, Any]:
         """Read the manifest, and refuse a format that this release does not know."""
         manifest = self.read("manifest.json")
-        if manifest and (version := manifest.get("format_version")) != FORMAT_VERSION:
+        if manifest and (version := manifest.get("format_version")) not in range(
+            1, FORMAT_VERSION + 1
+        ):
             raise Refusal(
                 f"{self.path} has format_version {version}, and this release of grpojax reads "
                 f"up to {FORMAT_VERSION}. Upgrade grpojax; the folder has not been touched."

@@ -4,16 +4,19 @@ Each line of `chain.jsonl` has a `kind`, a `step`, the hash of the line before i
 what was stored just before it. A step is on record once its line is.
 """
 
+import hashlib
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from grpojax.errors import Refusal
 from grpojax.records import files
-from grpojax.records.folder import SEAL, RunFolder
+from grpojax.records.folder import FORMAT_VERSION, SEAL, RunFolder
 from grpojax.samples import Group, digest
 
 LOGS = {"step": "metrics.jsonl", "validation": "validation.jsonl"}
@@ -84,9 +87,9 @@ class Journal:
                     "row_id": group.prompt.row.id,
                     "prompt": group.prompt.text,
                     "completion": completion.text,
-                    "prompt_ids": group.prompt.ids,
-                    "completion_ids": completion.ids,
-                    "logprobs": completion.logprobs,
+                    "prompt_ids": group.prompt.ids.tolist(),
+                    "completion_ids": completion.ids.tolist(),
+                    "logprobs": completion.logprobs.tolist(),
                     "finish_reason": completion.finish_reason,
                     "policy_version": completion.policy_version,
                     "engine_epoch": completion.engine_epoch,
@@ -103,8 +106,8 @@ class Journal:
             files.replace(self.folder.samples(step), samples)
         completions = [(group.prompt.ids, c) for group in groups for c in group.completions]
         trajectory = {
-            "tokens": digest([(prompt, c.ids) for prompt, c in completions]),
-            "logprobs": digest([c.logprobs for _, c in completions]),
+            "tokens": _digest_of((x for p, c in completions for x in (p, c.ids)), "<i4"),
+            "logprobs": _digest_of((c.logprobs for _, c in completions), "<f4"),
             "rewards": digest([c.reward for _, c in completions]),
             "loss": metrics["loss"],
             "weights": weights,
@@ -114,6 +117,7 @@ class Journal:
             metrics,
             samples=files.sha256(samples) if samples else None,
             trajectory=trajectory,
+            format=FORMAT_VERSION,
         )
 
     def add_validation(self, metrics: Mapping[str, float]) -> None:
@@ -138,6 +142,15 @@ class Journal:
             self.validated = entry["step"]
         if entry["kind"] == "checkpoint":
             self._chained.add(entry["step"])
+
+
+def _digest_of(arrays: Iterable[np.ndarray], dtype: str) -> str:
+    """Hash each array's length in eight bytes, and then its values, all little-endian."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(len(array).to_bytes(8, "little"))
+        hashed.update(np.ascontiguousarray(array, dtype).data)
+    return hashed.hexdigest()
 
 
 def set_aside(path: Path, to: Path) -> None:

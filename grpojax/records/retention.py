@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from grpojax.config.schema import CheckpointConfig
+from grpojax.config.sections import CheckpointConfig
 from grpojax.records.folder import RunFolder
 from grpojax.records.journal import LOGS
 

@@ -1,7 +1,8 @@
 """The built-in rewards. Each scores one completion, from its `text`, `answer` or `tokens`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 from grpojax.rewards.answers import final_number, last_boxed, last_number
 
@@ -69,15 +70,44 @@ def length(tokens: int, target: int = 0, scale: float = 100) -> float:
     return -abs(tokens - target) / scale
 
 
-BUILT_IN: dict[str, Callable[..., float]] = {
-    function.__name__: function
-    for function in (gsm8k, arithmetic, math, exact, regex, choice, length)
+def given_answer(text: str) -> Hashable:
+    """Read a completion's answer when no built-in reward says how: its box, else its number."""
+    box = last_boxed(text)
+    return "".join(box[1].split()) if box else final_number(text)
+
+
+def _load_math_verify() -> None:
+    import math_verify
+
+    math_verify.parse("$1$", parsing_timeout=None)
+
+
+def _no_decimal_comma(read: Callable[[str], object]) -> Callable[[str], object]:
+    return lambda answer: None if _DECIMAL_COMMA.fullmatch(answer) else read(answer)
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A built-in reward, and what the rest of the program needs to know of it.
+
+    `read_truth` reads a row's answer, and gives None for a row that could never score. `read_vote`
+    reads a completion's answer, for majority voting. With `call_seconds`, the function runs in
+    other processes, each prepared by `warm_up`, and a call that takes longer scores 0.
+    """
+
+    function: Callable[..., float]
+    read_truth: Callable[[str], object] | None = None
+    read_vote: Callable[[str], Hashable] = given_answer
+    call_seconds: float | None = None
+    warm_up: Callable[[], None] = lambda: None
+
+
+BUILT_IN = {
+    "gsm8k": BuiltIn(gsm8k, _no_decimal_comma(final_number), final_number),
+    "arithmetic": BuiltIn(arithmetic, _no_decimal_comma(last_number), last_number),
+    "math": BuiltIn(math, str, call_seconds=5.0, warm_up=_load_math_verify),
+    "exact": BuiltIn(exact, str, str.strip),
+    "regex": BuiltIn(regex),
+    "choice": BuiltIn(choice, lambda answer: chosen_letter(answer.upper()), chosen_letter),
+    "length": BuiltIn(length),
 }
-READS_ANSWER: dict[str, Callable[[str], object]] = {
-    "gsm8k": lambda answer: None if _DECIMAL_COMMA.fullmatch(answer) else final_number(answer),
-    "arithmetic": lambda answer: None if _DECIMAL_COMMA.fullmatch(answer) else last_number(answer),
-    "choice": lambda answer: chosen_letter(answer.upper()),
-    "math": str,
-    "exact": str,
-}
-"""How each reward that needs an answer reads it. A row that gives None could never score."""

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from grpojax.config.functions import describe, load_function
-from grpojax.config.schema import RewardConfig
+from grpojax.config.sections import RewardConfig
 from grpojax.errors import Refusal
-from grpojax.rewards.builtin import BUILT_IN, READS_ANSWER
+from grpojax.rewards.builtin import BUILT_IN
 from grpojax.samples import Completion, Row
 
 Item = tuple[Row, Completion]
@@ -30,15 +30,15 @@ _TRL_KEYWORDS = {
 
 
 @dataclass
-class Verdict:
+class RewardOutput:
     """What a function said of some completions: a score and extras for each, and batch metrics."""
 
     scores: list[float | None] = field(default_factory=list)
     extras: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
-    def extend(self, other: "Verdict") -> None:
-        """Append the verdict on further completions."""
+    def extend(self, other: "RewardOutput") -> None:
+        """Append the results for further completions."""
         self.scores += other.scores
         self.extras += other.extras
         self.metrics += other.metrics
@@ -54,9 +54,9 @@ class Reward:
                 f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}). "
                 "Name your own as file.py:function."
             )
-        function: Any = (
-            given or BUILT_IN.get(config.function) or load_function(config.function, "rewards")
-        )
+        self.built_in = None if given else BUILT_IN.get(config.function)
+        function: Any = self.built_in.function if self.built_in else given
+        function = function or load_function(config.function, "rewards")
         self.name = config.name or config.function.rpartition(":")[2]
         try:
             self._function: Any = function(**config.args) if config.factory else function
@@ -71,7 +71,7 @@ class Reward:
         self._accepted = {p.name for p in named}
         self._required = {p.name for p in named if p.default is p.empty}
         self.style = "verl" if "solution_str" in self._accepted else "trl"
-        if config.function in BUILT_IN and given is None:
+        if self.built_in:
             self.style = "built-in"
         self.is_async = any(
             map(inspect.iscoroutinefunction, (self._function, self._function.__call__))
@@ -82,6 +82,11 @@ class Reward:
         """Whether it can add numbers of its own to the logs."""
         logs = self._takes_any or {"log_metric", "log_extra"} & self._accepted
         return self.style == "verl" or bool(logs)
+
+    @property
+    def call_seconds(self) -> float | None:
+        """The time after which one call is given up and scores 0, if there is one."""
+        return self.built_in.call_seconds if self.built_in else None
 
     @property
     def counts_tokens(self) -> bool:
@@ -99,7 +104,7 @@ class Reward:
             )
         if not self._takes_any and (unknown := sorted(set(self._args) - self._accepted)):
             raise Refusal(f"rewards: {self.name} takes no argument {unknown[0]!r}.")
-        if self.style != "built-in":
+        if not self.built_in:
             return
         try:
             if self._args:
@@ -108,7 +113,7 @@ class Reward:
             raise Refusal(
                 f"rewards: {self.name} cannot use the args {self._args}: {error}"
             ) from None
-        read = READS_ANSWER.get(self.config.function)
+        read = self.built_in.read_truth
         for row in rows:
             if read and (row.answer is None or read(row.answer) is None):
                 raise Refusal(
@@ -117,18 +122,18 @@ class Reward:
                     "answer's column with data.answer_field."
                 )
 
-    def __call__(self, items: Sequence[Item], step: int, planned_steps: int) -> Verdict:
+    def __call__(self, items: Sequence[Item], step: int, planned_steps: int) -> RewardOutput:
         """Score completions in this process. A function's own errors pass through."""
         if self.style == "trl":
             return self._batch(items, SimpleNamespace(global_step=step, max_steps=planned_steps))
-        verdict = Verdict()
+        output = RewardOutput()
         for result in _awaited([self._function(**self._single(*item)) for item in items]):
             extras = dict(result) if isinstance(result, Mapping) else {"score": result}
             if "score" not in extras:
                 raise ValueError(f"it returned a dict without `score`: {result!r:.80}")
-            verdict.scores.append(_score(extras.pop("score")))
-            verdict.extras.append({str(name): _plain(value) for name, value in extras.items()})
-        return verdict
+            output.scores.append(_score(extras.pop("score")))
+            output.extras.append({str(name): _plain(value) for name, value in extras.items()})
+        return output
 
     def _keywords(self, **offered: Any) -> dict[str, Any]:
         return {
@@ -153,11 +158,11 @@ class Reward:
             extra_info=row.columns.get("extra_info") or {},
         )
 
-    def _batch(self, items: Sequence[Item], state: SimpleNamespace) -> Verdict:
-        verdict = Verdict(extras=[{} for _ in items])
+    def _batch(self, items: Sequence[Item], state: SimpleNamespace) -> RewardOutput:
+        output = RewardOutput(extras=[{} for _ in items])
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            for extras, value in zip(verdict.extras, values, strict=False):
+            for extras, value in zip(output.extras, values, strict=False):
                 extras[column] = _plain(value)
 
         names = {name for row, _ in items for name in row.columns} | self._required
@@ -173,11 +178,12 @@ class Reward:
                 else [{"role": "assistant", "content": c.text}]
                 for row, c in items
             ],
-            "completion_ids": [list(completion.ids) for _, completion in items],
             "trainer_state": state,
-            "log_metric": lambda name, value: verdict.metrics.append((name, float(value))),
+            "log_metric": lambda name, value: output.metrics.append((name, float(value))),
             "log_extra": log_extra,
         }
+        if self._takes_any or "completion_ids" in self._accepted:  # Lists of ids are costly.
+            offered["completion_ids"] = [completion.ids.tolist() for _, completion in items]
         [results] = _awaited([self._function(**self._keywords(**offered))])
         if (
             isinstance(results, str | Mapping)
@@ -187,8 +193,8 @@ class Reward:
             raise ValueError(
                 f"it must return {len(items)} numbers, one for each completion, not {results!r:.80}"
             )
-        verdict.scores = [_score(result) for result in results]
-        return verdict
+        output.scores = [_score(result) for result in results]
+        return output
 
 
 def _awaited(results: list[Any]) -> list[Any]:

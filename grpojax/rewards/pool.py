@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from grpojax.config.functions import describe
-from grpojax.config.schema import RewardConfig
-from grpojax.rewards.conventions import Item, Reward, Verdict
+from grpojax.config.sections import RewardConfig
+from grpojax.rewards.conventions import Item, Reward, RewardOutput
 from grpojax.rewards.deadline import Overdue
 from grpojax.worker.process import Worker
 
@@ -22,13 +22,11 @@ class Served:
     def __init__(self, config: RewardConfig, path: list[str]) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
         self._reward = Reward(config)
-        if config.function == "math":
-            import math_verify
+        if self._reward.built_in:
+            self._reward.built_in.warm_up()  # Start-up must not count as a call's time.
 
-            math_verify.parse("$1$", parsing_timeout=None)  # Start-up must not count as checking.
-
-    def score(self, items: Sequence[Item], step: int, planned_steps: int) -> Verdict | str:
-        """Give the verdict, or what went wrong."""
+    def score(self, items: Sequence[Item], step: int, planned_steps: int) -> RewardOutput | str:
+        """Give the function's result, or what went wrong."""
         try:
             return self._reward(items, step, planned_steps)
         except Exception as error:
@@ -46,9 +44,9 @@ class Pool:
 
     def run(
         self, jobs: Sequence[Sequence[Item]], step: int, planned_steps: int, job_seconds: float
-    ) -> list[Verdict | str | None]:
+    ) -> list[RewardOutput | str | None]:
         """Give each job's outcome in order. One that outlasts `job_seconds` gives None."""
-        outcomes: list[Verdict | str | None] = [None] * len(jobs)
+        outcomes: list[RewardOutput | str | None] = [None] * len(jobs)
         waiting = list(enumerate(jobs))[::-1]
         deadline = time.monotonic() + self._config.timeout_seconds
         busy: dict[Worker, tuple[int, float]] = {}

@@ -3,48 +3,58 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
 from grpojax.config.schema import Config
-from grpojax.hosts import Hosts
+from grpojax.engines.engine import Engine
+from grpojax.engines.jax_engine import JaxEngine
+from grpojax.engines.publisher import Publisher, engine_architecture
+from grpojax.engines.workers import Launch, WorkerEngine
+from grpojax.meters import Meters
 from grpojax.models.export import dense_config
+from grpojax.models.ops.backend import cache_folder
 from grpojax.models.tensors import Architecture
-from grpojax.placement.layouts import Placement
-from grpojax.placement.process import cache_folder, engine_cores, worker_environment
-from grpojax.rollout.engine import Engine
-from grpojax.rollout.jax_engine import JaxEngine
-from grpojax.rollout.publisher import Publisher, engine_architecture
-from grpojax.rollout.workers import Launch, WorkerEngine
+from grpojax.planning.layouts import Placement
+from grpojax.planning.plan import ModelFiles, Plan
+from grpojax.planning.process import engine_cores, worker_environment
+from grpojax.rewards.runner import RewardRunner
+from grpojax.rollout.driver import Driver
 from grpojax.samples import digest
 
-OWN_VLLM_OPTIONS = (
-    *("model", "dtype", "load_format", "skip_tokenizer_init", "generation_config"),
-    *("logprobs_mode", "worker_extension_cls", "tensor_parallel_size", "enable_sleep_mode"),
-)
-"""Arguments of `vllm.LLM` on which correct training depends, so `rollout.vllm` may not set them."""
 
-
-def start_engine(
-    config: Config,
-    placement: Placement,
-    architecture: Architecture,
+def start_driver(
+    plan: Plan,
+    files: ModelFiles,
     mesh: Mesh,
-    source: Path,
-    stop_ids: Collection[int],
     logs: Path,
-    hosts: Hosts,
     poll: Callable[[], None],
+    stack: ExitStack,
+) -> Driver:
+    """Start the engine and the reward functions. `stack` ends them."""
+    meters = stack.enter_context(closing(Meters(plan.memory_plan.peak_operations)))
+    engine = stack.enter_context(closing(_start_engine(plan, mesh, files.model, logs, poll)))
+    rewards = stack.enter_context(closing(RewardRunner(plan.rewards, logs, poll)))
+    if plan.memory_plan.placement.layout == "resident":
+        engine.wake()  # vLLM measures the GPU as it starts, and would count our arrays as its own.
+    return Driver(plan, engine, rewards, meters)
+
+
+def _start_engine(
+    plan: Plan, mesh: Mesh, source: Path, logs: Path, poll: Callable[[], None]
 ) -> Engine:
-    """Start the engine. Workers come up in the background, while the trainer loads its weights."""
+    """Workers come up in the background, while the trainer loads its weights."""
+    config, stop_ids, hosts = plan.config, plan.stop_ids, plan.hardware.hosts
+    placement, architecture = plan.memory_plan.placement, plan.memory_plan.architecture
     if placement.layout == "inline":
         return JaxEngine(architecture, mesh, stop_ids, poll)
     rollout, held = config.rollout, engine_architecture(architecture)
     if placement.engine == "jax":
-        backend = "grpojax.rollout.jax_backend:JaxBackend"
+        backend = "grpojax.engines.jax_backend:JaxBackend"
         settings = {"architecture": held, "tensor_parallel": rollout.tensor_parallel}
     else:
         backend = "grpojax.worker.vllm_backend:VllmBackend"

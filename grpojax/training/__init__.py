@@ -1,1 +1,5 @@
-"""The loop and what it calls: planning, batch collection, validation and stopping."""
+"""One start of a run: starting, resuming, the loop, and stopping.
+
+Read `loop` first. `start` goes from a config to that loop, and sees that the run is saved however
+it ends. `resuming` chooses the checkpoint to go on from.
+"""

@@ -9,7 +9,7 @@ from grpojax.config.functions import FROM_PYTHON
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.data import sources
-from grpojax.training.plan import Given
+from grpojax.planning.plan import PythonObjects
 from grpojax.training.start import Result, start
 
 Rows = Iterable[Mapping[str, Any]]
@@ -62,4 +62,4 @@ def train(
             rows[key] = named
         if rows[key] is not None:
             loaded = loaded.changed("data", **{key: sources.IN_MEMORY})
-    return start(loaded, Given(functions, **rows), started)
+    return start(loaded, PythonObjects(functions, **rows), started)

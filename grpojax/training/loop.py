@@ -1,55 +1,50 @@
 """The training loop. Every algorithm, engine and layout runs through it."""
 
-import math
 import time
 
-from grpojax.learner.optimizer import learning_rate
-from grpojax.samples import Batch
-from grpojax.training.crew import Crew
-from grpojax.training.plan import Plan
-from grpojax.training.recorder import Recorder
+from grpojax.algorithms.settings import learning_rate
+from grpojax.planning.plan import Plan
+from grpojax.records.recorder import Recorder
+from grpojax.rollout.validation import validate
 from grpojax.training.stopping import Stopping
+from grpojax.training.trainer import Trainer
 
 
-def run_steps(plan: Plan, crew: Crew, run: Recorder, stopping: Stopping) -> None:
+def run_steps(plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping) -> None:
     """Train from the last step on record. A step is recorded whole, or not at all."""
-    validate_if_due(crew, run)
+    validate_if_due(plan, trainer, run)
     for step in range(run.progress.step + 1, plan.last_step + 1):
-        stopping.reserve = run.save_seconds
-        stopping.between_steps(run.step_seconds, crew.learner.updates_a_step)
-        take_step(step, plan, crew, run)
-        validate_if_due(crew, run)
-        with crew.meters("checkpoint"):
+        stopping.between_steps(run.step_seconds, run.save_seconds)
+        take_step(step, plan, trainer, run)
+        validate_if_due(plan, trainer, run)
+        with trainer.meters("checkpoint"):
             if run.wants_save():
                 run.save()
 
 
-def take_step(step: int, plan: Plan, crew: Crew, run: Recorder) -> None:
-    """Publish, sample, score, update, record."""
-    config, began = plan.config, time.perf_counter()
-    crew.publish(version=step - 1)
-    batch = run.progress.ahead or crew.collector.collect(run.progress.cursor, step)
+def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder) -> None:
+    """Publish, sample, give credit, update, record."""
+    scheduler, algorithm, learner = trainer.scheduler, trainer.algorithm, trainer.learner
+    rate, began = learning_rate(plan.config.train, step, plan.steps), time.perf_counter()
 
-    # With stale samples allowed, the engine samples the next batch while this one trains.
-    ahead: Batch | None = None
-    if config.rollout.max_staleness:
-        crew.collector.prefetch(batch.cursor)
+    scheduler.publish(learner.policy, version=step - 1)
+    batch = scheduler.next_batch(step)
+    with trainer.meters("train"):
+        credit = algorithm.credit(batch.groups)
+        update = learner.update(
+            credit.samples, rate, algorithm.kl_coef, scheduler.allowed_gap(batch)
+        )
+        scheduler.catch_up()  # If this fails, the weights have not changed yet.
+        learner.commit()
 
-    def wait_for_next_batch() -> None:
-        nonlocal ahead
-        if config.rollout.max_staleness:
-            ahead = crew.collector.collect(batch.cursor, step + 1)
-
-    rate = learning_rate(config.train, step, plan.steps)
-    max_gap = math.inf if run.progress.ahead else float(config.rollout.max_logprob_gap)
-    with crew.meters("train"):
-        update = crew.learner.update(batch.groups, rate, max_gap, wait_for_next_batch)
-    costs = crew.meters.read() | {"step_time": time.perf_counter() - began}
-    run.record(batch, update, ahead, costs)
+    metrics = {**batch.metrics, **algorithm.observe(credit, update.metrics)}
+    metrics |= trainer.meters.read(began, batch.metrics["tokens/generated"], update.operations)
+    is_useful = credit.has_signal and metrics["grad_norm"] > 0
+    run.record(trainer.progress_after(run.progress, is_useful), batch, credit.samples, metrics)
 
 
-def validate_if_due(crew: Crew, run: Recorder) -> None:
+def validate_if_due(plan: Plan, trainer: Trainer, run: Recorder) -> None:
     """Score the held-out rows with the current weights."""
     if run.wants_validation():
-        crew.publish(version=run.progress.step)
-        run.record_validation(crew.collector.validate(run.progress.step)[1])
+        trainer.scheduler.publish(trainer.learner.policy, version=run.progress.step)
+        run.record_validation(validate(plan, trainer.driver, run.progress.step)[1])

@@ -9,12 +9,13 @@ from typing import Any
 
 from grpojax.config import yaml_text
 from grpojax.errors import Refusal
+from grpojax.planning import identity
 from grpojax.records import files
-from grpojax.records.checkpoints import clear_leftovers, read_progress
+from grpojax.records.checkpoints import clear_leftovers
 from grpojax.records.folder import FORMAT_VERSION, SEAL, RunFolder, damage
 from grpojax.records.journal import Journal, set_aside
+from grpojax.records.progress import read_stored
 from grpojax.samples import digest
-from grpojax.training import identity
 
 _FINAL_FILES = ("proof.json", "fingerprints/before.json", "fingerprints/after.json", "config.yaml")
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
         if not (fault := damage(folder.checkpoint(step))):
             return Origin(
                 folder.checkpoint(step),
-                read_progress(folder.checkpoint(step)),
+                read_stored(folder.checkpoint(step)),
                 False,
                 tuple(damaged),
             )
@@ -113,7 +114,7 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
     checkpoint = path if is_checkpoint else parent.checkpoint(parent.saved_steps()[-1])
     if fault := damage(checkpoint):
         raise Refusal(f"run.resume_from: {fault}.")
-    old, stored = parent.manifest()["starts"][-1], read_progress(checkpoint)
+    old, stored = parent.manifest()["starts"][-1], read_stored(checkpoint)
     changes = list(identity.differences(old, start))
     has_critic = [entry["config"]["algorithm"]["baseline"] == "value" for entry in (old, start)]
     fixed = [change for change in changes if change.startswith(("the model's", "model.lora"))]
@@ -128,5 +129,5 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
     if changes:
         stored["ahead"] = None
     if any(change.startswith("algorithm.kl_") for change in changes):
-        stored["kl_coef"] = start["config"]["algorithm"]["kl_coef"]
+        del stored["algorithm"]["kl_coef"]
     return checkpoint, stored

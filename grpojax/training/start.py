@@ -12,18 +12,19 @@ import jax
 from grpojax.config.schema import Config
 from grpojax.errors import Interrupted, Refusal, RunFailure
 from grpojax.models.unloading import fingerprints
-from grpojax.placement import process
-from grpojax.records import files
+from grpojax.planning import process
+from grpojax.planning.identity import describe_start
+from grpojax.planning.plan import ModelFiles, Plan, PythonObjects, find_hosts, make_plan
+from grpojax.records import console, files
 from grpojax.records.folder import RunFolder
+from grpojax.records.progress import Progress
+from grpojax.records.recorder import Planned, Recorder
 from grpojax.records.status import Heartbeat
-from grpojax.training import console, resuming
-from grpojax.training.crew import Crew
-from grpojax.training.identity import describe_start
+from grpojax.training import resuming
 from grpojax.training.loop import run_steps
-from grpojax.training.plan import Given, Plan, Source, find_hosts, make_plan
-from grpojax.training.recorder import Recorder
-from grpojax.training.state import Progress
+from grpojax.training.metric_check import check_metrics
 from grpojax.training.stopping import Stopping
+from grpojax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +53,16 @@ class Result:
         return RunFolder(self.dir).records("validation.jsonl")
 
 
-def start(config: Config, given: Given, started: float) -> Result:
+def start(config: Config, given: PythonObjects, started: float) -> Result:
     """Check, lock, resume and train. `started` is when the time limit began to run."""
     with ExitStack() as stack:
         hosts, folder = find_hosts(config), RunFolder(Path(config.run.dir))
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
         plan = make_plan(config, given, hosts)
-        source = Source.find(plan.config, weights=True)
-        source.weights(plan.budget.architecture)
-        process.take_devices(plan.config, plan.budget.placement, hosts)
+        check_metrics(plan)
+        source = ModelFiles.find(plan.config, weights=True)
+        source.weights(plan.memory_plan.architecture)
+        process.take_devices(plan.config, plan.memory_plan.placement, hosts)
         entry = describe_start(plan, source, given) if hosts.index == 0 else {}
         hosts.lead(lambda: stack.enter_context(folder.locked()))
         origin = hosts.lead(lambda: resuming.find_origin(folder, entry))
@@ -73,14 +75,15 @@ def start(config: Config, given: Given, started: float) -> Result:
                 folder.path,
             )
             return result
-        stopping = Stopping(config.run.time_limit_minutes, hosts, started)
+        updates = config.train.passes * config.train.minibatches
+        stopping = Stopping(config.run.time_limit_minutes, updates, hosts, started)
         stack.enter_context(stopping.listening())
         return _train(plan, source, folder, origin, entry, stopping, stack)
 
 
 def _train(
     plan: Plan,
-    source: Source,
+    source: ModelFiles,
     folder: RunFolder,
     origin: resuming.Origin,
     entry: Mapping[str, Any],
@@ -100,19 +103,19 @@ def _train(
         stack.enter_context(
             console.logging_to(console.log_file(logs / f"trainer_{hosts.index}.log"))
         )
-    log.info("%s: %s, %s.", folder.path, plan.budget.placement, plan.config.model.dtype)
+    log.info("%s: %s, %s.", folder.path, plan.memory_plan.placement, plan.config.model.dtype)
     if origin.checkpoint:
         log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)
 
     try:
-        crew = Crew(plan, source, logs, stopping.poll, stack)
-        stopping.must_finish_step = lambda: crew.learner.is_between_updates
+        trainer = Trainer(plan, source, logs, stopping.poll, stack)
+        stopping.must_finish_step = lambda: trainer.learner.is_between_updates
         if heartbeat:
-            heartbeat.worker_pids = crew.engine.pids
-        before = _restore(plan, crew, folder, origin)
-        progress = Progress.from_json(origin.stored, plan) if origin.checkpoint else Progress()
-        run = Recorder(plan, folder, journal, heartbeat, crew.learner, progress, stack)
-        stop = _run_to_the_proof(plan, crew, run, stopping, before)
+            heartbeat.worker_pids = trainer.driver.engine.pids
+        progress, before = _restore(plan, trainer, folder, origin)
+        planned = Planned(plan.config, plan.steps, len(plan.train), len(plan.validation), hosts)
+        run = Recorder(planned, folder, journal, heartbeat, trainer.learner, progress, stack)
+        stop = _run_to_the_proof(plan, trainer, run, stopping, before)
         step = run.progress.step
     except Interrupted as before_any_step:
         stop, step = before_any_step, origin.step
@@ -128,11 +131,11 @@ def _train(
 
 
 def _run_to_the_proof(
-    plan: Plan, crew: Crew, run: Recorder, stopping: Stopping, before: Mapping[str, str]
+    plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping, before: Mapping[str, str]
 ) -> Interrupted | None:
     """Train, then save and write the proof, however it ends. Give any interruption."""
     try:
-        run_steps(plan, crew, run, stopping)
+        run_steps(plan, trainer, run, stopping)
     except Interrupted as stop:
         run.finish("interrupted", before)
         return stop
@@ -149,19 +152,25 @@ def _run_to_the_proof(
     return None
 
 
-def _restore(plan: Plan, crew: Crew, folder: RunFolder, origin: resuming.Origin) -> dict[str, str]:
-    """Load the origin's state, and give the fingerprints of this folder's first weights."""
-    hosts, name = plan.hardware.hosts, "fingerprints/before.json"
-    before = (
-        hosts.lead(lambda: folder.read(name)) if origin.checkpoint and not origin.is_fork else {}
-    )
+def _restore(
+    plan: Plan, trainer: Trainer, folder: RunFolder, origin: resuming.Origin
+) -> tuple[Progress, dict[str, str]]:
+    """Load the origin's state. Also give the fingerprints of this folder's first weights."""
+    hosts, name, progress = plan.hardware.hosts, "fingerprints/before.json", Progress()
+
+    def current() -> dict[str, str]:
+        return fingerprints(trainer.learner.architecture, trainer.learner.arrays["params"])
+
+    is_resumed = origin.checkpoint and not origin.is_fork
+    before = hosts.lead(lambda: folder.read(name)) if is_resumed else {}
     if not before and not origin.is_fork:
-        before = fingerprints(crew.learner.arrays["params"])
+        before = current()
     if origin.checkpoint:
-        crew.restore(origin.checkpoint, origin.stored["kl_coef"])
-    before = before or fingerprints(crew.learner.arrays["params"])
+        progress = Progress.read(origin.checkpoint, origin.stored, plan.drawn_prompt)
+        trainer.restore(origin.checkpoint, progress)
+    before = before or current()
     hosts.lead(lambda: files.replace_json(folder.path / name, before))
-    return before
+    return progress, before
 
 
 def _status(step: int, plan: Plan) -> str:

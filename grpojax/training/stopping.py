@@ -15,13 +15,16 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Stopping:
-    """`reserve` is the time that must be left for saving.
+    """Decides when a run stops early.
 
     While `must_finish_step` says so, the weights are past the last step, and a stop has to wait.
+    That happens only if a step makes several `updates`.
     """
 
-    def __init__(self, limit_minutes: float | None, hosts: Hosts, started: float) -> None:
-        self.reserve = 0.0
+    def __init__(
+        self, limit_minutes: float | None, updates: int, hosts: Hosts, started: float
+    ) -> None:
+        self._reserve, self._can_abandon = 0.0, hosts.count == 1 and updates == 1
         self.must_finish_step: Callable[[], bool] = lambda: False
         self._limit = limit_minutes * 60 if limit_minutes else math.inf
         self._hosts, self._started = hosts, started
@@ -47,9 +50,9 @@ class Stopping:
         if self._hosts.count == 1 and not self.must_finish_step() and (reason := self._reason(0)):
             raise Interrupted(*reason)
 
-    def between_steps(self, step_seconds: float, updates: int) -> None:
-        """Stop if any host must. Where a step cannot be abandoned, look one step ahead."""
-        ahead = step_seconds if self._hosts.count > 1 or updates > 1 else 0
+    def between_steps(self, step_seconds: float, save_seconds: float) -> None:
+        """Stop if any host must, leaving time to save. Look ahead if a step cannot be abandoned."""
+        ahead, self._reserve = 0 if self._can_abandon else step_seconds, save_seconds
         for reason in filter(None, self._hosts.gather(lambda: self._reason(ahead))):
             raise Interrupted(*reason)
 
@@ -57,7 +60,7 @@ class Stopping:
         if self._signal:
             return signal.Signals(self._signal).name, 128 + self._signal
         if (
-            time.monotonic() - self._started + ahead + min(self.reserve, self._limit / 2)
+            time.monotonic() - self._started + ahead + min(self._reserve, self._limit / 2)
             > self._limit
         ):
             return "the time limit", TIME_LIMIT_STATUS

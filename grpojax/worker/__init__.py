@@ -1,4 +1,8 @@
-"""The rollout process. It needs only NumPy and its engine, so a bare vLLM environment runs it."""
+"""The other process: an engine or a reward function, behind a guard that dies with the trainer.
+
+To serve vLLM it needs only NumPy and this folder, so that it runs in a bare vLLM environment. It
+builds the object that the trainer names, and then answers calls to it over a socket pair.
+"""
 
 import os
 

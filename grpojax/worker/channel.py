@@ -18,12 +18,12 @@ class Channel:
     def send(self, message: Any, waiting: Callable[[], None] = lambda: None) -> None:
         """Send one message."""
         payload = pickle.dumps(message, protocol=5)
-        rest = memoryview(len(payload).to_bytes(8, "little") + payload)
-        while rest:
-            try:
-                rest = rest[self.end.send(rest) :]
-            except TimeoutError:
-                waiting()
+        for rest in (memoryview(len(payload).to_bytes(8, "little")), memoryview(payload)):
+            while rest:
+                try:
+                    rest = rest[self.end.send(rest) :]
+                except TimeoutError:
+                    waiting()
 
     def receive(self, waiting: Callable[[], None] = lambda: None) -> Any:
         """Wait for one message; raise EOFError if the other end has gone."""
@@ -31,12 +31,12 @@ class Channel:
         return pickle.loads(self._read(size, waiting))
 
     def _read(self, size: int, waiting: Callable[[], None]) -> bytearray:
-        content = bytearray()
-        while len(content) < size:
+        rest = memoryview(content := bytearray(size))
+        while rest:
             try:
-                if not (block := self.end.recv(min(size - len(content), 2**20))):
+                if not (received := self.end.recv_into(rest)):
                     raise EOFError
-                content += block
+                rest = rest[received:]
             except TimeoutError:
                 waiting()
         return content

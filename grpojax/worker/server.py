@@ -5,7 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from grpojax.worker import segment
 from grpojax.worker.main import build
@@ -13,8 +15,13 @@ from grpojax.worker.main import build
 Probes = Mapping[str, list[tuple[int, int]]]
 """Places (row, column) to read back, by tensor. A vector is one row."""
 
-Sampled = tuple[list[int], list[float], str]
-"""A completion's token ids, their log-probabilities, and why it ended."""
+
+class Output(NamedTuple):
+    """A completion's token ids in int32, their log-probabilities in float32, and why it ended."""
+
+    ids: np.ndarray
+    logprobs: np.ndarray
+    finish_reason: str
 
 
 class Backend(Protocol):
@@ -26,7 +33,7 @@ class Backend(Protocol):
     def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
         """Read values from the parameters that generation uses."""
 
-    def generate(self, requests: list[dict], sampling: dict) -> list[list[Sampled]]:
+    def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
         """Sample one completion for each seed of each request."""
 
     def sleep(self) -> bool:

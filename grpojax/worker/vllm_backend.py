@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from grpojax.worker import vllm_plugin
-from grpojax.worker.server import Probes, Sampled
+from grpojax.worker.server import Output, Probes
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -57,7 +58,7 @@ class VllmBackend:
             for name in probes
         }
 
-    def generate(self, requests: list[dict], sampling: dict) -> list[list[Sampled]]:
+    def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
         """Submit all in a fixed order to an empty prefix cache, which makes it repeatable."""
         self._forget_prefixes()
         flat = [(request["prompt"], seed) for request in requests for seed in request["seeds"]]
@@ -68,15 +69,16 @@ class VllmBackend:
             "max_tokens": sampling["max_new_tokens"],
             "stop_token_ids": self._stop_ids,
             "logprobs": 0,
+            "flat_logprobs": True,  # Lists of numbers, and not a dictionary for each token.
             "detokenize": False,
         }
         outputs = self.llm.generate(
-            [{"prompt_token_ids": list(prompt)} for prompt, _ in flat],
+            [{"prompt_token_ids": np.asarray(prompt).tolist()} for prompt, _ in flat],
             [SamplingParams(seed=seed, **shared) for _, seed in flat],
             lora_request=self._adapter,
             use_tqdm=False,
         )
-        sampled = (_sampled(output.outputs[0]) for output in outputs)
+        sampled = (_as_arrays(output.outputs[0]) for output in outputs)
         return [[next(sampled) for _ in request["seeds"]] for request in requests]
 
     def sleep(self) -> bool:
@@ -113,7 +115,10 @@ def _agreed(values: tuple[float | None, ...]) -> float | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _sampled(output: Any) -> Sampled:
-    ids = list(output.token_ids)
-    logprobs = [step[token].logprob for step, token in zip(output.logprobs, ids, strict=True)]
-    return ids, logprobs, output.finish_reason
+def _as_arrays(output: Any) -> Output:
+    """Each position's entries begin with the token that was sampled there."""
+    ids, flat = np.array(output.token_ids, np.int32), output.logprobs
+    first = np.asarray(flat.start_indices, np.int64)
+    if not np.array_equal(np.asarray(flat.token_ids)[first], ids):
+        raise RuntimeError("vLLM's log-probabilities are not those of the sampled tokens.")
+    return Output(ids, np.asarray(flat.logprobs, np.float32)[first], output.finish_reason)

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from grpojax.cli.main import main
-from grpojax.training import crew
-from grpojax.training.evaluation import interval, majority_at, pass_at
+from grpojax.environments.tokenizer import Tokenizer
+from grpojax.trained.evaluation import interval, majority_at, pass_at
+from grpojax.training import trainer
 from tests.tiny import edit_config
 
 
@@ -37,7 +38,7 @@ def run(capsys, *words, status=0):
 def test_bad_input_is_refused_before_weights_load(
     job, models, capsys, monkeypatch, command, word, named
 ):
-    monkeypatch.delattr(crew, "load")
+    monkeypatch.delattr(trainer, "load")
     edit_config(shutil.copytree(models(), job.folder / "gpt2"), model_type="gpt2")
     said = run(capsys, command, job.file, word.format(folder=job.folder), status=2)
     assert named in said and len(said.splitlines()) == 1
@@ -77,6 +78,18 @@ def test_eval_repeats_a_runs_own_validation(job, capsys):
         assert found["interval"][0] <= found["reward"] <= found["interval"][1]
     assert "pass@4" in run(capsys, "eval", job.file, "data.validation=3", "validation.samples=4")
     assert "Saved steps: [3]" in run(capsys, "eval", job.folder / "run", "--step", 1, status=2)
+
+
+def test_a_renamed_reward_keeps_its_way_of_reading_votes(job, capsys, monkeypatch):
+    texts = ["The answer is (B)", "Answer: B.", "B", "C"]
+    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: texts[: len(ids)])
+    (rows := job.folder / "rows.jsonl").write_text('{"prompt": "?", "answer": "B"}\n')
+    words = job.file, "--json", f"data.validation={rows}", "validation.samples=4"
+    plain, renamed = (
+        json.loads(run(capsys, "eval", *words, f"rewards=[{entry}]"))
+        for entry in ("choice", "{function: choice, name: acc}")
+    )
+    assert (renamed["reward"], renamed["maj@4"], plain["maj@4"]) == (0.75, 1, 1)
 
 
 def test_the_statistics_of_eval():

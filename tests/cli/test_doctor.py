@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from grpojax.cli.main import main
-from grpojax.placement import driver, gpus, installs, process
+from grpojax.planning import cuda, gpus, installs, process
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +83,7 @@ def test_an_interpreter_without_vllm_fails_with_the_command_that_installs_it(cap
 def test_a_driver_that_is_too_old_fails_before_anything_runs(capsys, monkeypatch):
     for name in ("visible_gpus", "usable_gpus"):
         monkeypatch.setattr(process, name, lambda: gpus.imagined("8xH100"))
-    monkeypatch.setattr(driver, "cuda_version", lambda: 12)
+    monkeypatch.setattr(cuda, "driver_version", lambda: 12)
     monkeypatch.setattr(installs, "jax_cuda_versions", lambda: [13])
     assert main(["doctor"]) == 1
     said = capsys.readouterr().out

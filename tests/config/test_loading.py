@@ -73,7 +73,7 @@ def test_what_is_written_reads_back_the_same():
     [
         ("train: {learning_rte: 1}", "Did you mean train.learning_rate"),
         ("train: {temperature: 1}", "Did you mean rollout.temperature"),
-        ("train:\n  steps: 1\n  steps: 2", "line 5: the key 'steps' is repeated"),
+        ("train:\n  steps: 1\n  steps: 2", 'line 5: .* duplicate key "steps"'),
         ("train:\n\tsteps: 1", "line 4.*not tabs"),
         ("train: {steps: true}", "train.steps cannot be True"),
         ("train: {microbatch_tokens: big}", "valid integer.*or 'auto'"),

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from grpojax import Refusal
-from grpojax.config.schema import DataConfig
+from grpojax.config.sections import DataConfig
 from grpojax.data.rows import hold_out, read_rows
 from grpojax.data.stream import prompt_at
 

@@ -11,9 +11,9 @@ import pytest
 
 from benchmarks import cuda_graphs
 from grpojax.doctor import checks, random_model
-from grpojax.models.tiles import kernels_for
-from grpojax.placement.process import usable_gpus
-from tests.parts import by_name, make_groups, make_learner
+from grpojax.models.ops.tiles import kernels_for
+from grpojax.planning.process import usable_gpus
+from tests.parts import make_algorithm, make_groups, state_of, train_on
 
 pytestmark = pytest.mark.gpu
 
@@ -68,9 +68,9 @@ def test_the_fused_bfloat16_gradient_is_near_the_float32_one(tmp_path, record_pr
     model = random_model.save(tmp_path, config)
 
     def gradient(**settings):
-        learner = make_learner(model, **settings)
-        learner.update(make_groups(), 1e-3)
-        return np.concatenate([x.ravel() for x in by_name(learner.arrays["adam"]["mu"]).values()])
+        algorithm = make_algorithm(model, **settings)
+        train_on(algorithm, make_groups(), 1e-3)
+        return np.concatenate([x.ravel() for x in state_of(algorithm, "mu").values()])
 
     plain = gradient()
     for kernel in kernels_for([window], 256, False, usable_gpus()[0].is_before_hopper):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from grpojax import losses
+from grpojax.algorithms.settings import objective_of
 from grpojax.config.loading import load
-from grpojax.learner.credit import token_weights
-from grpojax.learner.logprobs import Scores
-from grpojax.learner.objective import Objective, Targets
+from grpojax.learner.forward import Scores
+from grpojax.learner.objective import Targets, token_weights
 
 MASK = np.arange(6) < np.array([[6], [1], [3], [5]])
 DRAWS = np.random.default_rng(0)
@@ -18,23 +18,25 @@ OLD, REFERENCE, ENGINE = (
 ADVANTAGES = np.array([1.0, -0.5, -2.0, 0.7], np.float32)
 
 
+def weights_of(mask, aggregation):
+    return mask * token_weights(mask.sum(axis=1), aggregation, mask.shape[1])[:, None]
+
+
 def ours(logprobs=LOGPROBS, mask=MASK, loops=None, **keys):
     base = {
         "model": {"name": "m"},
         "data": {"train": "d"},
         "algorithm": {"importance_cap": None, **keys},
     }
-    algorithm = load(base).algorithm
-    weight = token_weights(mask, algorithm.aggregation)
+    algorithm, objective = load(base).algorithm, objective_of(load(base))
+    weight = weights_of(mask, algorithm.aggregation)
     targets = Targets(mask, weight, ADVANTAGES[:, None], ENGINE, OLD, REFERENCE)
 
     def loss(logprobs):
         scores = Scores(
             logprobs if loops is not None else logprobs[None], np.zeros(mask.shape), None, loops
         )
-        return Objective(algorithm)(scores, targets, np.zeros(mask.shape, int), algorithm.kl_coef)[
-            0
-        ]
+        return objective(scores, targets, np.zeros(mask.shape, int), algorithm.kl_coef)[0]
 
     return jax.value_and_grad(loss)(logprobs)
 
@@ -110,14 +112,14 @@ def test_kl_estimators_have_their_defining_values():
 
 def test_the_loss_is_normalized_over_the_whole_update():
     mask, summed_losses = np.array([[1, 0, 0], [1, 1, 1]], bool), np.array([[4, 0, 0], [0, 0, 0]])
-    assert (token_weights(mask, "token_mean") * summed_losses).sum() == 1
+    assert (weights_of(mask, "token_mean") * summed_losses).sum() == 1
 
 
 @pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "constant"])
 def test_masked_completions_leave_the_denominator(aggregation):
     masked = MASK & np.array([[True], [False], [True], [True]])
     np.testing.assert_array_equal(
-        token_weights(masked, aggregation)[[0, 2, 3]], token_weights(MASK[[0, 2, 3]], aggregation)
+        weights_of(masked, aggregation)[[0, 2, 3]], weights_of(MASK[[0, 2, 3]], aggregation)
     )
 
 
@@ -138,3 +140,13 @@ def test_rltt_with_all_weight_on_the_last_loop_is_the_plain_policy_gradient():
     np.testing.assert_allclose(
         gradient[2], -ADVANTAGES[:, None] * MASK / MASK.sum(1, keepdims=True) / 4, rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("bound", ["clip_low", "clip_high"])
+def test_a_ratio_on_a_clip_bound_keeps_its_whole_gradient(bound):
+    _, gradient = ours(OLD, **{bound: 0})
+    np.testing.assert_allclose(gradient, -ADVANTAGES[:, None] * MASK / MASK.sum(), rtol=1e-6)
+
+
+def test_at_a_ratio_of_one_cispo_has_the_gradient_of_grpo():
+    np.testing.assert_allclose(ours(OLD, name="cispo")[1], ours(OLD)[1], rtol=1e-6)

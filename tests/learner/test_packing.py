@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpojax.config.schema import TrainConfig
-from grpojax.learner.optimizer import learning_rate
-from grpojax.learner.packing import Shapes, pack
+from grpojax.algorithms.settings import learning_rate
+from grpojax.config.sections import TrainConfig
+from grpojax.learner.packing import Shapes, pack, sample_slots
 from tests.parts import samples_of
 
 groups = st.tuples(st.integers(1, 150), st.lists(st.integers(1, 100), min_size=1, max_size=12))
@@ -16,31 +18,30 @@ groups = st.tuples(st.integers(1, 150), st.lists(st.integers(1, 100), min_size=1
     st.lists(groups, min_size=1, max_size=6),
     st.sampled_from([1, 3]),
     st.sampled_from([256, 640]),
+    st.booleans(),
 )
-def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tokens):
+def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tokens, one_group):
     samples, shapes, seen = samples_of(lengths), Shapes.of(rows, tokens, 150), []
-    for batch in pack(samples, shapes):
+    if one_group:  # Its prefixes differ.
+        samples = [replace(sample, prefix_id=0) for sample in samples]
+    for packed, batch in pack(samples, shapes):
         assert batch.tokens.shape in [(rows, size) for size in shapes.sizes]
-        keys = np.arange(batch.tokens.shape[1])
-        for r, slot in zip(*np.nonzero(batch.used), strict=True):
-            sample = samples[batch.sample[r, slot]]
-            offset = batch.offset[r, slot]
-            at = batch.source[r, slot]
-            position, own, first, end = (field[r, at] for field in batch.who)
-            past = [*sample.prompt, *sample.ids[:offset]]
-            assert (
-                batch.tokens[
-                    r, (keys <= at) & ((keys >= own) | ((keys >= first) & (keys < end)))
-                ].tolist()
-                == past
-            )
-            assert (position, batch.target[r, slot]) == (len(past) - 1, sample.ids[offset])
-            seen.append((sample.index, offset))
-    assert sorted(seen) == [(s.index, offset) for s in samples for offset in range(len(s.ids))]
+        keys, unclaimed = np.arange(batch.tokens.shape[1]), batch.used.copy()
+        for sample, (r, slots) in sample_slots(packed):
+            np.testing.assert_array_equal(batch.target[r, slots], sample.ids)
+            unclaimed[r, slots] ^= True
+            for offset, at in enumerate(batch.source[r, slots]):
+                position, own, first, end = (field[r, at] for field in batch.who)
+                visible = (keys <= at) & ((keys >= own) | ((keys >= first) & (keys < end)))
+                past = [*sample.prefix, *sample.ids[:offset]]
+                assert (batch.tokens[r, visible].tolist(), position) == (past, len(past) - 1)
+            seen.append(samples.index(sample))
+        assert not unclaimed.any()
+    assert sorted(seen) == list(range(len(samples)))
 
 
 def test_a_prompt_is_stored_once_and_devices_get_even_rows():
-    [batch] = pack(samples_of([(300, [20] * 8)] * 4), Shapes.of(4, 1024, 300))
+    [(_, batch)] = pack(samples_of([(300, [20] * 8)] * 4), Shapes.of(4, 1024, 300))
     assert batch.tokens.shape == (4, 512)
     assert batch.used.sum(axis=1).tolist() == [160] * 4
 

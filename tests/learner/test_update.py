@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from grpojax.errors import RunFailure
-from grpojax.learner.head import chunk_size
-from grpojax.models.tiles import Kernel
+from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.tiles import Kernel
 from tests import naive
-from tests.parts import by_name, make_groups, make_learner, open_model
+from tests.parts import make_algorithm, make_groups, state_of, train_on
 from tests.tiny import assert_close
 
 RATE = 3e-3
@@ -17,16 +17,16 @@ OPTIMIZER = {"train__learning_rate": RATE, "train__epsilon": 1e-4, "train__weigh
 
 
 def assert_matches_naive(folder, model, batches, layout=None, **keys):
-    learner = make_learner(folder, **layout or {}, **OPTIMIZER, **keys)
-    reference = naive.Trainer(model, open_model(folder, **OPTIMIZER, **keys)[0])
+    algorithm = make_algorithm(folder, **layout or {}, **OPTIMIZER, **keys)
+    reference = naive.Trainer(model, algorithm.config)
     for groups in batches:
-        loss = learner.update(groups, RATE).metrics["loss"]
+        loss = train_on(algorithm, groups, RATE)["loss"]
         assert loss == pytest.approx(reference.step(groups), abs=1e-4)
-    assert_close(by_name(learner.arrays["adam"]["mu"]), reference.state("exp_avg"), 5e-4)
-    assert_close(by_name(learner.arrays["adam"]["nu"]), reference.state("exp_avg_sq"), 5e-4)
-    assert_close(by_name(learner.arrays["params"]), reference.state("params"), 1e-4)
-    assert learner.kl_coef == pytest.approx(reference.beta)
-    return learner
+    assert_close(state_of(algorithm, "mu"), reference.state("exp_avg"), 5e-4)
+    assert_close(state_of(algorithm, "nu"), reference.state("exp_avg_sq"), 5e-4)
+    assert_close(state_of(algorithm, "params"), reference.state("params"), 1e-4)
+    assert algorithm.kl_coef == pytest.approx(reference.beta)
+    return algorithm
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
@@ -117,17 +117,17 @@ def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
 def test_slots_in_overlapping_chunks_count_once(models, name):
     batch = make_groups(prompt_lengths=(1,) * 12)
     slots = sum(len(c.ids) for group in batch for c in group.completions)
-    assert chunk_size(384, on_cpus=False) <= 288 < slots < 370
+    assert Backend().head_chunk(384) <= 288 < slots < 370
     keys = {"rollout__prompts_per_step": 12, "algorithm__name": name, "train__passes": 2}
     assert_matches_naive(models(), naive.load(models()), [batch], {"tokens": 384}, **keys)
 
 
 @pytest.mark.parametrize("mesh", [(8, 1), (4, 2)])
 def test_a_mesh_matches_one_device_and_splits_the_state(models, mesh):
-    learner = assert_matches_naive(
+    algorithm = assert_matches_naive(
         models(), naive.load(models()), [make_groups()], {"mesh": mesh, "tokens": 64}
     )
-    for part in (learner.arrays["params"], learner.arrays["adam"]):
+    for part in (algorithm.learner.arrays["params"], algorithm.learner.arrays["adam"]):
         arrays = jax.tree.leaves(part)
         for device in range(8):
             held = sum(array.addressable_shards[device].data.nbytes for array in arrays)
@@ -136,32 +136,28 @@ def test_a_mesh_matches_one_device_and_splits_the_state(models, mesh):
 
 def test_flat_groups_are_skipped_but_stay_in_the_denominator(models):
     batch = make_groups(rewards=[[0, 1, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]])
-    learner = assert_matches_naive(models(), naive.load(models()), [batch], {"tokens": 64})
-    assert learner.update(batch, RATE).metrics["tokens/computed"] == 64
+    algorithm = assert_matches_naive(models(), naive.load(models()), [batch], {"tokens": 64})
+    assert train_on(algorithm, batch, RATE)["tokens/computed"] == 64
 
 
 def test_the_optimizer_steps_even_with_nothing_to_learn(models):
-    learner = make_learner(models())
+    algorithm = make_algorithm(models())
     for rewards in ([[1] * 4] * 3, [[None] * 4] * 3):
-        update = learner.update(make_groups(rewards=rewards), RATE)
-        assert (update.metrics["loss"], update.metrics["grad_norm"], update.useful) == (0, 0, False)
-    assert learner.arrays["adam"]["count"] == 2
+        groups = make_groups(rewards=rewards)
+        assert not algorithm.credit(groups).has_signal
+        metrics = train_on(algorithm, groups, RATE)
+        assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
+    assert algorithm.learner.updates == 2
 
 
-def test_tokens_that_the_policy_did_not_sample_are_not_trained_on(models):
-    def mu(change):
-        learner = make_learner(models())
-        learner.update(
-            [replace(g, completions=tuple(map(change, g.completions))) for g in make_groups()], RATE
-        )
-        return by_name(learner.arrays["adam"]["mu"])
+@pytest.mark.parametrize("name", ["grpo", "gspo", "ppo"])
+def test_tokens_that_the_policy_did_not_sample_are_seen_but_not_trained_on(models, name):
+    def with_gaps(completion):  # In the middle, and at the end of some.
+        return replace(completion, sampled=np.arange(len(completion.ids)) % 5 < 3)
 
-    masked = mu(lambda c: replace(c, sampled=tuple(n < 2 for n in range(len(c.ids)))))
-    assert_close(
-        masked,
-        mu(lambda c: replace(c, ids=c.ids[:2], logprobs=c.logprobs[:2], sampled=c.sampled[:2])),
-        1e-5,
-    )
+    groups = [replace(g, completions=tuple(map(with_gaps, g.completions))) for g in make_groups()]
+    keys = {"algorithm__name": name, "train__passes": 2}
+    assert_matches_naive(models(), naive.load(models()), [groups], **keys)
 
 
 @pytest.mark.parametrize(
@@ -176,25 +172,25 @@ def test_tokens_that_the_policy_did_not_sample_are_not_trained_on(models):
 )
 def test_the_bfloat16_gradient_is_near_the_float32_one(models, family, keys):
     def gradient(dtype):
-        learner = make_learner(models(family), model__dtype=dtype, train__passes=1, **keys)
-        learner.update(make_groups(), RATE)
-        return np.concatenate([x.ravel() for x in by_name(learner.arrays["adam"]["mu"]).values()])
+        algorithm = make_algorithm(models(family), model__dtype=dtype, train__passes=1, **keys)
+        train_on(algorithm, make_groups(), RATE)
+        return np.concatenate([x.ravel() for x in state_of(algorithm, "mu").values()])
 
     narrow, wide = gradient("bfloat16"), gradient("float32")
     assert 1e-4 < np.linalg.norm(narrow - wide) / np.linalg.norm(wide) < 0.05
 
 
 def test_tiny_updates_accumulate_in_float32_under_bfloat16(models):
-    learner = make_learner(models(), model__dtype="bfloat16")
-    before = by_name(learner.arrays["params"])["model.norm.weight"]
-    learner.update(make_groups(), 1e-6)
+    algorithm = make_algorithm(models(), model__dtype="bfloat16")
+    before = state_of(algorithm, "params")["model.norm.weight"]
+    train_on(algorithm, make_groups(), 1e-6)
     np.testing.assert_allclose(
-        np.abs(by_name(learner.arrays["params"])["model.norm.weight"] - before), 1e-6, rtol=0.1
+        np.abs(state_of(algorithm, "params")["model.norm.weight"] - before), 1e-6, rtol=0.1
     )
 
 
 def test_a_wide_gap_stops_before_the_weights_change(models):
-    learner = make_learner(models())
+    algorithm = make_algorithm(models())
     with pytest.raises(RunFailure, match="max_logprob_gap"):
-        learner.update(make_groups(), RATE, max_gap=0.01)
-    assert learner.arrays["adam"]["count"] == 0
+        train_on(algorithm, make_groups(), RATE, max_gap=0.01)
+    assert algorithm.learner.arrays["adam"]["count"] == 0

@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import work
 from grpojax.learner.work import needed_work
-from grpojax.training.memory import Budget
+from grpojax.planning.memory import MemoryPlan
 from tests import naive
 from tests.parts import open_model, samples_of
 
@@ -31,7 +31,7 @@ def test_every_run_logs_its_rate_and_mfu_where_the_peak_is_known(job, monkeypatc
     assert metrics["tokens/per_second"] == metrics["tokens/generated"] / metrics["step_time"]
     assert "mfu" not in metrics
 
-    monkeypatch.setattr(Budget, "peak_operations", 1e9)
+    monkeypatch.setattr(MemoryPlan, "peak_operations", 1e9)
     rewards = [lambda completions: list(range(len(completions)))]
     metrics = job.train("other", rewards, train__steps=1).metrics[0]
     lengths = {}

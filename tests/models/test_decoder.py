@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from grpojax.errors import Refusal
-from grpojax.models.spec import read_spec
-from grpojax.models.tensors import Architecture, public_names
+from grpojax.models.families import read_spec
+from grpojax.models.tensors import Architecture
 from tests import naive, tiny
 from tests.parts import make_groups, make_learner, open_model, pairs_of, score
 
@@ -85,8 +85,8 @@ def test_the_ouro_1_4b_config_gives_its_published_size():
         "vocab_size": 49152,
         "max_position_embeddings": 65536,
     }
-    tensors = Architecture(read_spec(config)).tensors()
-    assert sum(len(public_names(name, 24)) for name in tensors) == 269
+    tensors = Architecture(read_spec(config)).tensors
+    assert sum(len(tensor.public) for tensor in tensors.values()) == 269
     assert sum(math.prod(tensor.shape) for tensor in tensors.values()) == 1_434_652_673
 
 

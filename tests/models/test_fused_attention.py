@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from grpojax.learner.kernels import choose_kernel, kernel_error
 from grpojax.learner.packing import Shapes, lay_out, pack
 from grpojax.models.decoder import NO_WINDOW
-from grpojax.models.fused_attention import fused_attention
-from grpojax.models.spec import read_spec
-from grpojax.models.tiles import Kernel, kernels_for
+from grpojax.models.families import read_spec
+from grpojax.models.ops.fused_attention import fused_attention
+from grpojax.models.ops.tiles import Kernel, kernels_for
 from tests import cudnn_stand_in, tiny
 from tests.parts import samples_of
 
@@ -37,7 +37,8 @@ def visible_pairs(who, window, real):
 def rows_of(lengths, kernel, tokens=TOKENS):
     """Yield packed rows: split groups, and an empty row if their count is odd."""
     shapes = Shapes(2, (tokens,), kernel)
-    for batch in pack(samples_of(lengths), shapes) or [lay_out([], tokens, shapes)]:
+    batches = [batch for _, batch in pack(samples_of(lengths), shapes)]
+    for batch in batches or [lay_out([], tokens, shapes)]:
         for r in range(2):
             real = np.arange(tokens) <= batch.source[r, batch.used[r]].max(initial=-1)
             yield [field[r] for field in batch.who], batch.tiles[r], real
@@ -107,7 +108,7 @@ def test_each_visible_pair_is_in_exactly_one_tile(lengths, window, whole, sizes)
 
 def test_a_row_takes_any_number_of_completions_and_its_prompt_once():
     [kernel, _] = kernels_for([0], 4200, deterministic=False)
-    [batch] = pack(samples_of([(100, [4] * 4000)]), Shapes(1, (16384,), kernel))
+    [(_, batch)] = pack(samples_of([(100, [4] * 4000)]), Shapes(1, (16384,), kernel))
     table = batch.tiles[0, 0]
     full = [line for line in table if line[0] >= 0 and kernel.kinds(16384)[line[0]].mask == "full"]
     assert [line[2:].tolist() for line in full] == [[100, 3 * 4000, 0, 100]]

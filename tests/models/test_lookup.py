@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from grpojax.models.lookup import look_up
+from grpojax.models.ops.lookup import look_up
 
 
 @jax.jit

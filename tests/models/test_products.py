@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from grpojax.models.products import linear
+from grpojax.models.ops.products import linear
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 64), (64, 4, 128), (64, 128, 4), (256, 64, 1)])

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from grpojax.cli.main import main
-from grpojax.config.schema import CheckpointConfig
+from grpojax.config.sections import CheckpointConfig
 from grpojax.records import retention
 from tests.tiny import Job, flip_a_bit, largest_file
 

@@ -85,4 +85,4 @@ def test_gsm8k_passes_every_reference_solution(data_folder):
     ],
 )
 def test_the_others(name, arguments, wanted):
-    assert builtin.BUILT_IN[name](*arguments) == wanted
+    assert builtin.BUILT_IN[name].function(*arguments) == wanted

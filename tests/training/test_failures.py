@@ -9,9 +9,9 @@ import time
 import pytest
 
 from grpojax import RunFailure
+from grpojax.engines.jax_engine import JaxEngine
 from grpojax.learner import learner
 from grpojax.records import checkpoints, files
-from grpojax.rollout.jax_engine import JaxEngine
 
 
 def reward_that(fault):

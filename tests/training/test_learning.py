@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from grpojax import RunFailure
+from grpojax.algorithms.algorithm import Algorithm
 from grpojax.config.presets import PRESETS
 from grpojax.learner.learner import Learner
 from tests.tiny import Job
@@ -68,13 +69,13 @@ def train_on(job, prompts, **keys):
 
 
 def test_dynamic_sampling_keeps_and_replaces_groups_whole(job, monkeypatch):
-    reached, update = [], Learner.update
+    reached, credit = [], Algorithm.credit
 
-    def spy(self, groups, *rest):
+    def spy(self, groups):
         reached.append([[c.reward for c in group.completions] for group in groups])
-        return update(self, groups, *rest)
+        return credit(self, groups)
 
-    monkeypatch.setattr(Learner, "update", spy)
+    monkeypatch.setattr(Algorithm, "credit", spy)
     first, _ = train_on(job, "abcdebeee", algorithm=DYNAMIC, train__steps=2).metrics
     assert reached == [[PATTERNS[name] for name in "bde"], [PATTERNS["e"]] * 3]
     assert [
@@ -119,7 +120,7 @@ def test_ppo_with_4_bit_lora_on_36_layers_changes_all_506_tensors_and_no_other(
     rows, frozen, update = request.config.getoption("--ppo-rows"), [], Learner.update
 
     def spy(self, *arguments):
-        frozen[:] = frozen or [fingerprints(self.frozen), self]
+        frozen[:] = frozen or [fingerprints(self.architecture, self.frozen), self]
         return update(self, *arguments)
 
     monkeypatch.setattr(Learner, "update", spy)
@@ -139,4 +140,4 @@ def test_ppo_with_4_bit_lora_on_36_layers_changes_all_506_tensors_and_no_other(
         506,
         506,
     ]
-    assert fingerprints(frozen[1].frozen) == frozen[0]
+    assert fingerprints(frozen[1].architecture, frozen[1].frozen) == frozen[0]

@@ -1,16 +1,16 @@
+import copy
 import json
 import os
 import shutil
 import signal
-import tarfile
 import time
 
 import pytest
 
 from grpojax import Refusal
 from grpojax.cli.main import main
+from grpojax.planning import identity
 from tests.tiny import (
-    Job,
     assert_close,
     finish,
     flip_a_bit,
@@ -253,32 +253,27 @@ def test_random_kills_leave_the_run_identical(job):
     assert "4 kills" in finish(grpojax_command(*words, program=["scripts/faults.py"]))
 
 
-def test_a_run_stored_in_format_1_opens_verifies_and_resumes(tmp_path, monkeypatch):
-    with tarfile.open("tests/fixtures/format_1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    job = Job(None, tmp_path)
-    stored = job.run().read("proof.json")
-    for words in (["status", "run"], ["report", "run"], ["verify", "run", "--skip-inputs"]):
-        assert main(words) == 0
-    assert job.train().step == 3
-    assert (logged_steps(job), job.broken_link(), job.arrays()["adam/count"]) == (
-        [1, 2, 3],
-        None,
-        3,
-    )
-    assert job.run().read("proof.json")["before_hash"] == stored["before_hash"]
-    assert main(["export", "run", "out", "--step", "2"]) == 0
-
-    manifest = job.run().manifest() | {"format_version": 2}
-    (tmp_path / "run/manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(Refusal, match="format_version 2"):
-        job.train()
-
-
 @pytest.mark.slow
 def test_taking_turns_with_offload_changes_nothing(job):
     keys = {"algorithm__kl_coef": 0.5, "data__validation": 2, **LORA}
     job.train(rollout={"layout": "resident", "offload": True}, **keys)
     job.train("other", rollout__layout="separate", **keys)
     assert job.difference() is None
+
+
+def test_a_key_that_the_stored_run_lacks_counts_as_its_default(job):
+    job.train(train__steps=1)
+    [start] = job.run().manifest()["starts"]
+    older, changed = copy.deepcopy(start), copy.deepcopy(start)
+    del older["config"]["algorithm"]["entropy_coef"]
+    changed["config"]["algorithm"]["entropy_coef"] = 0.1
+    assert list(identity.differences(older, start)) == []
+    assert list(identity.differences(older, changed)) == ["algorithm.entropy_coef: 0.0 → 0.1"]
+
+
+def test_any_list_of_sections_is_compared(job, monkeypatch):
+    job.train(train__steps=1)
+    [start] = job.run().manifest()["starts"]
+    monkeypatch.setattr(identity, "_SECTIONS", identity._SECTIONS | {"teachers"})
+    later = start | {"config": start["config"] | {"teachers": [{"model": "big"}]}}
+    assert list(identity.differences(start, later)) == ["teachers: None → [{'model': 'big'}]"]

@@ -1,0 +1,17 @@
+"""From scored groups to training samples, with one short file for each way of giving credit.
+
+An `Algorithm` decides each token's advantage, and may ask the learner for log-probabilities or
+values to do so. A preset in the config picks one of these files through `algorithm.baseline`, and
+sets the loss that `settings` hands to the learner.
+"""
+
+from grpojax.algorithms.actor_critic import ActorCritic
+from grpojax.algorithms.algorithm import Algorithm
+from grpojax.algorithms.group_baseline import GroupBaseline
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "group_mean": GroupBaseline,
+    "leave_one_out": GroupBaseline,
+    "value": ActorCritic,
+}
+"""By `algorithm.baseline`."""

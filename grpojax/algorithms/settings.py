@@ -1,0 +1,54 @@
+"""What the learner is told of a config: its loss, its updates and each step's learning rate."""
+
+import math
+
+from grpojax.config.functions import load_optional
+from grpojax.config.schema import Config
+from grpojax.config.sections import TrainConfig
+from grpojax.learner.learner import UpdateSettings
+from grpojax.learner.objective import Objective
+from grpojax.learner.optimizer import AdamW
+
+
+def objective_of(config: Config) -> Objective:
+    """Put the loss together. `algorithm.importance_cap` must have been decided."""
+    algorithm, train = config.algorithm, config.train
+    has_critic = algorithm.baseline == "value"
+    assert algorithm.importance_cap != "auto"
+    return Objective(
+        kind=algorithm.objective,
+        custom=load_optional(algorithm.loss, "algorithm.loss"),
+        clip_low=algorithm.clip_low,
+        clip_high=algorithm.clip_high,
+        dual_clip=algorithm.dual_clip,
+        importance_cap=algorithm.importance_cap,
+        entropy_coef=algorithm.entropy_coef,
+        kl_estimator=algorithm.kl_estimator if algorithm.kl_coef else None,
+        kl_in_loss=not has_critic,
+        value_coef=algorithm.value_coef if has_critic else None,
+        value_clip=algorithm.value_clip,
+        loop_weights=algorithm.loop_weights,
+        loop_alpha=algorithm.loop_alpha,
+        needs_old_logprobs=has_critic or train.passes * train.minibatches > 1,
+    )
+
+
+def update_settings(config: Config) -> UpdateSettings:
+    """Say how a step's samples are shared among its optimizer updates."""
+    train = config.train
+    return UpdateSettings(
+        AdamW(train.betas, train.epsilon, train.weight_decay, train.max_grad_norm),
+        train.minibatches,
+        train.passes,
+        config.algorithm.aggregation,
+        config.rollout.max_new_tokens,
+    )
+
+
+def learning_rate(train: TrainConfig, step: int, planned_steps: int) -> float:
+    """Give the rate of a step, counted from 1. It is above 0 from the first step to the last."""
+    if step <= train.warmup_steps:
+        return train.learning_rate * step / train.warmup_steps
+    done = (step - 1 - train.warmup_steps) / (planned_steps - train.warmup_steps)
+    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return train.learning_rate * shapes[train.schedule]

@@ -1,0 +1,110 @@
+"""The embedded engine: the trainer's own Flax model, with a KV cache."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from grpojax.engines.cache import BLOCK
+from grpojax.engines.decoding import Decoding
+from grpojax.engines.engine import Future, Request, SamplingSettings, completions
+from grpojax.models.decoder import unstack
+from grpojax.models.sharding import from_host, to_host
+from grpojax.models.tensors import Architecture, Params
+from grpojax.worker.server import Output
+
+_TOKENS_BETWEEN_POLLS = 32
+
+
+class JaxEngine:
+    """Decodes whole groups in waves. It samples the arrays that it is given, uncopied."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        mesh: Mesh,
+        stop_ids: Collection[int],
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.epoch = 1
+        self.version: int | None = None
+        self.params: Params = {}
+        self._architecture, self._mesh, self._poll = architecture, mesh, poll
+        self._stop_ids = tuple(sorted(stop_ids))
+
+    def publish(self, params: Params, version: int) -> None:
+        """Make these weights the policy."""
+        self.params, self.version = params, version
+
+    def submit(self, requests: Sequence[Request], sampling: SamplingSettings) -> Future:
+        """Sample when the result is asked for: this engine cannot work while the trainer does."""
+        return Future(
+            lambda: completions(self.sample(requests, sampling), self.version, self.epoch)
+        )
+
+    def sample(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Output]]:
+        """Sample wave by wave. Prompts of like length share a wave, which shortens its prefill."""
+        decoding = Decoding(self._architecture, self._mesh, self._stop_ids, sampling)
+        architecture = self._architecture
+        params = {
+            name: array
+            if architecture.tensors[name].is_packed
+            else array.astype(architecture.dtype)
+            for name, array in self.params.items()
+        }
+        layers = unstack(architecture, params) if sampling.unstacked else []
+        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        groups: dict[int, list[Output]] = {}
+        for start in range(0, len(order), sampling.wave):
+            wave = order[start : start + sampling.wave]
+            sampled = self._wave(decoding, params, layers, [requests[index] for index in wave])
+            groups.update(zip(wave, sampled, strict=True))
+        return [groups[index] for index in range(len(requests))]
+
+    def _wave(
+        self, decoding: Decoding, params: Params, layers: list[Params], requests: list[Request]
+    ) -> list[list[Output]]:
+        sampling = decoding.sampling
+        prompts_WP = np.zeros(
+            (sampling.wave, sampling.prompt_tokens + -sampling.prompt_tokens % BLOCK), np.int32
+        )
+        length_W = np.zeros(sampling.wave, np.int32)
+        seeds_WG = np.zeros((sampling.wave, len(requests[0].seeds)), np.uint32)
+        for w, request in enumerate(requests):
+            length_W[w], seeds_WG[w] = len(request.prompt), request.seeds
+            prompts_WP[w, : length_W[w]] = request.prompt
+        tokens, *given = (
+            from_host(x, self._mesh, "rows") for x in (prompts_WP, length_W, seeds_WG)
+        )
+
+        self._poll()
+        prompts, own, wave = decoding.prefill(params, layers, tokens, *given)
+        for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
+            until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)
+            own, wave = decoding.decode(params, layers, prompts, own, wave, *given, until)
+            if to_host(jnp.all(wave.done_WG)):
+                break
+            self._poll()
+        _, *results = map(to_host, wave)
+        return [
+            [
+                Output(ids[:length].copy(), logprobs[:length].copy(), "stop" if done else "length")
+                for ids, logprobs, length, done in zip(*(x[w] for x in results), strict=True)
+            ]
+            for w in range(len(requests))
+        ]
+
+    def sleep(self) -> None:
+        """Do nothing: between calls this engine holds no memory of its own."""
+
+    def wake(self) -> None:
+        """Do nothing, as `sleep` does."""
+
+    def pids(self) -> list[int]:
+        """List no process."""
+        return []
+
+    def close(self) -> None:
+        """Let go of the weights."""
+        self.params = {}

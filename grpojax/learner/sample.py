@@ -1,0 +1,37 @@
+"""The learner's only input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSample:
+    """Some tokens after a prefix, with what the loss needs to know of each.
+
+    Samples with one `prefix_id` are trained in the same minibatch, and if their prefixes are equal,
+    that prefix is computed once for all. Every other array has one entry for each of `ids`. Tokens
+    outside `trained` are attended to, and add nothing to the loss. A `skipped` sample is not
+    computed, because its loss is known to be zero, but its tokens still count in the loss's mean.
+
+    The optional arrays are those that the `Objective` asks for. `old_logprobs` and `old_values` are
+    from before the step's first update.
+    """
+
+    prefix_id: int
+    prefix: np.ndarray
+    ids: np.ndarray
+    trained: np.ndarray
+    advantages: np.ndarray
+    engine_logprobs: np.ndarray
+    old_logprobs: np.ndarray | None = None
+    reference_logprobs: np.ndarray | None = None
+    old_values: np.ndarray | None = None
+    returns: np.ndarray | None = None
+    skipped: bool = False
+
+    @staticmethod
+    def of(prefix_id: int, prefix: np.ndarray, ids: np.ndarray) -> "TrainingSample":
+        """Make a sample of tokens alone, all trained and with no advantage."""
+        zeros = np.broadcast_to(np.float32(0), len(ids))
+        return TrainingSample(prefix_id, prefix, ids, np.broadcast_to(True, len(ids)), zeros, zeros)

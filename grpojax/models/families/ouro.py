@@ -1,0 +1,14 @@
+"""Ouro (arXiv 2510.25741): layers with a norm after each block too, run several times over."""
+
+from dataclasses import replace
+
+from grpojax.models.blocks.attention import Attention
+from grpojax.models.blocks.mlp import GatedMlp
+from grpojax.models.spec import HubConfig, Spec, head_size, layer_windows
+
+
+def read(config: HubConfig) -> Spec:
+    """Read a config."""
+    blocks = Attention(head_size(config), output_norm=True), GatedMlp(output_norm=True)
+    spec = Spec.of(config, blocks, layer_windows(config))
+    return replace(spec, looped=True, loops=config.get("total_ut_steps", 4))

@@ -1,0 +1,170 @@
+"""Attention block by block, with an online softmax (arXiv 2205.14135), in plain JAX.
+
+It works in any type on any device, holds no tokens × tokens array, and visits only the blocks
+that matter. Axes: N key-value heads, Q queries of one such head, S keys, E a head's features.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from grpojax.models.ops.products import COSTLY
+
+HIDDEN = -1e30
+"""The score of a key that may not be seen. It is finite, so that no row of scores gives NaN."""
+
+
+def _product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    precision = "highest" if b.dtype == jnp.float32 else None
+    return jnp.einsum(
+        formula, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
+    return jnp.where(visible, _product("...qe,...se->...qs", q, k) * q.shape[-1] ** -0.5, HIDDEN)
+
+
+class Softmax(NamedTuple):
+    """Attention over the keys seen so far, not yet normalized."""
+
+    peak: jax.Array
+    mass: jax.Array
+    mixed: jax.Array
+
+    @staticmethod
+    def empty(q: jax.Array) -> "Softmax":
+        """Start for queries [..., Q, E]."""
+        zeros = jnp.zeros((*q.shape[:-1], 1))
+        return Softmax(zeros + HIDDEN, zeros, jnp.zeros(q.shape))
+
+    def add(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> "Softmax":
+        """Take in keys and values [..., S, E]; `visible` broadcasts to [..., Q, S]."""
+        scores = _scores(q, k, visible)
+        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
+        fade, weights = jnp.exp(self.peak - peak), jnp.exp(scores - peak)
+        mixed = self.mixed * fade + _product("...qs,...se->...qe", weights, v)
+        return Softmax(peak, self.mass * fade + weights.sum(-1, keepdims=True), mixed)
+
+
+class Visibility(NamedTuple):
+    """Who sees whom in a packed row. Each field has one entry per token.
+
+    A token sees its own stretch up to itself, and its group's prompt. Padding sees only itself.
+    """
+
+    position: Any
+    own_start: Any
+    prompt_start: Any
+    prompt_end: Any
+
+
+def least_block(longest: int) -> int:
+    """Give the block for sequences of up to `longest`. Larger ones run faster, but skip less."""
+    return 192 if longest >= 768 else 64
+
+
+def packed_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, who: Visibility, window: jax.Array, block: int
+) -> jax.Array:
+    """Attend within one packed row. `q` is [T, heads, E]; `k` and `v` are [T, N, E]."""
+    tokens, heads, size = q.shape
+    # Long rows take larger blocks still, which keep a GPU busy.
+    block = max([block, *(b for b in (128, 256, 512) if tokens >= 16 * b)])
+    extra = -tokens % block
+
+    def to_blocks(x: jax.Array) -> jax.Array:
+        split = jnp.pad(x, [(0, extra), (0, 0), (0, 0)])
+        split = split.reshape(-1, block, k.shape[1], x.shape[1] // k.shape[1], size)
+        return split.transpose(0, 2, 3, 1, 4).reshape(len(split), k.shape[1], -1, size)
+
+    zeros = jnp.zeros(extra, jnp.int32)
+    padding = Visibility(zeros, tokens + jnp.arange(extra), zeros, zeros)
+    who = jax.tree.map(lambda *parts: jnp.concatenate(parts).reshape(-1, block), who, padding)
+    mixed = _blockwise(to_blocks(q), to_blocks(k), to_blocks(v), who, window)
+    split = mixed.reshape(len(mixed), k.shape[1], -1, block, size)
+    return split.transpose(0, 3, 1, 2, 4).reshape(-1, heads, size)[:tokens]
+
+
+def _visible(who: Visibility, window: jax.Array, i: Any, j: Any, repeats: int) -> jax.Array:
+    """Mask query block i against key block j: [Q, S]."""
+    block = who.position.shape[1]
+    query, key = i * block + jnp.arange(block)[:, None], j * block + jnp.arange(block)
+    position, own_start, prompt_start, prompt_end = (field[i][:, None] for field in who)
+    related = (key >= own_start) | ((key >= prompt_start) & (key < prompt_end))
+    mask = related & (key <= query) & (position - who.position[j] < window)
+    return jnp.tile(mask, (repeats, 1))
+
+
+def _key_blocks(who: Visibility) -> tuple[jax.Array, jax.Array]:
+    """List for each query block the key blocks that it can see, and count them."""
+    count, block = who.position.shape
+    first, last = jnp.arange(count) * block, jnp.arange(1, count + 1) * block - 1
+    _, own_start, prompt_start, prompt_end = (field[..., None] for field in who)
+    touches = (own_start <= last) | ((prompt_start <= last) & (prompt_end > first))
+    live = jnp.tril(touches.any(axis=1))
+    return jnp.argsort(~live, axis=1, stable=True), live.sum(axis=1)
+
+
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, who: Visibility, window: jax.Array
+) -> tuple[jax.Array, Any]:
+    order, counts = _key_blocks(who)
+    visible = partial(_visible, who, window, repeats=q.shape[2] // k.shape[2])
+
+    def one_block(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        i, q_i = inputs
+
+        def add(n: jax.Array, softmax: Softmax) -> Softmax:
+            j = order[i, n]
+            return softmax.add(q_i, k[j], v[j], visible(i, j))
+
+        peak, mass, mixed = jax.lax.fori_loop(0, counts[i], add, Softmax.empty(q_i))
+        return (mixed / mass).astype(q.dtype), peak + jnp.log(mass)
+
+    mixed, log_mass = checkpoint_name(jax.lax.map(one_block, (jnp.arange(len(q)), q)), COSTLY)
+    return mixed, (q, k, v, who, window, mixed, log_mass)
+
+
+def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
+    q, k, v, who, window, mixed, log_mass = saved
+    order, counts = _key_blocks(who)
+    visible = partial(_visible, who, window, repeats=q.shape[2] // k.shape[2])
+    mean = (mixed.astype(jnp.float32) * d_mixed).sum(-1, keepdims=True)
+
+    def one_block(d_kv: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
+        i, q_i, d_mixed_i, log_mass_i, mean_i = inputs
+        # One transposed copy serves all the key blocks, whose products are then of the fast kind.
+        q_NEQ, d_mixed_NEQ = jax.lax.optimization_barrier((q_i.mT, d_mixed_i.mT))
+
+        def add(n: jax.Array, sums: Any) -> Any:
+            d_q, d_k, d_v = sums
+            j = order[i, n]
+            weights = jnp.exp(_scores(q_i, k[j], visible(i, j)) - log_mass_i)
+            d_weights = _product("nqe,nse->nqs", d_mixed_i, v[j])
+            d_scores = weights * (d_weights - mean_i) * q.shape[-1] ** -0.5
+            return (
+                d_q + _product("nqs,nse->nqe", d_scores, k[j]),
+                d_k.at[j].add(_product("neq,nqs->nes", q_NEQ, d_scores.astype(q.dtype))),
+                d_v.at[j].add(_product("neq,nqs->nes", d_mixed_NEQ, weights.astype(q.dtype))),
+            )
+
+        d_q, *d_kv = jax.lax.fori_loop(0, counts[i], add, (jnp.zeros(q_i.shape), *d_kv))
+        return d_kv, d_q.astype(q.dtype)
+
+    inputs = jnp.arange(len(q)), q, d_mixed, log_mass, mean
+    (d_k, d_v), d_q = jax.lax.scan(one_block, [jnp.zeros(k.mT.shape)] * 2, inputs)
+    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None
+
+
+@jax.custom_vjp
+def _blockwise(
+    q: jax.Array, k: jax.Array, v: jax.Array, who: Visibility, window: jax.Array
+) -> jax.Array:
+    return _forward(q, k, v, who, window)[0]
+
+
+_blockwise.defvjp(_forward, _backward)

@@ -1,0 +1,56 @@
+"""The precision of a run, and all that is done differently on CPUs.
+
+On GPUs, bfloat16 is the type of the weights' copies and of the values between products. On CPUs,
+XLA widens every operation on bfloat16 but a product. So there values stay float32 between products,
+and `products.linear` rounds them as they meet a bfloat16 weight.
+"""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+COMPILER_OPTIONS = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+"""Has a CPU slice each layer's weights just before their use, and not all ahead."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """`dtype` is the type in which weights are multiplied."""
+
+    dtype: str = "float32"
+    on_cpus: bool = False
+
+    @property
+    def carried(self) -> str:
+        """The type of the values between products, and so of the KV cache."""
+        return "float32" if self.on_cpus else self.dtype
+
+    def head_chunk(self, tokens: int) -> int:
+        """Give the tokens of a packed row for which logits exist at one time.
+
+        Each chunk reads and writes the head's whole gradient, which takes a GPU as long as the
+        products of about 600 tokens.
+        """
+        if not self.on_cpus and tokens >= 1024:
+            return 1024 if tokens >= 4096 else 512
+        return min(512 if tokens >= 4096 else 256, tokens)
+
+    def make_room(self) -> None:
+        """Before a step's peak, hand back the pages that compiling and sampling left with glibc."""
+        if self.on_cpus and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+
+
+def keep_compilations() -> None:
+    """Store compiled programs, so that a restart does not compile them again."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def cache_folder(name: str) -> Path:
+    """Give a folder that outlasts runs, and is safe to delete."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpojax", name)

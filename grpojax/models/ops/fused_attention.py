@@ -1,0 +1,109 @@
+"""Attention on a packed row through cuDNN: one call for each set of tiles, merged.
+
+A call gives each query an output o and a log-sum-exp l over the keys of its tile. Two such parts
+merge as (o₁ e^l₁ + o₂ e^l₂) / (e^l₁ + e^l₂). Given the merged o and l, a call's backward pass
+computes the true softmax weights of its tiles, so the calls' gradients simply add up
+(arXiv 2307.08691, algorithm 2).
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from grpojax.models.ops.attention import HIDDEN
+from grpojax.models.ops.cudnn import Call
+from grpojax.models.ops.products import ALWAYS_KEPT
+from grpojax.models.ops.tiles import Kernel, Kind, Tile
+
+Arrays = tuple[jax.Array, ...]
+
+
+def fused_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, window: jax.Array, kernel: Kernel
+) -> jax.Array:
+    """Attend within one row, by the tiles of `Kernel.table`.
+
+    `q` is [T, heads, E]; `k` and `v` are [T, kv_heads, E]. Padding tokens get zeros.
+    """
+    tokens = len(q)
+    # A window that the kernel does not list is one that no sequence reaches: the first, 0.
+    lines = table[jnp.argmax(jnp.array(kernel.windows) == window)]
+    padded = (jnp.pad(x, [(0, kernel.span(tokens) - tokens), (0, 0), (0, 0)]) for x in (q, k, v))
+    return _merged(tuple(kernel.kinds(tokens)), kernel.packed, lines, *padded)[:tokens]
+
+
+def _over_calls(
+    kinds: tuple[Kind, ...],
+    packed: bool,
+    lines: jax.Array,
+    compute: Callable[..., Arrays],
+    inputs: Arrays,
+    add: Callable[[Arrays, Arrays], Arrays],
+    sums: Arrays,
+) -> Arrays:
+    """Run `compute(call, *inputs)` for each call of the table, and `add` its results to `sums`."""
+    lines = jnp.pad(lines, [(0, max(kind.count for kind in kinds)), (0, 0)], constant_values=-1)
+    span = len(inputs[0])
+
+    def one_call(kind: Kind, state: tuple[jax.Array, Arrays]) -> tuple[jax.Array, Arrays]:
+        at, sums = state
+        _, counts, *tiles = jax.lax.dynamic_slice_in_dim(lines, at, kind.count).T
+        in_use = jnp.arange(kind.count) < counts[0]
+        unused = Tile(span, 0, span, 0)
+        call = Call(kind, Tile(*map(partial(jnp.where, in_use), tiles, unused)), packed)
+        order = slice(None, None, -1 if kind.mask == "backwards" else 1)
+        found = compute(call, *(x[order] for x in inputs))
+        return at + counts[0], add(sums, tuple(x[order] for x in found))
+
+    def is_next(number: int, state: tuple[jax.Array, Arrays]) -> jax.Array:
+        return lines[state[0], 0] == number
+
+    state = jnp.int32(0), sums
+    for number, kind in enumerate(kinds):
+        state = jax.lax.while_loop(partial(is_next, number), partial(one_call, kind), state)
+    return state[1]
+
+
+def _merge(one: Arrays, other: Arrays) -> Arrays:
+    log_mass = jnp.logaddexp(one[1], other[1])
+    a, b = (mixed * jnp.exp(own - log_mass)[..., None] for mixed, own in (one, other))
+    return a + b, log_mass
+
+
+def _forward(
+    kinds: tuple[Kind, ...], packed: bool, lines: jax.Array, *qkv: jax.Array
+) -> tuple[jax.Array, Any]:
+    q = qkv[0]
+    nothing = jnp.zeros(q.shape), jnp.full(q.shape[:2], HIDDEN, jnp.float32)
+    mixed, log_mass = _over_calls(kinds, packed, lines, Call.forward, qkv, _merge, nothing)
+    mixed, log_mass = checkpoint_name((mixed.astype(q.dtype), log_mass), ALWAYS_KEPT)
+    return mixed, (lines, *qkv, mixed, log_mass)
+
+
+def _backward(
+    kinds: tuple[Kind, ...], packed: bool, saved: Arrays, d_mixed: jax.Array
+) -> tuple[jax.Array | None, ...]:
+    lines, *inputs = saved
+    zeros = tuple(jnp.zeros(x.shape) for x in inputs[:3])
+    add = partial(jax.tree.map, jnp.add)
+    sums = _over_calls(kinds, packed, lines, Call.backward, (*inputs, d_mixed), add, zeros)
+    return None, *(x.astype(d_mixed.dtype) for x in sums)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _merged(
+    kinds: tuple[Kind, ...],
+    packed: bool,
+    lines: jax.Array,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+) -> jax.Array:
+    return _forward(kinds, packed, lines, q, k, v)[0]
+
+
+_merged.defvjp(_forward, _backward)

@@ -1,0 +1,124 @@
+"""Compiling a run's update for GPUs that are not here, with XLA's own GPU compiler."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from grpojax.algorithms.settings import objective_of, update_settings
+from grpojax.errors import Refusal
+from grpojax.learner.packing import lay_out
+from grpojax.learner.programs import Programs, place_batch
+from grpojax.models.sharding import make_mesh, shardings, split_as
+from grpojax.planning.gpus import GIB, KINDS, GpuKind
+from grpojax.planning.hlo import Program
+from grpojax.planning.installs import jax_cuda_versions
+from grpojax.planning.memory import MemoryPlan
+
+_TARGET = """platform_name: "CUDA" device_description_str: "{kind.name}"
+gpu_device_info {{
+  cuda_compute_capability {{ major: {kind.capability[0]} minor: {kind.capability[1]} }}
+  core_count: {kind.cores} device_memory_size: {kind.bytes}
+  shared_memory_per_block_optin: {shared} shared_memory_per_core: {shared_per_core}
+  shared_memory_per_block: 49152 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: {threads}
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  fpus_per_core: 128 clock_rate_ghz: 1.98 l2_cache_size: 52428800 memory_bandwidth: 3352320000000
+}}"""
+"""The last line is an H100's. It only guides the compiler's estimates of time."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The gradient of one micro-batch of the largest size.
+
+    `bytes_per_device` is the trainer's peak: the compiler's count, with Adam's moments, any
+    reference model, and our estimate of cuDNN's workspace, which the compiler counts only on a GPU.
+    """
+
+    bytes_per_device: int
+    collective_bytes: int
+    program: Program
+
+
+def compile_update(memory_plan: MemoryPlan) -> Compiled:
+    """Compile for the plan's GPUs, and refuse a run that does not compile or fit."""
+    config, placement, spec = (
+        memory_plan.config,
+        memory_plan.placement,
+        memory_plan.architecture.spec,
+    )
+    mesh = make_mesh(placement.fsdp, placement.tensor, _absent_devices(memory_plan))
+    kernel = next(iter(memory_plan.kernels()), None)
+    forward, shapes = memory_plan.forward(mesh, kernel), memory_plan.shapes(kernel)
+    tokens, places = shapes.sizes[-1], shardings(memory_plan.architecture, mesh)
+    trainable: dict[str, Any] = {}
+    frozen: dict[str, Any] = {}
+    for name, tensor in memory_plan.architecture.tensors.items():
+        shape = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=places[name])
+        (trainable if tensor.trainable else frozen)[name] = shape
+
+    def outline(array: np.ndarray, *axes: str) -> jax.ShapeDtypeStruct:
+        sharding = split_as(array.shape, mesh, *axes)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    batch = lay_out([], tokens, shapes)
+    objective = objective_of(config)
+    targets = objective.targets([], batch.used.shape, {})
+    inputs = place_batch(batch, outline), jax.tree.map(lambda x: outline(x, "rows"), targets)
+    accumulate = Programs(forward, objective, update_settings(config).optimizer).accumulate
+    # Without a device to time them on, deterministic mode cannot choose among Triton's products.
+    exact: Any = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
+    try:
+        lowered = accumulate.lower(trainable, trainable, frozen, *inputs, 0.0)
+        compiled = lowered.compile(exact if config.run.deterministic else None)
+    except jax.errors.JaxRuntimeError as error:
+        raise Refusal(f"The update does not compile for these GPUs: {error!s:.1000}") from None
+
+    found, planned = compiled.memory_analysis(), memory_plan.memory(tokens, forward.rematerialize)
+    assert found
+    peak = found.argument_size_in_bytes + found.temp_size_in_bytes
+    peak += found.output_size_in_bytes - found.alias_size_in_bytes
+    peak += planned.optimizer + memory_plan.reference_bytes
+    if kernel:
+        peak += kernel.workspace(tokens, spec.heads // placement.tensor, spec.head_size)
+    if peak > memory_plan.trainer_room():
+        raise Refusal(
+            f"Compiled, the trainer needs {peak / GIB:.1f} GB on each GPU, and has "
+            f"{memory_plan.trainer_room() / GIB:.1f}. Set train.microbatch_tokens below {tokens}, "
+            "or train.rematerialize=true."
+        )
+    program = Program(compiled.as_text() or "")
+    chunks = -(-tokens // memory_plan.architecture.backend.head_chunk(tokens))
+    return Compiled(peak, program.collective_bytes(unknown_trips=chunks), program)
+
+
+def _absent_devices(memory_plan: MemoryPlan) -> list[Any]:
+    """Make devices that can be compiled for, and not run on."""
+    placement = memory_plan.placement
+    if not (placement.trainer and (kind := placement.trainer[0].kind)):
+        raise Refusal(
+            f"--compile needs to know the GPU, as in --devices 8xH100. Known: {', '.join(KINDS)}."
+        )
+    if not jax_cuda_versions():
+        raise Refusal(
+            "--compile needs XLA's GPU compiler. On Linux with Python 3.12 or later, install the "
+            "`compile` extra."
+        )
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    jax.config.update("jax_platforms", "cpu")  # The plugin then compiles, and seeks no driver.
+    shape = f"1x1x{placement.fsdp * placement.tensor}"
+    found = topologies.get_topology_desc("", "cuda", target_config=_target(kind), topology=shape)
+    return list(found.devices)
+
+
+def _target(kind: GpuKind) -> str:
+    kib, threads = {(8, 0): (164, 2048), (9, 0): (228, 2048), (10, 0): (228, 2048)}.get(
+        kind.capability, (100, 1536)
+    )
+    return _TARGET.format(
+        kind=kind, shared=(kib - 1) * 1024, shared_per_core=kib * 1024, threads=threads
+    )

@@ -1,0 +1,196 @@
+"""Fitting a run to devices: the placement, the values that `auto` takes, and what would fit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from grpojax.config.loading import load, parse_overrides
+from grpojax.config.schema import Config
+from grpojax.config.sections import LoraConfig
+from grpojax.errors import Refusal
+from grpojax.hosts import ALONE, Hosts
+from grpojax.models.ops.backend import Backend
+from grpojax.models.spec import Spec
+from grpojax.models.tensors import Architecture, Lora
+from grpojax.planning import cuda, installs, process
+from grpojax.planning.gpus import Gpu
+from grpojax.planning.layouts import Placement, placements
+from grpojax.planning.memory import MemoryPlan
+
+_OWN_VLLM_OPTIONS = (
+    *("model", "dtype", "load_format", "skip_tokenizer_init", "generation_config"),
+    *("logprobs_mode", "worker_extension_cls", "tensor_parallel_size", "enable_sleep_mode"),
+)
+"""Arguments of `vllm.LLM` on which correct training depends, so `rollout.vllm` may not set them."""
+_LOGPROB_GAPS = {"float32": 0.01, "bfloat16": 0.15}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a run may use. `gpus` may be imagined, and then nothing about this host is asked."""
+
+    gpus: Sequence[Gpu]
+    has_vllm: bool
+    cpu_devices: int = 1
+    hosts: Hosts = ALONE
+    threads: int = 0
+    vllm: installs.Vllm | None = None
+    memory_share: float | None = None
+    """What the user's environment allows JAX of a GPU."""
+
+    @staticmethod
+    def here(config: Config, hosts: Hosts, stored: Mapping[str, Any]) -> "Hardware":
+        """Look at this host, without taking a GPU."""
+        gpus, threads = process.usable_gpus(), process.fix_threads(config, stored.get("threads"))
+        vllm = installs.find_vllm(config.rollout.python)
+        if not gpus:
+            process.avoid_cuda_without_a_driver()
+            return Hardware([], bool(vllm), jax.local_device_count(), hosts, threads, vllm)
+        return Hardware(gpus, bool(vllm), 0, hosts, threads, vllm, process.users_memory_share())
+
+    def check_installs(self, placement: Placement) -> None:
+        """Refuse libraries that this host's run could not use."""
+        vllm = self.vllm if placement.engine == "vllm" else None
+        if vllm:
+            installs.check_vllm_version(vllm)
+        if self.gpus:
+            installs.check_cuda(cuda.driver_version(), vllm)
+
+    def describe(self) -> dict[str, Any]:
+        """Say what must be the same for stored choices to be reused."""
+        kinds = [gpu.name for gpu in self.gpus] or ["cpu"] * self.cpu_devices
+        return {"kinds": kinds, "hosts": self.hosts.count, "threads": self.threads}
+
+
+def architecture_of(config: Config, spec: Spec, on_cpus: bool = False) -> Architecture:
+    """Combine a spec with a config whose `model.dtype` is decided."""
+    lora = config.model.lora
+    return Architecture(
+        spec,
+        Backend(config.model.dtype, on_cpus),
+        Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))) if lora else None,
+        quantized=config.model.quantize is not None,
+        value_head=config.algorithm.baseline == "value",
+    )
+
+
+def fit(
+    config: Config,
+    spec: Spec,
+    prompt_tokens: int,
+    hardware: Hardware,
+    earlier: Mapping[str, Any],
+    trains: bool = True,
+) -> MemoryPlan:
+    """Place a run and decide its `auto` values, keeping an `earlier` start's where they hold."""
+    config = _with_earlier_choices(config, earlier, hardware)
+    if config.model.dtype == "auto":
+        config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
+    memory_plan = _placed(config, spec, prompt_tokens, hardware, trains)
+    placement, rollout = memory_plan.placement, config.rollout
+    _check(config, spec, placement)
+    if not memory_plan.fits():
+        advice = "Use more or larger GPUs."
+        if remedies := list(_remedies(memory_plan, hardware)):
+            advice = "\n  ".join(["Any of these would fit:", *remedies])
+        raise Refusal(f"This run does not fit ({placement}). {memory_plan.shortfall()} {advice}")
+
+    tokens, rematerialize = memory_plan.choose()
+    config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
+    config = config.changed("rollout", engine=placement.engine, layout=placement.layout)
+    config = config.changed("rollout", sleep=placement.sleeps, offload=placement.offloads)
+    if rollout.max_logprob_gap == "auto":
+        config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[config.model.dtype])
+    if config.algorithm.importance_cap == "auto":
+        is_off_policy = placement.engine == "vllm" or rollout.max_staleness
+        config = config.changed("algorithm", importance_cap=2.0 if is_off_policy else None)
+    return replace(memory_plan, config=config)
+
+
+def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: Hardware) -> Config:
+    keys = [("model", "dtype"), ("rollout", "engine")]
+    # The row size is a function of the devices and the config, but another release's may differ.
+    if (
+        earlier.get("devices") == hardware.describe()
+        and earlier["config"]["train"]["mesh"] == config.train.mesh.model_dump()
+    ):
+        keys += [("train", "microbatch_tokens"), ("train", "rematerialize")]
+    for section, key in keys if earlier else []:
+        if getattr(getattr(config, section), key) == "auto":
+            config = config.changed(section, **{key: earlier["config"][section][key]})
+    return config
+
+
+def _placed(
+    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
+) -> MemoryPlan:
+    """Take the first placement that fits, but offload the trainer if vLLM's cache is too small."""
+    architecture, plans = architecture_of(config, spec, on_cpus=not hardware.gpus), []
+    machine = hardware.cpu_devices, hardware.hosts.count
+    for placement in placements(config, hardware.gpus, hardware.has_vllm, *machine):
+        if hardware.memory_share and placement.layout != "resident":
+            placement = replace(placement, trainer_share=hardware.memory_share)
+        plans.append(MemoryPlan(config, architecture, placement, prompt_tokens, trains).divided())
+    fitting = [plan for plan in plans if plan.fits()]
+    offloaded = [plan for plan in fitting if plan.placement.offloads]
+    if offloaded and fitting[0].gains_by_offload():
+        return offloaded[0]
+    return fitting[0] if fitting else max(plans, key=lambda plan: plan.placement.fsdp)
+
+
+def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:
+    """Yield the overrides, and the larger host, with which a run would fit."""
+    config, spec, rollout = (
+        memory_plan.config,
+        memory_plan.architecture.spec,
+        memory_plan.config.rollout,
+    )
+    rank = (config.model.lora or LoraConfig()).rank
+    trials = [
+        "train.microbatch_tokens=auto train.rematerialize=auto",
+        "model.dtype=bfloat16",
+        "rollout.layout=auto rollout.devices=auto",
+        "rollout.layout=resident rollout.offload=true",
+        "rollout.sleep=auto rollout.offload=auto rollout.memory_share=auto",
+        "rollout.memory_share=0.2",
+        "rollout.memory_share=0.5",
+        f"rollout.tensor_parallel={2 * rollout.tensor_parallel}",
+        f"rollout.max_new_tokens={rollout.max_new_tokens // 4}",
+        "algorithm.kl_coef=0",
+        f"model.lora.rank={rank}",
+        f"model.lora.rank={rank} model.quantize=nf4",
+    ]
+    for words in trials:
+        with suppress(Refusal):
+            changed = load(config, parse_overrides(words.split()))
+            if _placed(
+                changed, spec, memory_plan.prompt_tokens, hardware, memory_plan.trains
+            ).fits():
+                yield words
+    larger = replace(hardware, gpus=[*hardware.gpus] * 2)
+    with suppress(Refusal):
+        if _placed(config, spec, memory_plan.prompt_tokens, larger, memory_plan.trains).fits():
+            yield f"{len(larger.gpus)} GPUs"
+
+
+def _check(config: Config, spec: Spec, placement: Placement) -> None:
+    if spec.kv_heads % placement.tensor or spec.mlp % placement.tensor:
+        raise Refusal(
+            f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} "
+            f"key-value heads and its MLP's {spec.mlp} features."
+        )
+    if spec.heads % config.rollout.tensor_parallel:
+        raise Refusal(
+            f"rollout.tensor_parallel must divide the model's {spec.heads} attention heads."
+        )
+    if taken := [name for name in config.rollout.vllm if name in _OWN_VLLM_OPTIONS]:
+        raise Refusal(f"rollout.vllm.{taken[0]} is set by grpojax, and cannot be changed there.")
+    uses_gpu_lora = placement.engine == "vllm" and placement.trainer and config.model.lora
+    if uses_gpu_lora and config.model.dtype == "float32":
+        raise Refusal(
+            "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
+            "rollout.engine=jax."
+        )

@@ -1,0 +1,201 @@
+"""What a start records about itself, and what may differ between two starts of one run."""
+
+import importlib.metadata
+import logging
+import platform
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import grpojax
+from grpojax.config import yaml_text
+from grpojax.config.functions import source_file
+from grpojax.config.loading import schema_keys, section_of
+from grpojax.config.schema import Config
+from grpojax.data import sources
+from grpojax.errors import Refusal
+from grpojax.planning.plan import ModelFiles, Plan, PythonObjects
+from grpojax.records import files
+from grpojax.samples import Prompt, digest
+
+_LIBRARIES = (
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "transformers",
+    "tokenizers",
+    "numpy",
+)
+_MAY_CHANGE = (
+    *(
+        "run.dir",
+        "run.stop_after",
+        "run.time_limit_minutes",
+        "run.resume_from",
+        "run.deterministic",
+    ),
+    *("run.keep_groups", "run.loggers", "validation.", "checkpoint.", "cluster."),
+    *(
+        "train.steps",
+        "train.epochs",
+        "train.microbatch_tokens",
+        "train.rematerialize",
+        "train.mesh.",
+    ),
+    *(
+        "rollout.engine",
+        "rollout.layout",
+        "rollout.devices",
+        "rollout.tensor_parallel",
+        "rollout.cpu_cores",
+    ),
+    *(
+        "rollout.memory_share",
+        "rollout.sleep",
+        "rollout.offload",
+        "rollout.python",
+        "rollout.vllm",
+        "rollout.max_logprob_gap",
+    ),
+    *("rollout.timeout_seconds", "rollout.max_restarts"),
+    # These say where the model and the rows are. What they are is compared by its hashes.
+    *(
+        "model.name",
+        "model.revision",
+        "model.lora.init",
+        "data.train",
+        "data.validation",
+        "data.transform",
+    ),
+    *("data.max_prompt_tokens", "data.overlong"),
+    *("rewards.name", "rewards.workers", "rewards.timeout_seconds"),
+)
+_FUNCTIONS = ("rewards.function", "algorithm.advantage", "algorithm.loss")
+"""These are compared apart from their folders."""
+_SECTIONS = {key for key, field in schema_keys() if section_of(field)}
+log = logging.getLogger(__name__)
+
+
+def prompts_digest(prompts: Iterable[Prompt]) -> str:
+    """Hash all token ids, in file order."""
+    return digest([prompt.ids.tolist() for prompt in prompts])
+
+
+def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict[str, Any]:
+    """Make this start's entry for the manifest."""
+    config = plan.config
+    tree = config.model_dump(mode="json")
+    named = [(config.data.train, given.train), (config.data.validation, given.validation)]
+    data = [name for name, rows in named if rows is None and not isinstance(name, int | None)]
+    references = [reward.config.function for reward in plan.rewards if reward.is_importable]
+    references += filter(
+        None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss]
+    )
+    small = ("tokenizer*.json", "special_tokens_map.json", "*.jinja", "generation_config.json")
+    paths = {
+        "model": [source.model / "config.json", *source.weight_files()],
+        "tokenizer": [path for pattern in small for path in sorted(source.model.glob(pattern))],
+        "data": [
+            part for name in data for part in sources.parts(name, "data") if isinstance(part, Path)
+        ],
+        "code": [path for path in map(source_file, references) if path],
+    }
+    hashes: dict[str, Any] = {
+        kind: {str(path): found for path, found in files.hash_files(listed).items()}
+        for kind, listed in paths.items()
+    }
+    hashes["config"] = files.sha256(yaml_text.write(tree).encode())
+    hashes["prompts"] = prompts_digest(plan.train)
+    hashes["rows"] = digest([digest(prompt.row.columns) for prompt in plan.train])
+    versions = {"grpojax": grpojax.__version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    if config.rollout.engine == "vllm" and (vllm := plan.hardware.vllm):
+        versions["vllm"] = vllm.version
+    return {
+        "at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "planned_steps": plan.steps,
+        "stop_ids": sorted(plan.stop_ids),
+        "config": tree,
+        "hashes": hashes,
+        "versions": versions,
+        "devices": plan.hardware.describe(),
+    }
+
+
+def same_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Tell whether two starts had the same model files, wherever those lay."""
+    return list(old["hashes"]["model"].values()) == list(new["hashes"]["model"].values())
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """List what makes the new start another run than the old one."""
+    # A key that the stored run lacks came with a later release. Its default is what that run did.
+    stored = Config.model_validate(old["config"]).model_dump(mode="json")
+    was, now = dict(_flat(stored)), dict(_flat(new["config"]))
+    for key in sorted(was.keys() | now.keys()):
+        follows_engine = (
+            key == "algorithm.importance_cap" and was["rollout.engine"] != now["rollout.engine"]
+        )
+        # A section that came or went is one difference, and not one for each of its keys.
+        section = key.rpartition(".")[0]
+        if was.get(section) != now.get(section):
+            continue
+        if was.get(key) != now.get(key) and not (key.startswith(_MAY_CHANGE) or follows_engine):
+            yield f"{key}: {was.get(key)!r} → {now.get(key)!r}"
+    if not same_model(old, new) or old["stop_ids"] != new["stop_ids"]:
+        yield f"the model's files: {was['model.name']} → {now['model.name']}, with other content"
+    if any(old["hashes"][part] != new["hashes"][part] for part in ("prompts", "rows")):
+        yield (
+            f"the training data: {was['data.train']} → {now['data.train']}, with other rows or "
+            "token ids"
+        )
+    if old["planned_steps"] != new["planned_steps"] and now["train.schedule"] != "constant":
+        steps = f"{old['planned_steps']} → {new['planned_steps']}"
+        yield (
+            f"the planned steps: {steps}, which would reshape the {now['train.schedule']} "
+            "train.schedule"
+        )
+
+
+def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
+    """Refuse to resume as another run, and say what will keep this one from being bit for bit."""
+    if found := sorted(differences(old, new)):
+        raise Refusal(
+            f"{folder} holds a run with other settings:\n  "
+            + "\n  ".join(found)
+            + "\nChoose another "
+            f"run.dir. To go on from this run's weights there, add run.resume_from={folder}."
+        )
+    changes = {
+        "the devices": old["devices"] != new["devices"],
+        "library versions": old["versions"] != new["versions"],
+        "your functions' files": list(old["hashes"]["code"].values())
+        != list(new["hashes"]["code"].values()),
+    }
+    if changed := [what for what, differs in changes.items() if differs]:
+        log.warning(
+            "Since the last start %s changed. The state is exact, but the steps from here may "
+            "differ from an unbroken run's.",
+            " and ".join(changed),
+        )
+
+
+def _flat(tree: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key with its value. An optional section that is there is "set"."""
+    for name, value in tree.items():
+        key = at + name
+        if isinstance(value, Mapping) and key in _SECTIONS:
+            yield key, "set"
+            yield from _flat(value, f"{key}.")
+        elif isinstance(value, list) and key in _SECTIONS:
+            entries = (dict(_flat(entry, f"{key}.")) for entry in value)
+            kept = ({k: v for k, v in e.items() if not k.startswith(_MAY_CHANGE)} for e in entries)
+            yield key, [{k.removeprefix(f"{key}."): v for k, v in entry.items()} for entry in kept]
+        else:
+            yield key, Path(value).name if key in _FUNCTIONS and value else value

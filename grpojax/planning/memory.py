@@ -1,0 +1,328 @@
+"""The memory plan: bytes per device from shapes alone, and the settings that `auto` chooses."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jax.sharding import Mesh
+
+from grpojax.config.schema import Config
+from grpojax.engines.cache import BLOCK
+from grpojax.learner.forward import ForwardPass
+from grpojax.learner.packing import Shapes, round_up
+from grpojax.models.ops.attention import least_block
+from grpojax.models.ops.tiles import Kernel, kernels_for
+from grpojax.models.sharding import partition
+from grpojax.models.tensors import Architecture, Tensor
+from grpojax.planning.gpus import GIB
+from grpojax.planning.layouts import SHARED_GPU, Placement
+
+_GPU_ROW_TOKENS = range(16_384, 0, -256)
+_CPU_ROW_TOKENS = 1536
+_CPU_ACTIVATION_BYTES = 2 * GIB
+_GPU_CACHE_SHARE = 0.2
+_VLLM_WORKSPACE = 2 * GIB
+_MARGIN = 0.05
+"""The share of the activations that `auto` keeps free, because they are an estimate."""
+_USEFUL_CACHE_TOKENS = 2**16
+"""With less, vLLM decodes so few sequences at once that offloading the trainer costs less."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on each trainer device, on each engine device, and on the host."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    activations: int
+    engine: int
+    host: int
+
+    @property
+    def trainer(self) -> int:
+        """The peak of an update."""
+        return self.weights + self.optimizer + self.gradients + self.activations
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """A model and a workload on a placement. `prompt_tokens` is the longest training prompt."""
+
+    config: Config
+    architecture: Architecture
+    placement: Placement
+    prompt_tokens: int
+    trains: bool = True
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest sequence."""
+        return self.prompt_tokens + self.config.rollout.max_new_tokens
+
+    @property
+    def reference_bytes(self) -> int:
+        """A device's part of the initial weights that KL is measured against."""
+        return self._trained_bytes * self._width // 4 * bool(self.config.algorithm.kl_coef)
+
+    @property
+    def peak_operations(self) -> float | None:
+        """What all the trainer's GPUs can compute in a second, if that is known."""
+        placement = self.placement
+        if not (placement.trainer and (kind := placement.trainer[0].kind) and self._width == 2):
+            return None
+        return kind.peak * placement.fsdp * placement.tensor
+
+    def kernels(self) -> list[Kernel]:
+        """List the fused attention kernels to try, the fastest first."""
+        if not self.placement.trainer or self.architecture.dtype != "bfloat16":
+            return []
+        windows, is_old = self.architecture.spec.windows, self.placement.trainer[0].is_before_hopper
+        return kernels_for(windows, self.longest, self.config.run.deterministic, is_old)
+
+    def shapes(self, kernel: Kernel | None) -> Shapes:
+        """Give the shapes of the micro-batches."""
+        return Shapes.of(self.placement.fsdp, self.choose()[0], self.prompt_tokens, kernel)
+
+    def forward(self, mesh: Mesh, kernel: Kernel | None) -> ForwardPass:
+        """Give the forward pass that this plan counts on."""
+        algorithm = self.config.algorithm
+        return ForwardPass(
+            self.architecture,
+            mesh,
+            self.config.rollout.temperature,
+            kernel,
+            rematerialize=self.choose()[1],
+            every_loop=algorithm.objective == "rltt",
+            entropy_gradient=algorithm.entropy_coef > 0,
+            block=least_block(self.longest),
+        )
+
+    def divided(self) -> "MemoryPlan":
+        """Give a resident engine the memory that the trainer does not need during rollouts."""
+        placement, is_auto = self.placement, self.config.rollout.memory_share == "auto"
+        is_spare = placement.sleeps or (placement.layout == "resident" and not self.trains)
+        if not (placement.trainer and is_spare and (is_auto or placement.offloads)):
+            return self
+        # An engine that never sleeps must also leave room for converting what is published.
+        held = self._resting_bytes() if placement.sleeps else 1.3 * self._resting_bytes() + GIB
+        return replace(self, placement=placement.beside(held))
+
+    def gains_by_offload(self) -> bool:
+        """Tell whether vLLM is short of cache, and the trainer's state would at least double it."""
+        placement, rollout = self.placement, self.config.rollout
+        if not (placement.trainer and placement.sleeps):
+            return False
+        groups = math.ceil(rollout.prompts_per_step / len(placement.replicas))
+        useful = max(_USEFUL_CACHE_TOKENS, 8 * self.longest)
+        wanted = self._vllm_bytes(min(groups * rollout.group_size * self.longest, useful))
+        room = placement.trainer[0].bytes * placement.engine_share
+        return room < wanted and room - self._vllm_bytes(0) < self._resting_bytes()
+
+    def choose(self) -> tuple[int, bool]:
+        """Give the row size and whether to rematerialize: as set, else the fastest that fits."""
+        options = list(self._options())
+        return next((option for option in options if self._has_room(*option)), options[-1])
+
+    def fits(self) -> bool:
+        """Tell whether the run fits its GPUs. A CPU run is never refused: hosts can swap."""
+        return not self.shortfall()
+
+    def shortfall(self) -> str:
+        """Say what does not fit, if anything."""
+        if not self.placement.trainer:
+            return ""
+        memory = self.memory(*self.choose())
+        demands = [("trainer", self._trainer_peak(memory), self.trainer_room())]
+        for gpu in (gpu for replica in self.placement.replicas for gpu in replica):
+            demands.append(("engine", memory.engine, gpu.bytes * self.placement.engine_share))
+        if self.placement.sleeps:
+            left = self.placement.trainer[0].bytes * (SHARED_GPU - self.placement.engine_share)
+            demands.append(("trainer, beside the engine,", self._resting_bytes(), left + 1))
+        for who, need, room in demands:
+            if need > room:
+                return f"The {who} needs {need / GIB:.1f} GB on each GPU, and has {room / GIB:.1f}."
+        return ""
+
+    def memory(self, tokens: int, rematerialize: bool) -> Memory:
+        """Estimate for rows of `tokens`."""
+        config, placement = self.config, self.placement
+        trained, weights = self._trained_bytes, self._weight_bytes
+        in_compute_type = trained * self._width // 4
+
+        policy, split = self._policy_bytes, config.rollout.tensor_parallel
+        if placement.layout == "inline":
+            engine = in_compute_type * (self._width < 4) + self._jax_cache()
+        elif placement.engine == "vllm":
+            engine = self._vllm_bytes(self.longest)
+        else:
+            engine = policy // split + self._jax_cache()
+
+        # The host holds a checkpoint being saved, any state that is parked, and the segment.
+        held = 3 * trained + (weights + 2 * trained) * placement.offloads
+        local = len(placement.trainer) or placement.fsdp * placement.tensor
+        host = local * held + policy * (placement.layout != "inline")
+        # Under LoRA, each sleeping replica keeps its base there too.
+        host += policy * len(placement.replicas) * (placement.sleeps and bool(config.model.lora))
+        activations = self._activations(tokens, rematerialize)
+        return Memory(weights, 2 * trained, trained, activations, engine, host)
+
+    def wave(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
+        """Give how many of `groups` the JAX engine decodes at once, in waves of even size."""
+        placement = self.placement
+        gpus = placement.replicas[0] if placement.replicas else placement.trainer
+        room = gpus[0].bytes * _GPU_CACHE_SHARE if gpus else placement.cache_bytes
+        groups = math.ceil(groups / max(len(placement.replicas), 1))
+        each_device = max(int(room // self._group_bytes(size, new_tokens, prompt_tokens)), 1)
+        waves = math.ceil(groups / (each_device * self._wave_devices))
+        return round_up(math.ceil(groups / waves), self._wave_devices)
+
+    def unstacks(self) -> bool:
+        """Tell whether a second copy of the JAX engine's weights takes at most half its spare room.
+
+        The copy only makes decoding faster, so no run is refused for it.
+        """
+        placement, memory = self.placement, self.memory(self.longest, rematerialize=True)
+        if not placement.trainer:
+            return self._policy_bytes <= placement.cache_bytes
+        if placement.layout == "inline":
+            spare = self.trainer_room() - memory.weights - memory.optimizer - memory.engine
+        else:
+            spare = placement.replicas[0][0].bytes * placement.engine_share - memory.engine
+        return self._policy_bytes <= spare / 2
+
+    def trainer_room(self) -> float:
+        """Give the bytes that the trainer may take on each GPU."""
+        return min(gpu.bytes for gpu in self.placement.trainer) * self.placement.trainer_share
+
+    @property
+    def _trained_bytes(self) -> int:
+        return sum(self._shard(t) for t in self.architecture.tensors.values() if t.trainable)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return sum(map(self._shard, self.architecture.tensors.values())) + self.reference_bytes
+
+    def _resting_bytes(self) -> int:
+        """Give what the trainer keeps on each GPU while the engine samples."""
+        state = self._weight_bytes + 2 * self._trained_bytes * self.trains
+        return 0 if self.placement.offloads else state
+
+    def _vllm_bytes(self, cached_tokens: int) -> int:
+        held = self._policy_bytes + cached_tokens * self._cache_per_token()
+        return held // self.config.rollout.tensor_parallel + _VLLM_WORKSPACE
+
+    @property
+    def _policy_bytes(self) -> int:
+        """All the weights, unpacked, in the compute type."""
+        dense = replace(self.architecture, quantized=False).tensors.values()
+        return sum(math.prod(tensor.shape) for tensor in dense) * self._width
+
+    @property
+    def _width(self) -> int:
+        return 4 if self.architecture.dtype == "float32" else 2
+
+    @property
+    def _wave_devices(self) -> int:
+        """The devices among which a wave's groups are shared."""
+        return 1 if self.placement.replicas else self.placement.fsdp
+
+    def _shard(self, tensor: Tensor) -> int:
+        sizes = {"fsdp": self.placement.fsdp, "tensor": self.placement.tensor}
+        axes = filter(None, partition(tensor.axes, tensor.shape, sizes))
+        return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
+
+    def _cache_per_token(self) -> int:
+        spec, width = (
+            self.architecture.spec,
+            4 if self.architecture.backend.carried == "float32" else 2,
+        )
+        return 2 * spec.loops * spec.layers * spec.kv_heads * spec.head_size * width
+
+    def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:
+        own = round_up(new_tokens, min(BLOCK, new_tokens))
+        cache = (round_up(prompt_tokens, BLOCK) + size * own) * self._cache_per_token()
+        logits = 4 * 4 * size * self.architecture.spec.vocabulary
+        is_inline = self.placement.layout == "inline"
+        split = self.placement.tensor if is_inline else self.config.rollout.tensor_parallel
+        return (cache + logits) // split
+
+    def _jax_cache(self) -> int:
+        rollout = self.config.rollout
+        shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
+        groups = self.wave(rollout.prompts_per_step, *shape) // self._wave_devices
+        return groups * self._group_bytes(*shape)
+
+    def _activations(self, tokens: int, rematerialize: bool) -> int:
+        """Add up what every layer saves, and what one layer and the head need while they run."""
+        spec, width, split = self.architecture.spec, self._width, self.placement.tensor
+        attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_size // split
+        mlp, vocabulary = spec.mlp // split, spec.vocabulary // split
+        products = attention + 2 * mlp + spec.hidden * (1 + spec.looped)
+        saved = tokens * spec.loops * spec.layers * (spec.hidden + products * (not rematerialize))
+
+        # Gathered weights have the compute type; their gradients, before scattering, are float32.
+        gradient = 0 if self.architecture.lora else 4
+        layer = tokens * (4 * mlp + 4 * attention + 6 * spec.hidden) * width
+        layer += spec.hidden * (attention + 3 * mlp) * (width + gradient)
+        if kernels := self.kernels():
+            heads = spec.heads // split
+            saved += tokens * spec.loops * spec.layers * heads * spec.head_size * rematerialize
+            # The start-up check may choose any of them. The padded form gathers its inputs.
+            layer += max(
+                kernel.workspace(tokens, heads, spec.head_size)
+                + 2 * kernel.room(tokens) * attention * width * (not kernel.packed)
+                for kernel in kernels
+            )
+        scored_loops = spec.loops if self.config.algorithm.objective == "rltt" else 1
+        head = 2 * 4 * scored_loops * self.architecture.backend.head_chunk(tokens) * vocabulary
+        head += vocabulary * spec.hidden * (width + 2 * gradient)
+        return saved * width + layer + head
+
+    def _options(self) -> Iterator[tuple[int, bool]]:
+        """Yield (row size, rematerialize) from the fastest to the smallest."""
+        chosen = self.config.train.rematerialize
+        sizes = [round_up(max(size, self.longest), 64) for size in self._row_sizes()]
+        # Each micro-batch casts all weights, and a mesh gathers them. In short rows that costs a
+        # GPU more than rematerializing long ones.
+        least = min(2048 if self.placement.fsdp == 1 else 4096, sizes[0])
+        has_choice = chosen == "auto" and self.placement.trainer
+        for rematerialize in (False, True) if chosen == "auto" else (chosen,):
+            for size in dict.fromkeys(sizes):
+                if rematerialize or size >= least or not has_choice:
+                    yield size, rematerialize
+
+    def _row_sizes(self) -> list[int]:
+        train, rollout = self.config.train, self.config.rollout
+        if train.microbatch_tokens != "auto":
+            return [train.microbatch_tokens]
+        size, limit = rollout.group_size, rollout.max_new_tokens
+        group = self.prompt_tokens + size * limit
+        # A device's share of an update. A group that is split repeats its prompt.
+        groups = math.ceil(rollout.prompts_per_step / train.minibatches)
+        completions = math.ceil(groups * size / self.placement.fsdp)
+        straddles = completions % size > 0 and size % completions > 0
+        share = (
+            completions * limit + (math.ceil(completions / size) + straddles) * self.prompt_tokens
+        )
+        if self.placement.trainer and 2 * self.prompt_tokens > limit:
+            return [min(tokens, share) for tokens in _GPU_ROW_TOKENS]
+        if self.placement.trainer:  # Completions that reach the limit then fill their rows.
+            counts = (round(tokens / limit) or 1 for tokens in _GPU_ROW_TOKENS)
+            return [min(self.prompt_tokens + count * limit, share) for count in counts]
+        whole_groups = _CPU_ROW_TOKENS // group * group
+        on_cpus = whole_groups or max(_CPU_ROW_TOKENS, min(group, 3 * self.prompt_tokens))
+        sizes = [min(share, on_cpus)]
+        while sizes[-1] > self.longest:
+            sizes.append(sizes[-1] // 2)
+        return sizes
+
+    def _has_room(self, tokens: int, rematerialize: bool) -> bool:
+        memory = self.memory(tokens, rematerialize)
+        if not self.placement.trainer:
+            return memory.activations <= _CPU_ACTIVATION_BYTES
+        return self._trainer_peak(memory) + _MARGIN * memory.activations <= self.trainer_room()
+
+    def _trainer_peak(self, memory: Memory) -> int:
+        sampling = memory.weights + memory.engine * (self.placement.layout == "inline")
+        return max(memory.trainer, sampling + memory.optimizer) if self.trains else sampling

@@ -1,0 +1,218 @@
+"""Puts a run on record as it goes: steps, validations, checkpoints, and the proof at the end."""
+
+import logging
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple, TypeVar
+
+from grpojax.config.schema import Config
+from grpojax.hosts import Hosts
+from grpojax.learner.learner import Learner
+from grpojax.learner.sample import TrainingSample
+from grpojax.metrics import require
+from grpojax.models.unloading import fingerprints, tree_checksums
+from grpojax.records import files, retention
+from grpojax.records.checkpoints import Checkpoints
+from grpojax.records.console import Display
+from grpojax.records.folder import RunFolder
+from grpojax.records.journal import Journal
+from grpojax.records.loggers import LOGGERS
+from grpojax.records.progress import Progress
+from grpojax.records.status import Heartbeat
+from grpojax.samples import Batch, digest
+
+T = TypeVar("T")
+METRICS = ("step", "eta_seconds")
+_ASSUMED_DISK_BYTES_A_SECOND = 100e6
+log = logging.getLogger(__name__)
+
+
+class Planned(NamedTuple):
+    """What the records need of a run's plan."""
+
+    config: Config
+    steps: int
+    train_rows: int
+    validation_rows: int
+    hosts: Hosts
+
+
+class Recorder:
+    """All hosts call each method together, and only the leader, which has the journal, writes.
+
+    `progress` is the last step on record. Nothing is saved while the learner is past it.
+    """
+
+    def __init__(
+        self,
+        plan: Planned,
+        folder: RunFolder,
+        journal: Journal | None,
+        heartbeat: Heartbeat | None,
+        learner: Learner,
+        progress: Progress,
+        stack: ExitStack,
+    ) -> None:
+        self.progress, self.step_seconds = progress, 0.0
+        self._plan, self._folder, self._learner = plan, folder, learner
+        self._journal, self._heartbeat, self._hosts = journal, heartbeat, plan.hosts
+        self._checkpoints = Checkpoints(folder, self._hosts)
+        stack.callback(self._checkpoints.close)
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self._recorded_updates = learner.updates
+        self._recent: deque[float] = deque(maxlen=20)
+        self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
+        self._display = Display(progress.step, plan.steps) if journal else None
+        for part in filter(None, [*self._loggers, self._display]):
+            stack.callback(part.close)
+
+    @property
+    def save_seconds(self) -> float:
+        """How long a save and the proof may take: by the last save, else by the state's size."""
+        size = 3 * sum(array.nbytes for array in self._learner.arrays["params"].values())
+        return 5 + 3 * (self._checkpoints.seconds or size / _ASSUMED_DISK_BYTES_A_SECOND)
+
+    def record(
+        self,
+        progress: Progress,
+        batch: Batch,
+        samples: Sequence[TrainingSample],
+        measured: Mapping[str, float],
+    ) -> None:
+        """Store the step that the learner has just taken, which leads to `progress`."""
+        step, was_useful = progress.step, progress.useful_updates > self.progress.useful_updates
+        # A start's first step compiles, so it stands for the others only until there are some.
+        if self.step_seconds:
+            self._recent.append(measured["step_time"])
+        self.step_seconds = measured["step_time"]
+        eta = (self._plan.steps - step) * statistics.fmean(self._recent or [self.step_seconds])
+        # The step comes first in its line, and no reward function's extra may replace it.
+        metrics = {"step": step, **measured} | dict(zip(METRICS, (step, eta), strict=True))
+        advantages = [float(sample.advantages[0]) for sample in samples]
+        weights = digest(tree_checksums(self._learner.arrays["params"]))
+        keep = self._plan.config.run.keep_groups
+        kept_groups = len(batch.groups) if keep == "all" else keep
+
+        def write(journal: Journal) -> None:
+            journal.add_checkpoints()
+            journal.add_step(metrics, batch.groups, advantages, kept_groups, weights)
+
+        self._lead(write)
+        self.progress, self._recorded_updates = progress, self._learner.updates
+        if self._heartbeat and self._display:
+            self._heartbeat.update(step=step, eta_seconds=eta)
+            self._display.show(metrics, was_useful)
+        self._mirror(metrics)
+        if step == 1:
+            self._require_metric(metrics, is_validation=False)
+
+    def wants_validation(self) -> bool:
+        """Tell whether this step is to be validated, and has not been."""
+        step, period = self.progress.step, self._plan.config.validation.every_steps
+        if not (
+            self._plan.validation_rows and (step in (0, self._plan.steps) or _is_due(step, period))
+        ):
+            return False
+        return self._lead(lambda journal: journal.validated != step)
+
+    def record_validation(self, metrics: Mapping[str, float]) -> None:
+        """Store a validation."""
+        self._lead(lambda journal: journal.add_validation(metrics))
+        self._mirror(metrics)
+        if (reward := metrics.get("validation/reward")) is not None:
+            log.info("validation at step %d: reward %.3f", metrics["step"], reward)
+        if metrics["step"] == 0:
+            self._require_metric(metrics, is_validation=True)
+
+    def wants_save(self) -> bool:
+        """Tell whether a period is over, or this step's validation is among the best."""
+        config, step = self._plan.config.checkpoint, self.progress.step
+
+        def decide(journal: Journal) -> bool:
+            minutes = (time.monotonic() - self._saved_at) / 60
+            if _is_due(step, config.every_steps) or minutes > (config.every_minutes or math.inf):
+                return True
+            if not (config.keep_best and journal.validated == step):
+                return False
+            self._checkpoints.wait()
+            ranking = retention.ranked(*self._candidates(), config.mode)
+            return step in ranking[: config.keep_best]
+
+        self._hosts.gather(self._checkpoints.check)
+        return self._lead(decide)
+
+    def save(self) -> None:
+        """Start saving the last step, unless it is saved."""
+        config, step = self._plan.config.checkpoint, self.progress.step
+        if step == self._saved_step:
+            return
+        self._hosts.gather(self._checkpoints.wait)
+        keep = self._lead(lambda _: retention.kept(*self._candidates(), config))
+        self._checkpoints.save(self._learner.arrays, self.progress, keep)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def finish(self, status: str, before: Mapping[str, str]) -> None:
+        """Save, wait for the disk, and write the proof, unless the weights are past the logs."""
+        if self._learner.updates != self._recorded_updates:
+            log.warning(
+                "Step %d changed the weights but did not end, so they are not saved. The same "
+                "command goes back to %s.",
+                self.progress.step + 1,
+                f"the checkpoint of step {self._saved_step}" if self._saved_step else "the start",
+            )
+            return
+        self.save()
+        after = fingerprints(self._learner.architecture, self._learner.arrays["params"])
+        self._hosts.gather(self._checkpoints.wait)
+        unchanged = [name for name in after if after[name] == before[name]]
+
+        def write(journal: Journal) -> None:
+            journal.add_checkpoints()
+            files.replace_json(self._folder.path / "fingerprints" / "after.json", after)
+            proof = {
+                "status": status,
+                "planned_steps": self._plan.steps,
+                "completed_steps": self.progress.step,
+                "log_records": len(files.lines(self._folder.path / "metrics.jsonl")),
+                "train_rows": self._plan.train_rows,
+                "validation_rows": self._plan.validation_rows,
+                "before_hash": digest(before),
+                "after_hash": digest(after),
+                "trainable_tensors": len(after),
+                "changed_tensors": len(after) - len(unchanged),
+                "unchanged_tensors": len(unchanged),
+                "unchanged_names": unchanged,
+                "useful_updates": self.progress.useful_updates,
+            }
+            journal.add("end", self.progress.step, proof=digest(proof))
+            files.replace_json(
+                self._folder.path / "proof.json", proof | {"chain_head": journal.head}
+            )
+
+        self._lead(write)
+
+    def _candidates(self) -> tuple[set[int], dict[int, float]]:
+        """Give the saved steps with this one, and the scores that rank them."""
+        config = self._plan.config.checkpoint
+        scores = retention.logged_scores(self._folder, config.metric) if config.keep_best else {}
+        return {*self._folder.saved_steps(), self.progress.step}, scores
+
+    def _lead(self, work: Callable[[Journal], T]) -> T:
+        return self._hosts.lead(lambda: work(self._journal))  # type: ignore[arg-type]
+
+    def _mirror(self, metrics: Mapping[str, float]) -> None:
+        for logger in self._loggers:
+            logger.log(metrics)
+
+    def _require_metric(self, metrics: Mapping[str, float], is_validation: bool) -> None:
+        config, metric = self._plan.config, self._plan.config.checkpoint.metric
+        if config.checkpoint.is_ranked and metric.startswith("validation/") == is_validation:
+            require("checkpoint.metric", metric, metrics)
+
+
+def _is_due(step: int, period: int | None) -> bool:
+    return period is not None and step % period == 0

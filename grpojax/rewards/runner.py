@@ -1,0 +1,179 @@
+"""Running all of a run's reward functions on whole groups, each where it runs best."""
+
+import logging
+import math
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpojax.config.functions import describe
+from grpojax.errors import RunFailure
+from grpojax.metrics import means
+from grpojax.rewards.conventions import Item, Reward, RewardOutput
+from grpojax.rewards.deadline import Overdue, within
+from grpojax.rewards.pool import Pool
+from grpojax.samples import Group
+from grpojax.worker.process import WorkerError, WorkerLost
+
+_SLOW_CALL_SECONDS = 0.05
+_CALLS_TO_TIME = 4
+_AUTO_WORKERS = 8
+log = logging.getLogger(__name__)
+
+
+def reward_names(rewards: Sequence[Reward]) -> list[str]:
+    """Name each function, numbering those that share a name."""
+    seen: Counter[str] = Counter()
+    names = []
+    for reward in rewards:
+        seen[reward.name] += 1
+        names.append(
+            reward.name if seen[reward.name] == 1 else f"{reward.name}_{seen[reward.name]}"
+        )
+    return names
+
+
+def metric_names(rewards: Sequence[Reward]) -> list[str]:
+    """List what the runner itself logs."""
+    named = zip(reward_names(rewards), rewards, strict=True)
+    return [_timeouts(name) for name, reward in named if reward.call_seconds]
+
+
+def _timeouts(name: str) -> str:
+    return f"rewards/{name}/timeouts"
+
+
+class Score(NamedTuple):
+    """What one completion earned: the fields of a `Completion` that scoring fills in."""
+
+    reward: float | None
+    rewards: dict[str, float | None]
+    extras: dict[str, Any]
+
+
+def with_scores(groups: Sequence[Group], scores: Iterable[Score]) -> list[Group]:
+    """Give each completion its score, in order."""
+    waiting = iter(scores)
+    return [
+        replace(g, completions=tuple(replace(c, **next(waiting)._asdict()) for c in g.completions))
+        for g in groups
+    ]
+
+
+class RewardRunner:
+    """Calls each function where it runs best, and never turns a failure into a score."""
+
+    def __init__(
+        self, rewards: Sequence[Reward], logs: Path, poll: Callable[[], None] = lambda: None
+    ) -> None:
+        self._rewards = dict(zip(reward_names(rewards), rewards, strict=True))
+        self._log, self._poll = logs / "rewards.log", poll
+        self._pools: dict[str, Pool] = {}
+        for name, reward in self._rewards.items():
+            workers = reward.config.workers
+            if reward.call_seconds and workers in ("auto", 0):
+                workers = min(_AUTO_WORKERS, os.cpu_count() or 1)
+            if workers != "auto" and workers and reward.is_importable:
+                self._pools[name] = Pool(reward.config, workers, self._log, poll)
+
+    def score(
+        self, groups: Sequence[Group], step: int = 0, planned_steps: int = 0
+    ) -> tuple[list[Score], dict[str, float]]:
+        """Give each completion's score, and the metrics that the functions logged."""
+        items = [
+            [(group.prompt.row, completion) for completion in group.completions] for group in groups
+        ]
+        with ThreadPoolExecutor() as threads:
+            # Functions that only wait, on a server or on our processes, do so side by side.
+            aside = {
+                name: threads.submit(self._output, name, items, step, planned_steps)
+                for name, reward in self._rewards.items()
+                if reward.is_async or name in self._pools
+            }
+            outputs = {
+                n: self._output(n, items, step, planned_steps)
+                for n in self._rewards
+                if n not in aside
+            }
+            outputs = {name: outputs.get(name) or aside[name].result() for name in self._rewards}
+
+        def combined(index: int) -> Score:
+            scores = {name: output.scores[index] for name, output in outputs.items()}
+            terms = [self._rewards[n].config.weight * s for n, s in scores.items() if s is not None]
+            extras = {k: v for output in outputs.values() for k, v in output.extras[index].items()}
+            return Score(math.fsum(terms) if terms else None, scores, extras)
+
+        logged = means(pair for output in outputs.values() for pair in output.metrics)
+        return [combined(index) for index in range(sum(map(len, items)))], logged
+
+    def close(self) -> None:
+        """End the functions' processes."""
+        for pool in self._pools.values():
+            pool.close()
+
+    def _output(self, name: str, groups: list[list[Item]], *position: int) -> RewardOutput:
+        reward = self._rewards[name]
+        try:
+            if name in self._pools:
+                return self._pooled(name, groups, *position)
+            items = [item for group in groups for item in group]
+            return within(
+                reward.config.timeout_seconds,
+                self._poll,
+                lambda: self._here(name, items, *position),
+            )
+        except Overdue:
+            raise RunFailure(
+                f"The reward function {name} passed its deadline of "
+                f"{reward.config.timeout_seconds:g} s. Mend it, or raise its timeout_seconds or "
+                "workers."
+            ) from None
+        except (WorkerLost, WorkerError) as loss:
+            raise RunFailure(
+                f"A process of the reward function {name} was lost ({loss}). See {self._log}."
+            ) from None
+        except RunFailure:
+            raise
+        except (Exception, SystemExit) as error:
+            raise RunFailure(f"The reward function {name} failed: {describe(error)}") from error
+
+    def _here(self, name: str, items: list[Item], *position: int) -> RewardOutput:
+        """Call a function in this process. A slow one of verl's kind moves to a pool on the way."""
+        reward = self._rewards[name]
+        may_move = reward.style == "verl" and reward.is_importable and not reward.is_async
+        if not may_move or reward.config.workers != "auto":
+            return reward(items, *position)
+        output, seconds = RewardOutput(), []
+        for item in items[:_CALLS_TO_TIME]:
+            start = time.monotonic()
+            output.extend(reward([item], *position))
+            seconds.append(time.monotonic() - start)
+        if statistics.median(seconds) < _SLOW_CALL_SECONDS:
+            output.extend(reward(items[_CALLS_TO_TIME:], *position))
+            return output
+        log.info(
+            "The reward function %s is slow, and now runs in %d processes.", name, _AUTO_WORKERS
+        )
+        self._pools[name] = Pool(reward.config, _AUTO_WORKERS, self._log, self._poll)
+        output.extend(self._pooled(name, [items[_CALLS_TO_TIME:]], *position))
+        return output
+
+    def _pooled(
+        self, name: str, groups: list[list[Item]], step: int, planned_steps: int
+    ) -> RewardOutput:
+        reward = self._rewards[name]
+        jobs = groups if reward.style == "trl" else [[item] for group in groups for item in group]
+        outcomes = self._pools[name].run(jobs, step, planned_steps, reward.call_seconds or math.inf)
+        timeouts = [(_timeouts(name), float(outcomes.count(None)))] if reward.call_seconds else []
+        output = RewardOutput(metrics=timeouts)
+        for outcome in outcomes:
+            if isinstance(outcome, str):
+                raise RunFailure(f"The reward function {name} failed: {outcome}")
+            output.extend(outcome or RewardOutput([0.0], [{}]))
+        return output

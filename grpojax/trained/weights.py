@@ -1,0 +1,87 @@
+"""A stored run's weights: choosing a step, loading it, and exporting it."""
+
+import shutil
+from pathlib import Path
+
+import jax
+
+from grpojax.config.schema import Config
+from grpojax.errors import Refusal
+from grpojax.models import export
+from grpojax.models.loading import load
+from grpojax.models.sharding import make_mesh
+from grpojax.models.tensors import Architecture, Params
+from grpojax.planning.hardware import architecture_of
+from grpojax.planning.plan import ModelFiles, read_model
+from grpojax.records import checkpoints, files, retention
+from grpojax.records.folder import RunFolder, damage
+
+
+def choose_step(folder: RunFolder, config: Config, wanted: str | None) -> int:
+    """Resolve `--step`: the latest by default, a number, or `best`. Step 0 is the initial model."""
+    saved = folder.saved_steps()
+    if wanted == "best":
+        scores = retention.logged_scores(folder, config.checkpoint.metric)
+        if not scores.keys() & saved:
+            raise Refusal(
+                f"--step best: no checkpoint in {folder.path} has {config.checkpoint.metric}."
+            )
+        return retention.ranked(saved, scores, config.checkpoint.mode)[0]
+    if wanted is None and saved:
+        return saved[-1]
+    if wanted not in [str(step) for step in (0, *saved)]:
+        raise Refusal(
+            f"{folder.path} has no checkpoint{f' of step {wanted}' if wanted else ''}. Saved "
+            f"steps: {saved}."
+        )
+    return int(wanted or 0)
+
+
+def with_trained(
+    params: Params, architecture: Architecture, source: ModelFiles, folder: RunFolder, step: int
+) -> Params:
+    """Replace the trainable ones of the initial `params` with a checkpoint's."""
+    if step == 0:
+        return params
+    if fault := damage(folder.checkpoint(step)):
+        raise Refusal(f"The checkpoint of step {step} is damaged: {fault}.")
+    found = files.hash_files([source.model / "config.json", *source.weight_files()])
+    if list(found.values()) != list(folder.manifest()["hashes"]["model"].values()):
+        raise Refusal(f"{source.model} does not hold the model that {folder.path} began with.")
+    trainable = [name for name, tensor in architecture.tensors.items() if tensor.trainable]
+    shapes = checkpoints.shapes_of({name: params.pop(name) for name in trainable})
+    return params | dict(checkpoints.restore(folder.checkpoint(step), {"params": shapes})["params"])
+
+
+def export_run(
+    folder: RunFolder, config: Config, step: int, out: Path, adapter: bool, dtype: str
+) -> None:
+    """Write a step's model or adapter, on the CPU. `out` appears whole or not at all."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise Refusal(f"{out} is in use. Name a new or an empty folder.")
+    if adapter and not config.model.lora:
+        raise Refusal("--adapter needs a run with model.lora; this one trained the whole model.")
+    config, _, spec = read_model(config)
+    source = ModelFiles.find(config, weights=True)
+    architecture = architecture_of(config.changed("model", dtype="float32"), spec)
+    tensors, mesh = architecture.tensors, make_mesh(1, 1, jax.devices("cpu"))
+    initial = load(
+        architecture,
+        source.weights(architecture),
+        mesh,
+        config.run.seed,
+        lambda name: tensors[name].trainable or not adapter,
+    )
+    params = with_trained(initial, architecture, source, folder, step)
+    staging = out.absolute().with_name(f".{out.absolute().name}.partial")
+    try:
+        with files.writing(out):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            if adapter:
+                export.write_adapter(params, architecture, config.model.name, staging, dtype)
+            else:
+                export.write_model(params, architecture, source.model, staging, dtype)
+            staging.replace(out.absolute())
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,45 @@
+"""Refusing, at the start, a config that names a metric which its run can never log."""
+
+from grpojax import meters
+from grpojax.algorithms import ALGORITHMS
+from grpojax.algorithms.settings import objective_of
+from grpojax.errors import Refusal
+from grpojax.learner import learner
+from grpojax.metrics import require
+from grpojax.planning.plan import Plan
+from grpojax.records import recorder
+from grpojax.rewards import runner, summary
+from grpojax.rollout import scheduler, validation
+
+
+def metric_names(plan: Plan) -> list[str]:
+    """Collect the names that each part declares. Users' reward functions may add their own."""
+    config = plan.config
+    of_rewards = summary.metric_names(runner.reward_names(plan.rewards))
+    of_rewards += runner.metric_names(plan.rewards)
+    return [
+        *of_rewards,
+        *validation.metric_names(plan, of_rewards),
+        *scheduler.metric_names(config),
+        *ALGORITHMS[config.algorithm.baseline].metric_names(config),
+        *objective_of(config).metric_names(),
+        *learner.METRICS,
+        *meters.metric_names(plan.memory_plan.peak_operations),
+        *recorder.METRICS,
+    ]
+
+
+def check_metrics(plan: Plan) -> None:
+    """Check `checkpoint.metric` and `algorithm.filter_metric`, as far as the config can tell.
+
+    Numbers that reward functions report are known only once they have run, and are checked then.
+    """
+    config, metric = plan.config, plan.config.checkpoint.metric
+    if config.checkpoint.is_ranked and metric.startswith("validation/") and not plan.validation:
+        raise Refusal(f"checkpoint.metric is {metric}, but data.validation is not set.")
+    if any(reward.may_report for reward in plan.rewards):
+        return
+    filters = ["reward", *runner.reward_names(plan.rewards)]
+    require("algorithm.filter_metric", config.algorithm.filter_metric, filters)
+    if config.checkpoint.is_ranked:
+        require("checkpoint.metric", metric, metric_names(plan))

@@ -1,0 +1,66 @@
+"""The scheduler, the algorithm and the learner of a run, built from its plan."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from grpojax.algorithms import ALGORITHMS
+from grpojax.algorithms.settings import objective_of, update_settings
+from grpojax.learner.kernels import choose_kernel
+from grpojax.learner.learner import Learner
+from grpojax.models.loading import load
+from grpojax.models.sharding import make_mesh
+from grpojax.planning.plan import ModelFiles, Plan
+from grpojax.records import checkpoints
+from grpojax.records.progress import Progress
+from grpojax.rollout.launching import start_driver
+from grpojax.rollout.scheduler import Scheduler
+from grpojax.rollout.turns import engines_turn, prepare_turns
+
+
+class Trainer:
+    """Starts the engine and loads the initial model. `stack` ends whatever is started here."""
+
+    def __init__(
+        self, plan: Plan, files: ModelFiles, logs: Path, poll: Callable[[], None], stack: ExitStack
+    ) -> None:
+        config, memory, hosts = plan.config, plan.memory_plan, plan.hardware.hosts
+        architecture, placement = memory.architecture, memory.placement
+        mesh = make_mesh(placement.fsdp, placement.tensor)
+        self._plan, self.driver = plan, start_driver(plan, files, mesh, logs, poll, stack)
+        self.meters, engine = self.driver.meters, self.driver.engine
+        if placement.sleeps:
+            hosts.gather(lambda: prepare_turns(engine, placement))
+
+        kernel = choose_kernel(memory.kernels(), architecture.spec)
+        # All hosts run one program, so a kernel that fails on any is used on none.
+        kernel = kernel if set(hosts.gather(lambda: kernel)) == {kernel} else None
+        self.learner = Learner(
+            memory.forward(mesh, kernel),
+            memory.shapes(kernel),
+            objective_of(config),
+            update_settings(config),
+            load(architecture, files.weights(architecture), mesh, config.run.seed),
+            poll,
+        )
+        self.algorithm = ALGORITHMS[config.algorithm.baseline](config, self.learner)
+        self.scheduler = Scheduler(plan, self.driver)
+        if placement.sleeps:
+            turn = partial(engines_turn, engine, self.learner, placement, self.meters)
+            self.driver.engines_turn = turn
+
+    def restore(self, checkpoint: Path, progress: Progress) -> None:
+        """Take a checkpoint's state, without ever holding two."""
+        shapes = checkpoints.shapes_of(self.learner.arrays)
+        self.learner.arrays = {}
+        self.learner.arrays = checkpoints.restore(checkpoint, shapes)
+        self.algorithm.restore(progress.algorithm)
+        self.scheduler = Scheduler(self._plan, self.driver, progress.cursor, progress.ahead)
+
+    def progress_after(self, before: Progress, was_useful: bool) -> Progress:
+        """Say where the run stands after one more step."""
+        scheduler, useful = self.scheduler, before.useful_updates + was_useful
+        return Progress(
+            before.step + 1, scheduler.cursor, useful, scheduler.ahead, self.algorithm.state()
+        )
