@@ -25,3 +25,9 @@ def test_the_gpu_benchmark_gives_up_when_its_time_is_over():
     done = gpu_benchmark("--minutes", "0.02")
     assert (done.returncode, done.stdout.count("not measured")) == (1, 4)
     assert "Its time ran out" in done.stdout
+
+
+def test_the_host_benchmark_runs_on_a_small_batch():
+    command = [sys.executable, "-m", "benchmarks.host", ".", "--completions=64", "--tokens=50"]
+    table = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert re.search(r"\| Seconds \| [\d.]+ \| [\d.]+ \| [\d.]+ \|", table)

@@ -1,0 +1,117 @@
+"""Two real steps with an engine and devices that take no time: only the host's work is left.
+
+This file is run by its path, with the grpojax to be measured first on PYTHONPATH. It names only
+what every release has, and prints its figures as JSON.
+"""
+
+import importlib
+import json
+import resource
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grpojax.worker import server
+
+
+class CannedBackend:
+    """Holds weights as the real backend does, and answers every request with the same tokens."""
+
+    def __init__(self, real: str, **settings: Any) -> None:
+        module, name = real.split(":")
+        backend = getattr(importlib.import_module(module), name)(**settings)
+        self.load, self.read_back = backend.load, backend.read_back
+        self._groups: list[list[Any]] = []
+
+    def generate(self, requests: list[dict], sampling: dict) -> list[list[Any]]:
+        """Give completions that all run to the limit."""
+        draws, length = np.random.default_rng(0), sampling["max_new_tokens"]
+
+        def completion() -> tuple[Any, Any, str]:
+            ids = draws.integers(0, 150_000, length, np.int32)
+            logprobs = -draws.random(length, np.float32)
+            if hasattr(server, "Output"):
+                return server.Output(ids, logprobs, "length")
+            return ids.tolist(), logprobs.tolist(), "length"  # The workers of format 1 sent lists.
+
+        self._groups = self._groups or [[completion() for _ in r["seeds"]] for r in requests]
+        return self._groups
+
+
+class Instant:
+    """Stands for a compiled program."""
+
+    def __init__(self, answer: Any) -> None:
+        self._answer = answer
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Answer at once."""
+        return self._answer(*arguments)
+
+    def lower(self, *_: Any) -> "Instant":
+        """Trace nothing."""
+        return self
+
+    def compile(self) -> None:
+        """Compile nothing."""
+
+
+def by_place(completions: list[str]) -> list[float]:
+    """Give rewards that differ within every group, so that none is skipped."""
+    return [number % 2 for number in range(len(completions))]
+
+
+def main() -> None:
+    """Measure the second step and the save after it, and the memory that both steps add."""
+    import jax.numpy as jnp
+
+    import grpojax
+    from grpojax.learner.programs import Programs
+    from grpojax.rollout import launching
+    from grpojax.training import loop
+
+    found: dict[str, Any] = Counter()
+    launch, take_step, build = launching.Launch, loop.take_step, Programs.__init__
+    sums = dict.fromkeys(("loss", "entropy", "tokens"), jnp.zeros(()))
+
+    def canned(*fields: Any) -> Any:
+        made = launch(*fields)
+        settings = {**made.settings, "real": made.backend}
+        return replace(made, backend="side_host:CannedBackend", settings=settings)
+
+    def without_devices(programs: Any, *arguments: Any) -> None:
+        build(programs, *arguments)
+        programs.accumulate = Instant(lambda gradient, *_: (gradient, sums))
+        programs.score = Instant(lambda _, batch: (jnp.zeros(batch.used.shape), None))
+
+    def timed_step(step: int, plan: Any, *rest: Any) -> None:
+        decode = type(plan.tokenizer).decode
+
+        def timed_decode(ids: Any) -> Any:
+            began = time.perf_counter()
+            texts = decode(plan.tokenizer, ids)
+            found["text_seconds"] += time.perf_counter() - began
+            return texts
+
+        if step == 1:
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            found["bytes_before"] = pages * resource.getpagesize()
+        else:
+            plan.tokenizer.decode, found["seconds"] = timed_decode, -time.perf_counter()
+        take_step(step, plan, *rest)
+
+    vars(launching)["Launch"], vars(loop)["take_step"] = canned, timed_step
+    Programs.__init__ = without_devices  # type: ignore[method-assign, assignment]
+    grpojax.train(json.loads(sys.argv[1]), rewards=[by_place])
+    found["seconds"] += time.perf_counter()
+    found["peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
