@@ -146,6 +146,11 @@ class Learner:
         state = self._programs.apply(self.arrays["params"], self.arrays["adam"], *last)
         self.arrays = dict(zip(("params", "adam"), jax.block_until_ready(state), strict=True))
         self.is_between_updates = False
+        if not math.isfinite(to_host(self._programs.norm(self.arrays["params"]))):
+            raise RunFailure(
+                "An update made the weights overflow. Lower train.learning_rate or "
+                "train.weight_decay, in a new run.dir."
+            )
 
     @contextmanager
     def offloaded(self) -> Iterator[None]:

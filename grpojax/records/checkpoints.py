@@ -84,7 +84,8 @@ class Checkpoints:
             self._writer.save(staging.absolute(), content, force=True)
         except Exception as error:
             raise _failure(step, error) from None
-        self._saving = self._thread.submit(self._finish, progress, staging, keep, start)
+        shapes = jax.tree.map(np.shape, arrays)
+        self._saving = self._thread.submit(self._finish, progress, shapes, staging, keep, start)
 
     def check(self) -> None:
         """Raise if a save in the background has failed."""
@@ -102,12 +103,13 @@ class Checkpoints:
         self._thread.shutdown()
 
     def _finish(
-        self, progress: Progress, staging: Path, keep: Collection[int], start: float
+        self, progress: Progress, shapes: Any, staging: Path, keep: Collection[int], start: float
     ) -> None:
         step = progress.step
         try:
             self._writer.wait_until_finished()
             if self._hosts.index == 0:
+                _check_opens(staging, shapes)
                 progress.write_tokens(staging)
                 seal(staging)
                 staging.rename(self._folder.checkpoint(step))
@@ -120,6 +122,13 @@ class Checkpoints:
             clear_leftovers(self._folder)
             raise _failure(step, error) from None
         self.seconds = time.monotonic() - start
+
+
+def _check_opens(checkpoint: Path, shapes: Any) -> None:
+    """Open every array as a restore would. orbax can leave out their index, and only warn."""
+    stored = ocp.PyTreeCheckpointHandler().metadata(epath.Path(checkpoint.absolute() / "arrays"))
+    if jax.tree.map(lambda array: array.shape, stored.tree) != shapes:
+        raise ValueError("its arrays do not open as they were written")
 
 
 def clear_leftovers(folder: RunFolder) -> None:

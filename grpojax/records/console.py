@@ -1,10 +1,11 @@
 """What a run tells its user: log lines, a progress bar, and advice when nothing is being learnt."""
 
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -29,7 +30,24 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         text = "warning: " * is_warning + printable(record.getMessage())
-        print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
+        stream = sys.stderr if is_warning else sys.stdout
+        try:
+            print(text, file=stream, flush=True)
+        except OSError:  # The reader has gone. The run goes on, and logs/ has every line.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class _LogFile(logging.FileHandler):
+    """Says nothing of a full disk, which the journal reports once."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 @contextmanager
@@ -48,6 +66,28 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         log.propagate = before[1]
 
 
+@contextmanager
+def orbax_logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Keep orbax's own messages off the terminal: a failed save logs a traceback for each array."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        handler.handle(record)
+        return False
+
+    def unless_late_write(found: "sys.UnraisableHookArgs") -> None:
+        # orbax ends its event loop at the first failure, and the other writes still report to it.
+        if str(found.exc_value) != "Event loop is closed":
+            before(found)
+
+    before, sys.unraisablehook = sys.unraisablehook, unless_late_write
+    logging.getLogger("absl").addFilter(divert)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(divert)
+        sys.unraisablehook = before
+
+
 def terminal(quiet: bool = False) -> logging.Handler:
     """Make the handler for the terminal. A quiet one shows only warnings."""
     return _Terminal(logging.WARNING if quiet else logging.INFO)
@@ -55,7 +95,7 @@ def terminal(quiet: bool = False) -> logging.Handler:
 
 def log_file(path: Path) -> logging.Handler:
     """Make the handler for `logs/`."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     return handler
 
@@ -106,4 +146,5 @@ class Display:
     def close(self) -> None:
         """Leave the bar as it stands."""
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):  # The terminal may have hung up.
+                self._bar.stop()

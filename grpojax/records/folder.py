@@ -3,9 +3,11 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from grpojax.records import files
 FORMAT_VERSION = 2
 """The format that is written. Folders of every earlier one are read, and may be resumed."""
 SEAL = "seal.json"
+_INDEX = "arrays/manifest.ocdbt"
 _OWN_NAMES = (
     "config.yaml",
     "metrics.jsonl",
@@ -81,6 +84,11 @@ class RunFolder:
         """Give the path of a step's samples."""
         return self.path / "samples" / f"step_{step:06}.jsonl"
 
+    def sampled_steps(self) -> list[int]:
+        """List the steps whose samples are kept. A file of any other name is not ours."""
+        names = (re.fullmatch(r"step_([0-9]+)\.jsonl", p.name) for p in self.path.glob("samples/*"))
+        return sorted(int(n[1]) for n in names if n and self.samples(int(n[1])).name == n[0])
+
     def checkpoint(self, step: int) -> Path:
         """Give the path of a step's checkpoint."""
         return self.path / "checkpoints" / str(step)
@@ -96,6 +104,11 @@ class RunFolder:
 
     def check_usable(self) -> None:
         """Refuse a folder that cannot be written, or whose files are someone else's."""
+        if not fnmatchcase(whole := str(self.path.absolute()), whole):
+            raise Refusal(
+                f"run.dir: {whole} has square brackets, which orbax takes for a pattern, so it "
+                "could not restore a checkpoint saved there. Choose a path without them."
+            )
         nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise Refusal(f"run.dir: {nearest} is not a folder that can be written to.")
@@ -136,6 +149,8 @@ def damage(checkpoint: Path) -> str | None:
         sealed, found = dict(json.loads((checkpoint / SEAL).read_bytes())), _hashes(checkpoint)
     except (OSError, ValueError, TypeError):
         return f"{checkpoint / SEAL} is missing or unreadable"
+    if _INDEX not in sealed:
+        return f"{checkpoint / _INDEX} was never written, so the arrays cannot be restored"
     changed = [name for name in sealed if sealed[name] != found.get(name)]
     return f"{checkpoint / changed[0]} differs from its stored hash" if changed else None
 

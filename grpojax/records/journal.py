@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from grpojax.errors import Refusal
+from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.records.folder import FORMAT_VERSION, SEAL, RunFolder
 from grpojax.samples import Group, digest
@@ -25,8 +25,8 @@ LOGS = {"step": "metrics.jsonl", "validation": "validation.jsonl"}
 class Journal:
     """Appends to a folder that this process has locked."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, run_id: str) -> None:
+        self.folder, self.run_id = folder, run_id
         self.head = ""
         self.validated: int | None = None
         self._chained: set[int] = set()
@@ -59,9 +59,20 @@ class Journal:
         for name, length in lengths.items():
             _cut(self.folder.path / name, length, aside / name)
         self._chained &= set(self.folder.saved_steps())
-        for path in self.folder.path.glob("samples/step_*.jsonl"):
-            if int(path.stem.removeprefix("step_")) > step:
-                set_aside(path, aside / "samples" / path.name)
+        for path in (self.folder.samples(n) for n in self.folder.sampled_steps() if n > step):
+            set_aside(path, aside / "samples" / path.name)
+
+    def is_in_place(self) -> bool:
+        """Tell whether the folder's path still leads to this run."""
+        return self.folder.read("manifest.json").get("run_id") == self.run_id
+
+    def check_in_place(self) -> None:
+        """Stop before a write could begin a second folder under the old name."""
+        if not self.is_in_place():
+            raise RunFailure(
+                f"{self.folder.path} was moved or removed while the run was writing to it. If it "
+                "was moved, set run.dir to its new place to go on from its last checkpoint."
+            )
 
     def add(self, kind: str, step: int, **content: Any) -> None:
         """Extend the chain."""

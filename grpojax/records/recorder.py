@@ -64,6 +64,7 @@ class Recorder:
         stack.callback(self._checkpoints.close)
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._recorded_updates = learner.updates
+        self._must_see_metric = plan.config.checkpoint.is_ranked
         self._recent: deque[float] = deque(maxlen=20)
         self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
         self._display = Display(progress.step, plan.steps) if journal else None
@@ -107,8 +108,7 @@ class Recorder:
             self._heartbeat.update(step=step, eta_seconds=eta)
             self._display.show(metrics, was_useful)
         self._mirror(metrics)
-        if step == 1:
-            self._require_metric(metrics, is_validation=False)
+        self._require_metric(metrics, is_validation=False)
 
     def wants_validation(self) -> bool:
         """Tell whether this step is to be validated, and has not been."""
@@ -125,8 +125,7 @@ class Recorder:
         self._mirror(metrics)
         if (reward := metrics.get("validation/reward")) is not None:
             log.info("validation at step %d: reward %.3f", metrics["step"], reward)
-        if metrics["step"] == 0:
-            self._require_metric(metrics, is_validation=True)
+        self._require_metric(metrics, is_validation=True)
 
     def wants_save(self) -> bool:
         """Tell whether a period is over, or this step's validation is among the best."""
@@ -202,16 +201,24 @@ class Recorder:
         return {*self._folder.saved_steps(), self.progress.step}, scores
 
     def _lead(self, work: Callable[[Journal], T]) -> T:
-        return self._hosts.lead(lambda: work(self._journal))  # type: ignore[arg-type]
+        def in_place() -> T:
+            assert self._journal
+            self._journal.check_in_place()
+            return work(self._journal)
+
+        return self._hosts.lead(in_place)
 
     def _mirror(self, metrics: Mapping[str, float]) -> None:
         for logger in self._loggers:
             logger.log(metrics)
 
     def _require_metric(self, metrics: Mapping[str, float], is_validation: bool) -> None:
-        config, metric = self._plan.config, self._plan.config.checkpoint.metric
-        if config.checkpoint.is_ranked and metric.startswith("validation/") == is_validation:
-            require("checkpoint.metric", metric, metrics)
+        """At a start's first chance, refuse to rank by a metric that the run has never logged."""
+        metric = self._plan.config.checkpoint.metric
+        if self._must_see_metric and metric.startswith("validation/") == is_validation:
+            if not self._lead(lambda _: bool(retention.logged_scores(self._folder, metric))):
+                require("checkpoint.metric", metric, metrics)
+            self._must_see_metric = False
 
 
 def _is_due(step: int, period: int | None) -> bool:

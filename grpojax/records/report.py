@@ -33,7 +33,7 @@ def page(folders: Sequence[RunFolder]) -> str:
 
 def _run(folder: RunFolder, name: str) -> dict[str, Any]:
     config = folder.manifest()["starts"][-1]["config"]
-    paths = sorted(folder.path.glob("samples/step_*.jsonl"))
+    paths = [folder.samples(step) for step in folder.sampled_steps()]
     # A long run's samples are thinned out evenly, counting back from its last step.
     stride = max(math.ceil(sum(path.stat().st_size for path in paths) / _SAMPLE_BYTES), 1)
     return {

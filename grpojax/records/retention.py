@@ -20,7 +20,9 @@ def ranked(steps: Collection[int], scores: Mapping[int, float], mode: str) -> li
 
 
 def kept(steps: Collection[int], scores: Mapping[int, float], config: CheckpointConfig) -> set[int]:
-    """Choose the latest N and the best K."""
+    """Choose the latest N and the best K. While no step has a score, any may be the best."""
+    if config.keep_best and not scores:
+        return set(steps)
     return {
         *sorted(steps)[-config.keep_latest :],
         *ranked(steps, scores, config.mode)[: config.keep_best],

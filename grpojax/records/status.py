@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from grpojax.errors import RunFailure
+from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.records.folder import RunFolder
 from grpojax.text import clock
@@ -22,7 +22,8 @@ _SILENCE_SECONDS = 60
 class Heartbeat:
     """Rewrites the status when it changes, and every few seconds besides."""
 
-    def __init__(self, folder: RunFolder, **fields: Any) -> None:
+    def __init__(self, folder: RunFolder, is_in_place: Callable[[], bool], **fields: Any) -> None:
+        self._is_in_place = is_in_place
         self.worker_pids: Callable[[], list[int]] = list
         self._path = folder.path / "status.json"
         self._lock = threading.Lock()
@@ -37,11 +38,17 @@ class Heartbeat:
 
     def update(self, **fields: Any) -> None:
         """Change some fields. A full disk is for the logs to report, not for this."""
-        with self._lock, suppress(RunFailure):
+        with self._lock, suppress(OSError, Refusal):
             self._fields |= {**fields, "worker_pids": self.worker_pids()}
-            files.replace_json(
-                self._path, self._fields | {"updated_at": datetime.now(UTC).isoformat()}
-            )
+            status = self._fields | {"updated_at": datetime.now(UTC).isoformat()}
+            if not self._is_in_place():
+                return
+            try:
+                files.replace_json(self._path, status)
+            except RunFailure:
+                if self._ended.is_set():  # The block that the file has needs no more room.
+                    with self._path.open("r+b") as file:
+                        file.truncate(file.write(files.json_line(status)))
 
     def end(self, state: str, message: str) -> None:
         """Write the last status."""

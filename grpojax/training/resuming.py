@@ -1,5 +1,6 @@
 """Opening a locked run folder for one more start: where it goes on from, and what is set aside."""
 
+import json
 import logging
 import uuid
 from collections.abc import Mapping
@@ -40,6 +41,7 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     """Choose the newest sound checkpoint, or refuse. The folder is not changed."""
     if folder.has_trained():
         identity.check_same_run(folder.manifest()["starts"][-1], start, folder.path)
+    _check_none_is_missing(folder)
     damaged: list[int] = []
     for step in reversed(folder.saved_steps()):
         if not (fault := damage(folder.checkpoint(step))):
@@ -59,6 +61,27 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     if parent := start["config"]["run"]["resume_from"]:
         return Origin(*_fork(Path(parent), start), True, tuple(damaged))
     return Origin(damaged=tuple(damaged))
+
+
+def _check_none_is_missing(folder: RunFolder) -> None:
+    """Going back to an older checkpoint may be meant. Starting over in a used folder is not."""
+    chain, saved = files.lines(folder.path / "chain.jsonl"), folder.saved_steps()
+    last = next((line for line in reversed(chain) if b'"kind": "checkpoint"' in line), None)
+    try:
+        step = json.loads(last)["step"] if last else 0
+    except (ValueError, KeyError):
+        return  # Taking up the chain names the damaged line.
+    if step and not saved:
+        raise Refusal(
+            f"{folder.path} saved a checkpoint of step {step}, but {folder.path / 'checkpoints'} "
+            "holds none now. Put the checkpoints back, or choose another run.dir to start over."
+        )
+    if step > max(saved, default=0):
+        log.warning(
+            "The checkpoint of step %d is missing. The run goes back to an earlier one, and the "
+            "later records move to set_aside/.",
+            step,
+        )
 
 
 def is_done(folder: RunFolder, origin: Origin, last_step: int, planned_steps: int) -> bool:
@@ -81,7 +104,8 @@ def is_done(folder: RunFolder, origin: Origin, last_step: int, planned_steps: in
 
 def begin(folder: RunFolder, origin: Origin, start: Mapping[str, Any]) -> Journal:
     """Set aside what lies past the origin, and put this start on record."""
-    manifest, journal = folder.manifest(), Journal(folder)
+    manifest = folder.manifest()
+    journal = Journal(folder, manifest.get("run_id") or uuid.uuid4().hex)
     number = len(manifest.get("starts", [])) + 1
     aside = folder.path / "set_aside" / f"start_{number}"
     for step in origin.damaged:
@@ -95,7 +119,7 @@ def begin(folder: RunFolder, origin: Origin, start: Mapping[str, Any]) -> Journa
     start = {**start, "step": origin.step, "checkpoint_seal": seal}
     manifest = {
         "format_version": FORMAT_VERSION,
-        "run_id": manifest.get("run_id") or uuid.uuid4().hex,
+        "run_id": journal.run_id,
         **{key: start[key] for key in ("hashes", "versions", "devices")},
         "starts": [*manifest.get("starts", []), start],
     }

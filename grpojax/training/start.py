@@ -94,15 +94,16 @@ def _train(
     journals = []
     hosts.lead(lambda: journals.append(resuming.begin(folder, origin, entry)))
     journal = journals[0] if journals else None
-    heartbeat = Heartbeat(folder, step=origin.step, planned_steps=plan.steps) if journal else None
+    counts = {"step": origin.step, "planned_steps": plan.steps}
+    heartbeat = Heartbeat(folder, journal.is_in_place, **counts) if journal else None
     ending = "failed", "The run ended unexpectedly."
     if heartbeat:
         stack.callback(lambda: heartbeat.end(*ending))
     with files.writing(logs):
         logs.mkdir(exist_ok=True)
-        stack.enter_context(
-            console.logging_to(console.log_file(logs / f"trainer_{hosts.index}.log"))
-        )
+        log_file = console.log_file(logs / f"trainer_{hosts.index}.log")
+    stack.enter_context(console.logging_to(log_file))
+    stack.enter_context(console.orbax_logging_to(log_file))
     log.info("%s: %s, %s.", folder.path, plan.memory_plan.placement, plan.config.model.dtype)
     if origin.checkpoint:
         log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)

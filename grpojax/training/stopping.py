@@ -38,7 +38,9 @@ class Stopping:
             self._signal = self._signal or number
 
         is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = _SIGNALS if is_under_nohup else (*_SIGNALS, signal.SIGHUP)
+        previous = {number: signal.signal(number, note) for number in numbers if is_main}
         try:
             yield
         finally:
