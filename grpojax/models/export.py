@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def write_model(
     """Write the policy, with any adapters merged, beside the source's tokenizer and other files."""
     for pattern in (*SMALL_FILES, "LICENSE*"):
         for path in source.glob(pattern):
-            if not path.name.endswith(".index.json"):
+            if not (path.name.endswith(".index.json") or path.name.startswith("adapter_")):
                 shutil.copyfile(path, out / path.name)
     _write_json(out / "config.json", dense_config(source, architecture, dtype))
 
@@ -53,6 +53,18 @@ def write_model(
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         _write_json(out / "model.safetensors.index.json", index)
+
+
+def write_stop_ids(out: Path, stop_ids: Collection[int]) -> None:
+    """Have `generate` stop at every token that ended the run's completions."""
+    path, config = out / "generation_config.json", read_json(out / "config.json")
+    special = {f"{kind}_token_id": config.get(f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
+    settings = read_json(path) if path.exists() else special
+    stated: Any = settings.get("eos_token_id")
+    own = [] if stated is None else np.ravel(stated).tolist()
+    if further := sorted(set(stop_ids) - set(own)):
+        settings.pop("_from_model_config", None)  # It would have transformers go by config.json.
+        _write_json(path, settings | {"eos_token_id": own + further})
 
 
 def write_adapter(

@@ -58,6 +58,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read a model's `config.json`."""
+    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        raise Refusal(
+            f"model.name: {folder} is an adapter. Name it in model.lora.init, and its base model "
+            f"({base or 'which it does not name'}) in model.name."
+        )
+    return read_json(folder / "config.json")
+
+
 def stop_ids(folder: Path) -> set[int]:
     """Collect every EOS id that the model's own settings name."""
     paths = [folder / "config.json", folder / "generation_config.json"]
@@ -111,6 +122,7 @@ class Weights:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, Any] = {}
+        self._aliases: dict[str, str] = {}
         for path in paths:
             try:
                 file = safe_open(path, "numpy")
@@ -119,7 +131,13 @@ class Weights:
             self._files |= dict.fromkeys(file.keys(), file)
         self.shapes = {n: tuple(file.get_slice(n).get_shape()) for n, file in self._files.items()}
 
+    def stand_in(self, name: str, stored: str) -> None:
+        """Have one tensor answer for another, if the files lack that."""
+        if name not in self.shapes and stored in self.shapes:
+            self._aliases[name], self.shapes[name] = stored, self.shapes[stored]
+
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         """Read a tensor, or only the part at `index`."""
+        name = self._aliases.get(name, name)
         file = self._files[name]
         return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))

@@ -14,7 +14,8 @@ from grpojax.models.ops import nf4
 from grpojax.models.sharding import shardings
 from grpojax.models.tensors import Architecture, Params, Tensor
 
-_QUANT_STATE = ".quant_state.bitsandbytes__nf4"
+QUANT_STATE = ".quant_state.bitsandbytes__nf4"
+_BESIDE_CODES = (QUANT_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
 
 def check_weights(architecture: Architecture, weights: Weights, with_adapter: bool) -> None:
@@ -23,11 +24,18 @@ def check_weights(architecture: Architecture, weights: Weights, with_adapter: bo
     for tensor in architecture.dense.tensors.values():
         if with_adapter or not tensor.is_adapter:
             wanted |= dict.fromkeys(tensor.public, tensor.public_shape)
+    matrices = (t for t in architecture.dense.tensors.values() if t.role == "weight")
+    packed = {n for t in matrices for n in t.public if n + QUANT_STATE in weights.shapes}
+    known = {*wanted, *(name + suffix for name in packed for suffix in _BESIDE_CODES)}
     for name, shape in wanted.items():
         if name not in weights.shapes:
             raise Refusal(f"The model's files lack the tensor {name}.")
         found = weights.shapes[name]
-        if name + _QUANT_STATE in weights.shapes:
+        if name + QUANT_STATE in weights.shapes:
+            if name not in packed:
+                raise Refusal(
+                    f"{name} is stored in 4 bits, which only the layers' matrices may be."
+                )
             state = _quant_state(weights, name)
             found = tuple(state["shape"])
             if state["blocksize"] != nf4.BLOCK:
@@ -36,8 +44,7 @@ def check_weights(architecture: Architecture, weights: Weights, with_adapter: bo
             raise Refusal(f"{name} has the shape {found}, but the config makes it {shape}.")
     for name in weights.shapes:
         is_harmless = name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")
-        is_quant_state = name.partition(".weight.")[0] + ".weight" in wanted
-        if not (name in wanted or is_harmless or is_quant_state):
+        if not (name in known or is_harmless):
             raise Refusal(f"The model's files hold {name}, which is not implemented.")
 
 
@@ -60,7 +67,7 @@ def load(
 
 
 def _quant_state(weights: Weights, name: str) -> dict:
-    return dict(json.loads(weights.read(name + _QUANT_STATE).tobytes()))
+    return dict(json.loads(weights.read(name + QUANT_STATE).tobytes()))
 
 
 class _Reader:
@@ -81,7 +88,7 @@ class _Reader:
         shape = tensor.public_shape
         if tensor.is_packed:
             return self._quantized(name)[tensor.role].reshape(shape)[index]
-        if name + _QUANT_STATE in self._weights.shapes:
+        if name + QUANT_STATE in self._weights.shapes:
             raise Refusal("This checkpoint is in 4 bits. Set model.quantize=nf4 and model.lora.")
         if name in self._weights.shapes:
             return self._weights.read(name, index)
@@ -97,7 +104,7 @@ class _Reader:
             if len(self._packed) == self._layers:
                 self._packed.clear()
             read = self._weights.read
-            if name + _QUANT_STATE not in self._weights.shapes:
+            if name + QUANT_STATE not in self._weights.shapes:
                 codes, absmax = jax.device_get(nf4.quantize(read(name)))
             else:
                 codes, absmax = read(name), read(f"{name}.absmax")

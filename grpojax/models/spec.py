@@ -6,7 +6,7 @@ from typing import Any
 
 from grpojax.errors import Refusal
 from grpojax.models.blocks.block import Block, Parts
-from grpojax.models.ops.rope import Rope, read_rope
+from grpojax.models.ops.rope import Rope, context_length, read_rope
 
 HubConfig = Mapping[str, Any]
 """A model's `config.json`."""
@@ -62,7 +62,7 @@ class Spec:
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=head_size(config),
             vocabulary=config["vocab_size"],
-            max_positions=config["max_position_embeddings"],
+            max_positions=context_length(config),
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             rope=read_rope(config),
             windows=windows or (0,) * layers,

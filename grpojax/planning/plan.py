@@ -18,6 +18,7 @@ from grpojax.data.stream import prompt_at
 from grpojax.environments.tokenizer import Tokenizer
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
+from grpojax.models import fidelity
 from grpojax.models import folder as model_folder
 from grpojax.models.families import read_spec
 from grpojax.models.folder import Weights
@@ -69,8 +70,19 @@ class ModelFiles:
     def weights(self, architecture: Architecture) -> Weights:
         """Open the files, and check their tensors' names and shapes."""
         weights = Weights(self.weight_files())
+        if architecture.spec.tied:
+            weights.stand_in("model.embed_tokens.weight", "lm_head.weight")
         check_weights(architecture, weights, self.adapter is not None)
         return weights
+
+    def check(self, architecture: Architecture, is_new_run: bool) -> None:
+        """Refuse files that mean another model. A run that has begun on them goes on, warned."""
+        found = architecture, self.weights(architecture), self.model, self.adapter
+        faults = list(fidelity.misreadings(*found))
+        if faults and is_new_run:
+            raise Refusal(faults[0])
+        for message in (*faults, *fidelity.cautions(*found)):
+            log.warning("%s", message)
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,7 @@ class Plan:
 def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
     """Read the model's settings, and let an initial adapter set the adapters' shape."""
     source = ModelFiles.find(config, weights=False)
-    settings = model_folder.read_json(source.model / "config.json")
+    settings = model_folder.read_config(source.model)
     spec = read_spec(settings, config.model.loops)
     if model_folder.is_nf4(settings):
         if not config.model.lora:
@@ -156,7 +168,8 @@ def make_plan(
     _check_fit(memory_plan, train, validation)
     _check_own_functions(config)
     if Path(config.model.name).is_dir() and not imagined:
-        source.weights(memory_plan.architecture)
+        is_new_run = for_training and not (earlier or config.run.resume_from)
+        source.check(memory_plan.architecture, is_new_run)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
     return Plan(
         memory_plan,

@@ -82,6 +82,7 @@ def export_run(
                 export.write_adapter(params, architecture, config.model.name, staging, dtype)
             else:
                 export.write_model(params, architecture, source.model, staging, dtype)
+                export.write_stop_ids(staging, folder.manifest()["starts"][-1]["stop_ids"])
             staging.replace(out.absolute())
     finally:
         shutil.rmtree(staging, ignore_errors=True)

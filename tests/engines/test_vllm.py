@@ -195,3 +195,12 @@ def test_a_base_that_survives_sleep_is_sent_once_and_every_start_has_the_same_fo
     first, second = re.findall(r"compile cache key (.*)", log)
     assert first == second and "grpojax-worker-" not in first
     assert max(gaps(job)) < 1e-4
+
+
+def test_yarn_samples_past_the_positions_that_the_config_states(models, tmp_path, vllm):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    folder = models("qwen3", rope_parameters={"rope_theta": 1e4, **yarn}, max_position_embeddings=8)
+    job = Job(folder, tmp_path)
+    job.train(train__steps=1, **vllm)
+    assert max(len(s["prompt_ids"] + s["completion_ids"]) for s in job.samples(1)) > 16
+    assert max(gaps(job)) < 1e-4

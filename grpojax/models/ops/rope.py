@@ -68,6 +68,15 @@ def read_rope(config: Mapping[str, Any]) -> Rope:
     return Rope(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), amplitude)
 
 
+def context_length(config: Mapping[str, Any]) -> int:
+    """Count the positions. Users add YaRN to a config, and leave its stated number as it was."""
+    stated = config["max_position_embeddings"]
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
+        return int(stated)
+    return int(max(stated, rope["factor"] * (rope.get("original_max_position_embeddings") or 0)))
+
+
 def _yarn_amplitude(factor: float, rope: Mapping[str, Any]) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
