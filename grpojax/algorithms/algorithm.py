@@ -118,12 +118,9 @@ class Algorithm(ABC):
         trained = completion.sampled
         if completion.reward is None or is_cut:
             trained = np.broadcast_to(False, len(trained))
-        return TrainingSample(
-            prefix_id=number,
-            prefix=group.prompt.ids,
-            ids=completion.ids,
+        return replace(
+            TrainingSample.of(number, group.prompt.ids, completion.ids),
             trained=trained,
-            advantages=np.broadcast_to(np.float32(0), len(trained)),
             engine_logprobs=completion.logprobs,
             skipped=not trained.any(),
         )

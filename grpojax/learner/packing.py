@@ -75,7 +75,7 @@ def pack(
     """Yield the micro-batches that cost least, one at a time, each with its rows' samples."""
     sharing: dict[tuple[int, bytes], list[int]] = {}
     for index, sample in enumerate(samples):
-        sharing.setdefault(_prefix_key(sample), []).append(index)
+        sharing.setdefault(sample.prefix_key, []).append(index)
     bundles = tuple(
         _Bundle(len(samples[indices[0]].prefix), tuple((len(samples[n].ids), n) for n in indices))
         for indices in sharing.values()
@@ -83,10 +83,6 @@ def pack(
     for size, indices_by_row in _plan(bundles, shapes.rows, shapes.sizes):
         rows: list[PackedRow] = [[samples[n] for n in indices] for indices in indices_by_row]
         yield rows, lay_out(rows, size, shapes)
-
-
-def _prefix_key(sample: TrainingSample) -> tuple[int, bytes]:
-    return sample.prefix_id, sample.prefix.tobytes()
 
 
 _Member = tuple[int, int]
@@ -180,7 +176,7 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
         at = slot = 0
         for number, sample in enumerate(row):
             shared, length = len(sample.prefix), len(sample.ids)
-            if number == 0 or _prefix_key(sample) != _prefix_key(row[number - 1]):
+            if number == 0 or sample.prefix_key != row[number - 1].prefix_key:
                 prompt = slice(at, at + shared)
                 tokens[r, prompt], position[r, prompt] = sample.prefix, count[:shared]
                 own_start[r, prompt] = at

@@ -30,6 +30,11 @@ class TrainingSample:
     returns: np.ndarray | None = None
     skipped: bool = False
 
+    @property
+    def prefix_key(self) -> tuple[int, bytes]:
+        """Equal for the samples whose prefix is computed once for all."""
+        return self.prefix_id, self.prefix.tobytes()
+
     @staticmethod
     def of(prefix_id: int, prefix: np.ndarray, ids: np.ndarray) -> "TrainingSample":
         """Make a sample of tokens alone, all trained and with no advantage."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from grpojax.learner.sample import TrainingSample
+from grpojax.models.blocks.block import Linear
 from grpojax.models.spec import Spec
 
 
@@ -21,7 +22,8 @@ class Work(NamedTuple):
     @staticmethod
     def of(spec: Spec, tokens: int, scored: int, pairs: float) -> "Work":
         """Count for `tokens` in the layers, `scored` in the head, and all layers' `pairs`."""
-        layer = spec.hidden * (2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.mlp)
+        sizes, parts = spec.sizes(), spec.parts().values()
+        layer = sum(sizes[p.outputs] * sizes[p.inputs] for p in parts if isinstance(p, Linear))
         weights = tokens * spec.loops * spec.layers * layer + scored * spec.vocabulary * spec.hidden
         return Work(2 * weights, int(4 * pairs * spec.loops * spec.heads * spec.head_size))
 
@@ -32,7 +34,7 @@ class Work(NamedTuple):
 
 def needed_work(spec: Spec, samples: Sequence[TrainingSample]) -> Work:
     """Count a forward pass over samples."""
-    prompts = {(s.prefix_id, s.prefix.tobytes()): len(s.prefix) for s in samples}.values()
+    prompts = {s.prefix_key: len(s.prefix) for s in samples}.values()
     runs = [(0, prompt) for prompt in prompts]
     runs += [(len(s.prefix), len(s.prefix) + len(s.ids) - 1) for s in samples]
     pairs = sum(

@@ -75,8 +75,12 @@ class ModelFiles:
         check_weights(architecture, weights, self.adapter is not None)
         return weights
 
-    def check(self, architecture: Architecture, is_new_run: bool) -> None:
+    def check(self, memory_plan: MemoryPlan) -> None:
         """Refuse files that mean another model. A run that has begun on them goes on, warned."""
+        architecture, run = memory_plan.architecture, memory_plan.config.run
+        is_new_run = memory_plan.trains and not (
+            run.resume_from or RunFolder(Path(run.dir)).has_trained()
+        )
         found = architecture, self.weights(architecture), self.model, self.adapter
         faults = list(fidelity.misreadings(*found))
         if faults and is_new_run:
@@ -168,8 +172,7 @@ def make_plan(
     _check_fit(memory_plan, train, validation)
     _check_own_functions(config)
     if Path(config.model.name).is_dir() and not imagined:
-        is_new_run = for_training and not (earlier or config.run.resume_from)
-        source.check(memory_plan.architecture, is_new_run)
+        source.check(memory_plan)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
     return Plan(
         memory_plan,

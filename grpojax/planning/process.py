@@ -157,9 +157,8 @@ def worker_environment(config: Config, placement: Placement, replica: int) -> di
     rollout, own = config.rollout, placement.replicas[replica]
     threads = max((rollout.cpu_cores or len(_GIVEN_CORES)) // len(placement.replicas), 1)
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    defaults["TORCHINDUCTOR_CACHE_DIR"] = str(
-        cache_folder("inductor")
-    )  # Else it goes with the worker.
+    # Otherwise the cache goes with the worker.
+    defaults["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor"))
     forced = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     if own:
         numbers = {gpu.id: str(number) for number, gpu in enumerate(gpus.installed())}

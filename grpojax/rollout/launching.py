@@ -100,9 +100,8 @@ def _vllm_settings(
             options["kv_cache_memory_bytes"] = placement.cache_bytes
     model = dense_config(source, held, held.dtype)
     model.pop("auto_map", None)
-    model["max_position_embeddings"] = (
-        spec.max_positions
-    )  # vLLM does not apply YaRN's factor to it.
+    # vLLM does not apply YaRN's factor to the stated number.
+    model["max_position_embeddings"] = spec.max_positions
     lora = held.lora and {
         "r": held.lora.rank,
         "lora_alpha": held.lora.alpha,

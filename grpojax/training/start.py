@@ -62,8 +62,7 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
         check_metrics(plan)
         source = ModelFiles.find(plan.config, weights=True)
         if not Path(config.model.name).is_dir():  # Its weights have only now been downloaded.
-            is_new_run = not (folder.has_trained() or config.run.resume_from)
-            source.check(plan.memory_plan.architecture, is_new_run)
+            source.check(plan.memory_plan)
         process.take_devices(plan.config, plan.memory_plan.placement, hosts)
         entry = describe_start(plan, source, given) if hosts.index == 0 else {}
         hosts.lead(lambda: stack.enter_context(folder.locked()))

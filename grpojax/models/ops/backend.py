@@ -31,8 +31,8 @@ class Backend:
     def head_chunk(self, tokens: int) -> int:
         """Give the tokens of a packed row for which logits exist at one time.
 
-        Each chunk reads and writes the head's whole gradient, which takes a GPU as long as the
-        products of about 600 tokens.
+        Each chunk reads and writes the head's whole gradient, which by estimate takes a GPU as
+        long as the products of about 600 tokens.
         """
         if not self.on_cpus and tokens >= 1024:
             return 1024 if tokens >= 4096 else 512
