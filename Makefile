@@ -35,7 +35,7 @@ benchmark-gpu: $(if $(filter .venv/bin/python,$(GPU_PYTHON)),.venv/.gpu .venv-tr
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 docs: .venv/.package
-	.venv/bin/python scripts/configuration_page.py > docs/configuration.md
+	.venv/bin/python scripts/configuration_page.py
 
 .venv/.package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from grpojax.rewards.answers import last_number
+from grpojax.rewards.numbers import last_number
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,8 @@ tens of millions of tokens, and as Python objects each would cost eight times th
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,25 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-@dataclass(frozen=True)
+def digest_each(values: Iterable[Any]) -> str:
+    """Give the `digest` of a list of numbers, texts or such lists, without building the list."""
+    hashed = hashlib.sha256(b"[")
+    for number, value in enumerate(values):
+        hashed.update(b", " * bool(number) + json.dumps(value).encode())
+    hashed.update(b"]")
+    return hashed.hexdigest()
+
+
+def copied(value: Any) -> Any:
+    """Copy nested containers for users' code to change at will. Other objects are shared."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    return deepcopy(value) if isinstance(value, dict | list | set | np.ndarray) else value
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     """One row of a data set. `id` is a hash of its prompt and answer; `origin` says where it is."""
 
@@ -33,7 +52,7 @@ class Row:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A row as the model sees it: rendered and tokenized, once."""
+    """A row as the model sees it: rendered and tokenized."""
 
     row: Row
     text: str

@@ -1,25 +1,39 @@
 """Text in and out: decoding users' files, and showing users' words safely in a terminal."""
 
+import io
 import json
 import re
+from collections.abc import Iterator
+from typing import IO
 
 from grpojax.errors import Refusal
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def decode(content: bytes, name: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32 with any line ending. Other encodings cannot be told apart."""
-    encoding = json.detect_encoding(content)
+def read_lines(file: IO[bytes], name: str, longest: int = -1) -> Iterator[str]:
+    """Decode UTF-8, UTF-16 or UTF-32 with any line ending. Other encodings cannot be told apart.
+
+    A line of over `longest` characters comes in pieces.
+    """
+    encoding, number = json.detect_encoding(file.read(4)), 1
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding)
     try:
-        text = content.decode(encoding)
+        while line := text.readline(longest):
+            yield line.lstrip("\ufeff").removesuffix("\x1a")
+            number += line.endswith("\n")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        number += error.object.count(b"\n", 0, error.start)
         raise Refusal(
-            f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not "
+            f"{name}, line {number}: byte 0x{error.object[error.start]:02x} is not "
             f"{error.encoding.upper()}. Save the file with the UTF-8 encoding."
         ) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def decode(content: bytes, name: str) -> str:
+    """Decode a whole small file."""
+    return "".join(read_lines(io.BytesIO(content), name))
 
 
 def printable(text: str) -> str:

@@ -1,11 +1,15 @@
-"""Print docs/configuration.md from the schema. `make docs` stores it."""
+"""Rewrite docs/configuration.md from the schema, and the table of TRL's and verl's names."""
 
 import json
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from grpojax.config.loading import schema_keys, section_of
+from grpojax.config.other_names import NAMES
 
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 INTRODUCTION = """\
 # Configuration
 
@@ -29,6 +33,8 @@ def lines() -> Iterator[str]:
     yield INTRODUCTION
     for key, field in schema_keys():
         section = section_of(field)
+        if key.rpartition(".")[0] in ("algorithm.advantage", "algorithm.loss"):
+            continue
         if section and "." not in key:
             yield (
                 f"\n## {key}\n\n{section.__doc__}\n\n| Key | Default | Meaning |\n| --- | --- | "
@@ -36,11 +42,30 @@ def lines() -> Iterator[str]:
             )
         elif not section or field.default is None:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            meaning = section.__doc__ if section else field.description
+            meaning = field.description or (section and section.__doc__)
             if get_origin(field.annotation) is Literal:
                 meaning = f"{meaning} One of `{'`, `'.join(get_args(field.annotation))}`."
             yield f"| `{key}` | {default.replace(chr(34), '')} | {meaning} |"
 
 
+def names_table() -> Iterator[str]:
+    """Yield the table of what TRL and verl call our keys."""
+    yield "| grpojax | TRL | verl | Note |\n| --- | --- | --- | --- |"
+    for *keys, note in NAMES:
+        cells = (", ".join(f"`{name}`" for name in names.split()) for names in keys)
+        yield f"| {' | '.join(cells)} | {note} |"
+
+
+def pages() -> dict[Path, str]:
+    """Give each page as it should be."""
+    moving = DOCS / "coming_from_trl_or_verl.md"
+    table = "\n".join(names_table()) + "\n"
+    return {
+        DOCS / "configuration.md": "\n".join(lines()) + "\n",
+        moving: re.sub(r"(?m)(?:^\|.*\n)+", table, moving.read_text(encoding="utf-8"), count=1),
+    }
+
+
 if __name__ == "__main__":
-    print("\n".join(lines()))
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

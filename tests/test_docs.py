@@ -1,9 +1,9 @@
 """The manual's `bash` and `python` blocks run, in order, on a small model."""
 
 import re
+import runpy
 import shlex
 import subprocess
-import sys
 
 import pytest
 
@@ -57,7 +57,5 @@ def test_links_and_config_keys_exist(page):
 
 
 def test_the_configuration_page_is_made_from_the_schema():
-    made = subprocess.check_output(
-        [sys.executable, ROOT / "scripts/configuration_page.py"], text=True
-    )
-    assert made == (ROOT / "docs/configuration.md").read_text(), "run `make docs`"
+    for path, made in runpy.run_path(ROOT / "scripts/configuration_page.py")["pages"]().items():
+        assert made == path.read_text(), "run `make docs`"

@@ -38,7 +38,7 @@ def digits(completions, **kwargs):
 """
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, template=TEMPLATE):
     from tokenizers import Tokenizer, decoders
     from tokenizers.models import BPE
 
@@ -51,7 +51,7 @@ def save_tokenizer(folder):
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": SPECIAL[0],
         "pad_token": SPECIAL[0],
-        "chat_template": TEMPLATE,
+        "chat_template": template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 

@@ -22,6 +22,12 @@ class Outcomes:
     rewards_N: np.ndarray
     group_N: np.ndarray
     valid_N: np.ndarray
+    groups: Sequence[Group] = ()
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The arguments of the functions in `grpojax.advantages`."""
+        return self.rewards_N, self.group_N, self.valid_N
 
 
 @dataclass(frozen=True)
@@ -65,13 +71,13 @@ class Algorithm(ABC):
             if completion.reward is not None:
                 rewards_N[n] = completion.reward - self._overlong_penalty(len(completion.ids))
             samples.append(self._sample(number, groups[number], completion))
-        return self.assign(samples, Outcomes(rewards_N, group_N, valid_N))
+        return self.assign(samples, Outcomes(rewards_N, group_N, valid_N, groups))
 
     def scored(self, samples: Sequence[TrainingSample]) -> list[TrainingSample]:
         """Add what the loss needs of the reference, and of the policy before this step."""
         objective, samples = self.learner.objective, list(samples)
         wanted = [n for n, sample in enumerate(samples) if not sample.skipped]
-        if objective.kl_estimator:
+        if objective.needs_reference:
             scores = self.learner.score_reference([samples[n] for n in wanted])
             for n, (logprobs, _) in zip(wanted, scores, strict=True):
                 samples[n] = replace(samples[n], reference_logprobs=logprobs)

@@ -2,7 +2,7 @@
 
 import math
 
-from grpojax.config.functions import load_optional
+from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
 from grpojax.config.sections import TrainConfig
 from grpojax.learner.learner import UpdateSettings
@@ -17,7 +17,7 @@ def objective_of(config: Config) -> Objective:
     assert algorithm.importance_cap != "auto"
     return Objective(
         kind=algorithm.objective,
-        custom=load_optional(algorithm.loss, "algorithm.loss"),
+        custom=own_loss_of(config),
         clip_low=algorithm.clip_low,
         clip_high=algorithm.clip_high,
         dual_clip=algorithm.dual_clip,

@@ -6,6 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from grpojax.algorithms.own_loss import check_elementwise
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
 from grpojax.planning import identity
@@ -16,7 +19,7 @@ from grpojax.planning.memory import MemoryPlan
 from grpojax.planning.plan import ModelFiles, PythonObjects, make_plan, read_model
 from grpojax.records import console
 from grpojax.records.folder import RunFolder
-from grpojax.samples import digest
+from grpojax.samples import digest_each
 from grpojax.text import printable
 from grpojax.training.metric_check import check_metrics
 
@@ -55,22 +58,24 @@ def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
             return _memory(memory_plan, compiles)
     plan, folder = make_plan(config, imagined=gpus), RunFolder(Path(config.run.dir))
     check_metrics(plan)
+    jax.config.update("jax_platforms", "cpu")  # A check takes no GPU.
+    check_elementwise(plan.memory_plan.own_loss)
     if folder.has_trained() and not gpus:
         entry = identity.describe_start(
             plan, ModelFiles.find(plan.config, weights=True), PythonObjects()
         )
         identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
-    ids, rollout = {prompt.row.id for prompt in plan.train}, config.rollout
+    ids, rollout = {row.id for row in plan.train.rows}, config.rollout
     return {
         "train_rows": len(plan.train),
         "validation_rows": len(plan.validation),
         "duplicate_rows": len(plan.train) - len(ids),
-        "overlapping_rows": len(ids & {prompt.row.id for prompt in plan.validation}),
+        "overlapping_rows": len(ids & {row.id for row in plan.validation.rows}),
         "planned_steps": plan.steps,
         "completions_per_step": rollout.prompts_per_step * rollout.group_size,
         "longest_prompt": plan.memory_plan.prompt_tokens,
         "prompts_digest": identity.prompts_digest(plan.train),
-        "rows_digest": digest([prompt.row.id for prompt in plan.train]),
+        "rows_digest": digest_each(row.id for row in plan.train.rows),
         **_memory(plan.memory_plan, compiles),
         "first_answer": plan.train[0].row.answer,
         "first_prompt": plan.train[0].text,

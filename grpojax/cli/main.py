@@ -1,17 +1,23 @@
 """Arguments and exit statuses. Commands import what they need, so that `--help` is instant."""
 
 import argparse
+import faulthandler
 import importlib
 import io
+import multiprocessing
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from grpojax import __version__
 from grpojax.errors import Refusal, RunFailure
 from grpojax.text import printable
+
+_GRACE_SECONDS = 3
 
 
 def parser() -> argparse.ArgumentParser:
@@ -149,4 +155,21 @@ def run(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
-    sys.exit(main(arguments))
+    faulthandler.enable(2, all_threads=False)
+    status = 1
+    try:
+        status = main(arguments)
+    finally:
+        threading.Thread(target=_leave_anyway, args=[status], daemon=True).start()
+    sys.exit(status)
+
+
+def _leave_anyway(status: int) -> None:
+    """Python waits for ever for the threads and processes that users' functions have left."""
+    time.sleep(_GRACE_SECONDS)
+    for child in multiprocessing.active_children():
+        child.kill()
+    if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)

@@ -45,6 +45,7 @@ def eval_command(args: Namespace) -> int:
         f"reward {figures.pop('reward'):.4f}"
         + (f" (95% interval {bounds[0]:.4f} to {bounds[1]:.4f})" if bounds else "")
     )
+    print(printable(f"A sample passes if {figures.pop('pass_reward')} is 1 or more."))
     for name in sorted(figures, key=lambda name: not name.startswith(("pass@", "maj@"))):
         print(printable(f"{name} {figures[name]:.4f}"))
     return 0

@@ -2,10 +2,13 @@
 
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +17,8 @@ from grpojax.errors import Refusal
 
 FROM_PYTHON = "<python>"
 """What a stored config says in place of the file of a function that was passed as an object."""
+_objects: ContextVar[Mapping[str, Callable[..., Any]]] = ContextVar("objects")
+_ran: dict[tuple[Path, bytes], ModuleType] = {}
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:
@@ -21,14 +26,17 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     if not (place and name):
         raise Refusal(f"{key}: write {reference!r} as file.py:function or package.module:function.")
+    if reference in _objects.get({}):
+        return _objects.get()[reference]
     if place == FROM_PYTHON:
+        value = f"[file.py:{name}]" if key.endswith("s") and "." not in key else f"file.py:{name}"
         raise Refusal(
-            f"{key}: this run got {name} from Python. Name its file with '{key}=[file.py:{name}]'."
+            f"{key}: this run got {name} from Python. Name its file with '{key}={value}'."
         )
     if place.endswith(".py") and not Path(place).is_file():
         raise Refusal(f"{key}: the file {place} does not exist.")
     try:
-        module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = _run_file(Path(place)) if place.endswith(".py") else _import(place)
     except (Exception, SystemExit) as error:
         raise Refusal(f"{key}: importing {place} raised {describe(error)}") from None
     function: Any = module
@@ -37,6 +45,16 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
     if not callable(function):
         raise Refusal(f"{key}: {place} has no function {name!r}.")
     return function
+
+
+@contextmanager
+def standing_for(objects: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Have references load as these functions, which were passed from Python, for a while."""
+    token = _objects.set(objects)
+    try:
+        yield
+    finally:
+        _objects.reset(token)
 
 
 def load_optional(reference: str | None, key: str) -> Callable[..., Any] | None:
@@ -58,19 +76,57 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
+def _import(module: str) -> ModuleType:
+    """Import a module that is installed, or else lies in the working folder."""
+    if not importlib.util.find_spec(top := module.partition(".")[0]):
+        _search(Path.cwd())
+    if not importlib.util.find_spec(top):
+        raise ModuleNotFoundError(
+            f"{top} is neither installed nor in the working folder. A file elsewhere is named as "
+            "path/to/file.py:function"
+        )
+    return importlib.import_module(module)
+
+
 def _run_file(path: Path) -> ModuleType:
-    """Run a file once for each content, so that its functions share their globals."""
-    source = path.read_bytes()
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            exec(compile(source, path, "exec"), module.__dict__)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    """Run a file once for each content, so that its functions share their globals.
+
+    Its packages are imported only if it imports from them. It takes its own name where that leads
+    to it, since a process that it spawns imports it by name.
+    """
+    path, source = path.absolute(), path.read_bytes()
+    if (path, source) in _ran:
+        return _ran[path, source]
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    _search(path.parent, root)
+    *packages, stem = path.relative_to(root).with_suffix("").parts
+    top, alias = [*packages, stem][0], f"folder_{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
+    if alias not in sys.modules:
+        sys.modules[alias] = ModuleType(alias)
+        sys.modules[alias].__path__ = [str(root)]
+    is_found, name = _lies_in(top, root), ".".join([*packages, stem])
+    if not is_found or name in sys.modules:
+        name = f"{stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    sys.modules[name] = module = ModuleType(name)
+    module.__file__ = str(path)
+    module.__package__ = ".".join(packages if packages and is_found else [alias, *packages])
+    try:
+        exec(compile(source, path, "exec"), module.__dict__)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return _ran.setdefault((path, source), module)
+
+
+def _search(*folders: Path) -> None:
+    sys.path += [name for name in dict.fromkeys(map(str, folders)) if name not in sys.path]
+    importlib.invalidate_caches()
+
+
+def _lies_in(top: str, root: Path) -> bool:
+    spec = importlib.machinery.PathFinder.find_spec(top)
+    file = (
+        getattr(sys.modules[top], "__file__", None) if top in sys.modules else spec and spec.origin
+    )
+    is_free = "." not in top and top not in sys.builtin_module_names
+    return is_free and file in (str(root / f"{top}.py"), str(root / top / "__init__.py"))

@@ -10,10 +10,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from grpojax.config import yaml_text
-from grpojax.config.paths import anchor_paths
+from grpojax.config.other_names import translate
+from grpojax.config.paths import FUNCTION_KEYS, anchor_paths
 from grpojax.config.presets import PRESETS
 from grpojax.config.schema import Config
-from grpojax.config.sections import Section
+from grpojax.config.sections import FunctionConfig, Section
 from grpojax.errors import Refusal
 from grpojax.text import decode
 
@@ -106,10 +107,10 @@ def _with(tree: Any, parts: list[str], value: Any, key: str) -> Any:
     if isinstance(tree, list):
         if not head.isdecimal() or int(head) >= len(tree):
             raise Refusal(f"{key}: this is a list; pick an item from 0 to {len(tree) - 1}.")
-        item = tree[int(head)]
-        if rest and isinstance(item, str) and key.startswith("rewards."):
-            item = {"function": item}
-        return [*tree[: int(head)], _with(item, rest, value, key), *tree[int(head) + 1 :]]
+        item = _with(tree[int(head)], rest, value, key)
+        return [*tree[: int(head)], item, *tree[int(head) + 1 :]]
+    if isinstance(tree, str) and key.startswith(FUNCTION_KEYS):
+        tree = {"function": tree}
     branch = tree if isinstance(tree, Mapping) else {}
     return {**branch, head: _with(branch.get(head), rest, value, key)}
 
@@ -118,11 +119,11 @@ def _explain(error: ValidationError) -> str:
     known = [key for key, _ in schema_keys()]
     lines: dict[str, str] = {}
     for problem in error.errors():
-        parts = [str(part) for part in problem["loc"] if not isinstance(part, int)]
+        parts = [p for p in problem["loc"] if isinstance(p, str) and p != FunctionConfig.__name__]
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            key = ".".join(parts)
-            lines[key] = f"Unknown key {key}. {_remedy(key, known)}"
+            for key in _unknown(".".join(parts), problem["input"]):
+                lines[key] = f"Unknown key {key}. {_remedy(key, known)}"
             continue
         # A union reports each of its alternatives under a name that is no key.
         while parts and ".".join(parts) not in known:
@@ -139,7 +140,15 @@ def _explain(error: ValidationError) -> str:
             lines[key] = f"{key} cannot be {problem['input']!r:.80}: {message}"
     if any("\\xa0" in ascii(line) for line in lines.values()):
         lines["hint"] = "The text has no-break spaces, which YAML does not take for spaces."
-    return "\n".join(lines.values())
+    of_unions = {key for key in lines if any(other.startswith(f"{key}.") for other in lines)}
+    return "\n".join(line for key, line in lines.items() if key not in of_unions)
+
+
+def _unknown(key: str, value: Any) -> list[str]:
+    """Name an unknown key, or else the keys inside it, if it is a section of verl's."""
+    inner = value.items() if isinstance(value, Mapping) else ()
+    leaves = [leaf for name, item in inner for leaf in _unknown(f"{key}.{name}", item)]
+    return [leaf for leaf in leaves if translate(leaf)] or [key]
 
 
 def _remedy(key: str, known: list[str]) -> str:
@@ -149,5 +158,7 @@ def _remedy(key: str, known: list[str]) -> str:
             f"scores. Only validation can truncate it: {key.replace('rollout', 'validation')}."
         )
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    if translation := translate(key):
+        return translation
     nearest = same_leaf or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
     return f"Did you mean {' or '.join(nearest)}?"

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+FUNCTION_KEYS = "rewards", "algorithm.advantage", "algorithm.loss"
+"""Each holds `file.py:function` or `{function: that, ...}`, or a list of those."""
+
 
 def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Copy an unchecked config tree, with relative paths counted from `base`."""
@@ -31,10 +34,7 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         "data.train": path,
         "data.validation": path,
         "data.transform": function,
-        "rewards": function,
-        "rewards.function": function,
-        "algorithm.advantage": function,
-        "algorithm.loss": function,
+        **{key + inner: function for key in FUNCTION_KEYS for inner in ("", ".function")},
         "rollout.python": program,
     }
     for key, rule in rules.items():

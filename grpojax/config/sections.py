@@ -124,6 +124,8 @@ class RewardConfig(Section):
     """Further keywords for the function."""
     factory: bool = False
     """Call `function` with `args` to get the reward function."""
+    as_messages: bool = False
+    """Give a function of TRL's kind lists of messages, also where the rows' prompts are text."""
     workers: Natural | Auto = "auto"
     """Processes that share its calls; 0 is the trainer's. `auto` starts some for slow verl ones."""
     timeout_seconds: Positive = 600
@@ -133,6 +135,15 @@ class RewardConfig(Section):
     @classmethod
     def _from_string(cls, value: Any) -> Any:
         return {"function": value} if isinstance(value, str) else value
+
+
+class FunctionConfig(Section):
+    """A function with further keywords. Without any, `file.py:function` alone will do."""
+
+    function: str
+    """`file.py:function` or `package.module:function`."""
+    args: dict[str, Any] = {}
+    """Further keywords for the function."""
 
 
 class AlgorithmConfig(Section):
@@ -192,10 +203,10 @@ class AlgorithmConfig(Section):
     """How RLTT shares credit among loops."""
     loop_alpha: NonNegative = 1.0
     """`progressive` weighs loop t by t to this power."""
-    advantage: str | None = None
-    """`file.py:function` that replaces `baseline` and `scale`."""
-    loss: str | None = None
-    """`file.py:function` that replaces `objective`."""
+    advantage: str | FunctionConfig | None = None
+    """`file.py:function`, or `{function, args}`, that replaces `baseline` and `scale`."""
+    loss: str | FunctionConfig | None = None
+    """`file.py:function`, or `{function, args}`, that replaces `objective`."""
 
 
 class RolloutConfig(Section):
@@ -295,6 +306,8 @@ class ValidationConfig(Section):
     """Sample from this many of the likeliest tokens."""
     max_new_tokens: Count | None = None
     """The longest completion; `rollout.max_new_tokens` by default."""
+    pass_reward: str | None = None
+    """The reward that decides pass@k, by reaching 1; the first function by default."""
 
 
 class CheckpointConfig(Section):

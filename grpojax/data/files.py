@@ -1,20 +1,19 @@
-"""Reading JSON, JSONL, CSV, TSV and Parquet files into records that know where they stand."""
+"""Reading data files into records that know where they stand, a little at a time."""
 
 import csv
 import gzip
 import io
 import json
-import logging
 import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from grpojax.data.tables import read_table
 from grpojax.errors import Refusal
-from grpojax.text import decode
+from grpojax.text import read_lines
 
 Record = tuple[str, Any]
 """Where a row stands, and what it holds."""
@@ -23,9 +22,11 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_FILE_BYTES = 2**31
 MAX_ROW_CHARACTERS = 2**22
 MAX_NESTING = 32
-_HEADER_SEARCH_ROWS = 20
+TOO_LARGE = f"the row holds over {MAX_ROW_CHARACTERS:,} characters"
+_MAX_WRITTEN_ROW = 12 * MAX_ROW_CHARACTERS  # JSON may spell one character with twelve.
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _SPACE = re.compile(r"[\s\ufeff]*")
-log = logging.getLogger(__name__)
+_SEPARATOR = re.compile(r"[\s\ufeff]*,?[\s\ufeff]*")
 
 
 def format_of(path: Path) -> str:
@@ -33,48 +34,60 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def plain_name(name: str) -> str:
-    """Spell a column's name without its case and spaces."""
-    return "_".join(name.lower().split())
-
-
-def read(path: Path, prompt_names: Collection[str]) -> Iterator[Record]:
-    """Yield a file's rows. `prompt_names` tells a table's header from a title above it."""
+def read(path: Path, known: Collection[str]) -> Iterator[Record]:
+    """Yield a file's rows. The `known` columns tell a table's header from a title above it."""
     suffix = format_of(path)
-    if suffix not in SUFFIXES:
+    if suffix not in (*SUFFIXES, ".arrow"):
         raise Refusal(
             f"{path}: the name must end in one of {', '.join(SUFFIXES)}, or that and .gz."
         )
-    if suffix == ".parquet":
-        return _parquet(path)
-    text = decode(_content(path), str(path))
-    return _table(text, path, prompt_names) if suffix in (".csv", ".tsv") else _json(text, path)
-
-
-def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            content = io.BytesIO()
-            while content.tell() <= MAX_FILE_BYTES and (block := stream.read(2**24)):
-                content.write(block)
+            is_zipped = file.peek(2)[:2] == b"\x1f\x8b"
+            stream: Any = gzip.GzipFile(fileobj=file) if is_zipped else file
+            if suffix in (".parquet", ".arrow"):
+                yield from _columnar(
+                    io.BytesIO(_small(stream, path).read()) if is_zipped else file, path
+                )
+            elif suffix in _DELIMITERS:
+                csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+                lines = read_lines(_small(stream, path), str(path), _MAX_WRITTEN_ROW)
+                yield from read_table(_whole(lines, path), path, _DELIMITERS[suffix], known)
+            else:
+                yield from _json(read_lines(_small(stream, path), str(path), 2**16), path)
     except (OSError, EOFError, zlib.error) as error:
         raise Refusal(f"{path} cannot be read: {error}") from None
-    if content.tell() > MAX_FILE_BYTES:
+
+
+def _small(stream: IO[bytes], path: Path) -> IO[bytes]:
+    """Refuse a file that is too large, before any of it is kept."""
+    stream.seek(MAX_FILE_BYTES)
+    if stream.read(1):
         raise Refusal(f"{path} holds over {MAX_FILE_BYTES:,} bytes. Split it into several files.")
-    return content.getvalue()
+    stream.seek(0)
+    return stream
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _whole(lines: Iterable[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > 2 * MAX_ROW_CHARACTERS:  # A quote is written twice.
+            raise Refusal(f"{path}, line {number}: {TOO_LARGE}.")
+        yield line
+
+
+def _columnar(file: IO[bytes], path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
+    kind = format_of(path)[1:].capitalize()
     try:
-        source = io.BytesIO(_content(path)) if path.suffix.lower() == ".gz" else path
-        batches = pyarrow.parquet.ParquetFile(source).iter_batches(1024)
+        if kind == "Arrow":
+            batches = pyarrow.ipc.open_stream(file)
+        else:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{path}, row {number}", row
     except (OSError, pyarrow.ArrowException) as error:
-        raise Refusal(f"{path} is not readable as Parquet: {error}") from None
+        raise Refusal(f"{path} is not readable as {kind}: {error}") from None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -84,89 +97,65 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json(text: str, path: Path) -> Iterator[Record]:
+class _Window:
+    """The part of a text that is being parsed, with a position in it and that position's line."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self.text, self.at, self.line, self._pieces = "", 0, 1, pieces
+
+    def grow(self) -> bool:
+        """Drop what lies behind, and at least double what lies ahead. False at the text's end."""
+        ahead, added = [self.text[self.at :]], 0
+        for piece in self._pieces:
+            ahead.append(piece)
+            if (added := added + len(piece)) > max(len(ahead[0]), 2**16):
+                break
+        if added:
+            self.text, self.at = "".join(ahead), 0
+        return bool(added)
+
+    def move_to(self, position: int) -> None:
+        self.line, self.at = self.line + self.text.count("\n", self.at, position), position
+
+    def after(self, gap: re.Pattern[str]) -> str:
+        """Move past a gap, and give the character there. At the end there is none."""
+        while (end := gap.match(self.text, self.at).end()) == len(self.text) and self.grow():  # type: ignore[union-attr]
+            pass
+        self.move_to(end)
+        return self.text[end : end + 1]
+
+
+def _json(pieces: Iterator[str], path: Path) -> Iterator[Record]:
     """Read one array of rows, or rows one after another, on one line each or on many."""
-
-    def skip_space(position: int) -> int:
-        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
-
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-    at = skip_space(0)
-    in_array = text.startswith("[", at)
-    at = skip_space(at + in_array)
-    line, counted = 1, 0
-    while at < len(text) and not (in_array and text[at] == "]"):
-        line, counted = line + text.count("\n", counted, at), at
+    window, decoder = _Window(pieces), json.JSONDecoder(object_pairs_hook=_unique_keys)
+    in_array = window.after(_SPACE) == "["
+    window.move_to(window.at + in_array)
+    coming = window.after(_SPACE)
+    while coming and not (in_array and coming == "]"):
+        place = f"{path}, line {window.line}"
         try:
-            row, at = decoder.raw_decode(text, at)
+            row, end = decoder.raw_decode(window.text, window.at)
         except json.JSONDecodeError as error:
+            # The window may end inside a string or a word, which is no fault of the row.
+            is_cut = error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16
+            if is_cut and len(window.text) - window.at > _MAX_WRITTEN_ROW:
+                raise Refusal(f"{place}: {TOO_LARGE}.") from None
+            if is_cut and window.grow():
+                continue
+            window.move_to(error.pos)
             raise Refusal(
-                f"{path}, line {line}: this row is not JSON "
-                f"({error.msg}: line {error.lineno}, column {error.colno})."
+                f"{place}: this row is not JSON "
+                f"({error.msg}: line {window.line}, column {error.colno})."
             ) from None
         except RecursionError:
-            raise Refusal(f"{path}, line {line}: nested over {MAX_NESTING} levels deep.") from None
+            raise Refusal(f"{place}: nested over {MAX_NESTING} levels deep.") from None
         except ValueError as error:
-            raise Refusal(f"{path}, line {line}: {error}.") from None
-        yield f"{path}, line {line}", row
-        at = skip_space(at)
-        at = skip_space(at + text.startswith(",", at))
-    if in_array and text[at:].strip() != "]":
-        problem = "text follows the array" if at < len(text) else "the array is not closed"
-        raise Refusal(f"{path}, line {text.count(chr(10), 0, at) + 1}: {problem}.")
-
-
-def _cells(text: str, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row that is not blank, with the line on which it starts."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield line, stripped
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise Refusal(
-            f"{path}, line {line}: {error}. A cell that has a quote in it must be in quotes "
-            "itself, with its own quotes doubled."
-        ) from None
-
-
-def _find_header(text: str, path: Path, prompt_names: Collection[str]) -> tuple[str, int]:
-    """Choose the delimiter and the header's line: the widest row that names a prompt column."""
-    lines = list(islice(io.StringIO(text), _HEADER_SEARCH_ROWS))
-    candidates = []
-    for delimiter in "\t,;|" if format_of(path) == ".tsv" else ",;\t|":
-        for number, line in enumerate(lines, 1):
-            cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
-            if any(cells):
-                names_prompt = any(plain_name(cell) in prompt_names for cell in cells)
-                # Without a known name, only the first row that has several cells can be a header.
-                rank = sum(map(bool, cells)) if names_prompt else sum(map(bool, cells)) > 1
-                candidates.append(((names_prompt, rank, -number), delimiter, number))
-    _, delimiter, number = max(candidates, key=lambda found: found[0], default=((), ",", 1))
-    return delimiter, number
-
-
-def _table(text: str, path: Path, prompt_names: Collection[str]) -> Iterator[Record]:
-    delimiter, first = _find_header(text, path, prompt_names)
-    *above, body = text.split("\n", first - 1)
-    if "".join(above).strip():
-        log.warning("%s: the header is on line %d; the text above it is not data.", path, first)
-    rows = _cells("\n" * len(above) + body, path, delimiter)
-    _, header = next(rows, (0, []))
-    if repeated := [name for name, n in Counter(filter(None, header)).items() if n > 1]:
-        raise Refusal(f"{path}, line {first}: two columns are named {repeated[0]!r}. Rename one.")
-    width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    for line, cells in rows:
-        if cells == header:
-            log.warning("%s, line %d repeats the header and is not data.", path, line)
-        elif len(cells) < width or any(cells[width:]):
-            raise Refusal(
-                f"{path}, line {line} has {len(cells)} cells, but the header has {width}. "
-                f"Give each column a cell, and put quotes around cells that hold {delimiter!r}."
-            )
-        else:
-            named = zip(header, cells, strict=False)
-            yield f"{path}, line {line}", {name: cell for name, cell in named if name}
+            raise Refusal(f"{place}: {error}.") from None
+        yield place, row
+        window.move_to(end)
+        coming = window.after(_SEPARATOR)
+    if in_array:
+        window.move_to(window.at + len(coming))
+        if not coming or window.after(_SPACE):
+            problem = "text follows the array" if coming else "the array is not closed"
+            raise Refusal(f"{path}, line {window.line}: {problem}.")

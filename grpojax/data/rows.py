@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
@@ -10,20 +11,23 @@ from typing import Any
 from grpojax.config.functions import describe, load_optional
 from grpojax.config.sections import DataConfig
 from grpojax.data import sources
-from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, plain_name
+from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE
+from grpojax.data.messages import read_prompt, refuse_media
+from grpojax.data.tables import Cells, plain_name
 from grpojax.errors import Refusal
-from grpojax.samples import Messages, Row, digest
+from grpojax.samples import Messages, Row, copied, digest
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 ANSWER_FIELDS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
 _OTHER_FIELDS = ("completion", "data_source", "extra_info", "reward_model")
+_FLOAT = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[+-][0-9]+)?")
 
 
 def read_rows(source: Any, key: str, data: DataConfig, needs_prompt: bool = True) -> list[Row]:
     """Read every row of a source, or refuse the first bad one by its file and line."""
     transform = load_optional(data.transform, "data.transform")
     known = (*PROMPT_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS, data.prompt_field, data.answer_field)
-    header_names = {*PROMPT_FIELDS, plain_name(data.prompt_field)}
+    header_names = {plain_name(name) for name in known} - {"auto"}
     rows = []
     for origin, record in sources.records(source, key, header_names):
         try:
@@ -31,7 +35,9 @@ def read_rows(source: Any, key: str, data: DataConfig, needs_prompt: bool = True
             if transform:
                 columns = _transformed(columns, transform)
             prompt = _prompt(columns, data.prompt_field, needs_prompt)
-            answer = _answer(columns, data.answer_field)
+            answer = _answer(columns, data.answer_field, isinstance(record, Cells))
+            if needs_prompt:
+                refuse_media(columns)
         except ValueError as problem:
             raise Refusal(f"{origin}: {problem}") from None
         rows.append(Row(digest([prompt, answer])[:16], origin, prompt, answer, columns))
@@ -69,7 +75,7 @@ def _columns(record: Any, known: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(record, Mapping):
         raise ValueError(f"a row must be an object with named fields, not {record!r:.60}.")
     if _size(record, 1) > MAX_ROW_CHARACTERS:
-        raise ValueError(f"the row holds over {MAX_ROW_CHARACTERS:,} characters.")
+        raise ValueError(f"{TOO_LARGE}.")
     columns = {_column_name(str(name), known): value for name, value in record.items()}
     if len(columns) < len(record):
         raise ValueError(f"two of the fields {list(record)} differ only in case or spaces.")
@@ -89,6 +95,7 @@ def _size(value: Any, depth: int) -> int:
 def _transformed(columns: dict[str, Any], transform: Callable[..., Any]) -> dict[str, Any]:
     """Update a row with what the transform returns, as `datasets.Dataset.map` does."""
     try:
+        columns = copied(columns)  # It may edit them in place, and they may be the caller's.
         changes = transform(columns)
     except Exception as error:
         raise ValueError(f"data.transform raised {describe(error)}") from None
@@ -116,27 +123,19 @@ def _prompt(columns: Mapping[str, Any], field: str, is_needed: bool) -> str | Me
                 f"{problem} the prompt. Set data.prompt_field to one of {list(columns)!s:.300}."
             )
         field = present[0]
-    value = _lookup(columns, field)
-    if isinstance(value, str) and value.strip():
-        return value
-    if isinstance(value, list) and value and all(map(_is_message, value)):
-        # Parquet gives every message every key that any of them has.
-        return [{key: item for key, item in turn.items() if item is not None} for turn in value]
-    raise ValueError(
-        f"{field!r} must be text or a list of messages with role and content, not {value!r:.60}."
-    )
+    return read_prompt(_lookup(columns, field), field)
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get("role"), str) and "content" in value
-
-
-def _answer(columns: Mapping[str, Any], field: str) -> str | None:
+def _answer(columns: Mapping[str, Any], field: str, from_table: bool) -> str | None:
     """Give the answer as text, the same for 18, 18.0 and "18"."""
     found = (_lookup(columns, name) for name in (ANSWER_FIELDS if field == "auto" else [field]))
     value = next((value for value in found if value is not None and value != ""), None)
     if value is None and field != "auto":
         raise ValueError(f"data.answer_field {field!r} is missing or empty in {list(columns)}.")
+    if from_table and isinstance(value, str):
+        value = value.strip()
+        if _FLOAT.fullmatch(value) and repr(float(value)) == value:  # "3.10" and "007" are text.
+            value = float(value)
     if isinstance(value, float):
         if not math.isfinite(value):
             raise ValueError(f"the answer is {value}.")

@@ -1,6 +1,7 @@
 """Everything that `data.train` and `data.validation` can name, as one stream of records."""
 
 import glob
+import json
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -38,11 +39,11 @@ def holds_rows(source: Any) -> bool:
     return isinstance(source, Iterable) and not isinstance(source, str | Mapping)
 
 
-def records(source: Any, key: str, prompt_names: Collection[str]) -> Iterator[Record]:
+def records(source: Any, key: str, known: Collection[str]) -> Iterator[Record]:
     """Yield every row of a source, in order."""
     for part in parts(source, key):
         if isinstance(part, Path):
-            found = files.read(part, prompt_names)
+            found = files.read(part, known)
         elif not _is_named(part):
             found = _numbered(part, key)
         elif "hub" in part:
@@ -81,13 +82,31 @@ def _files(pattern: str, key: str) -> Iterator[Path]:
             yield from _folder(path, key)
 
 
+def _saved_data_set(folder: Path, key: str) -> list[Path]:
+    """List the files of a folder that datasets' `save_to_disk` wrote."""
+    try:
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / file["filename"] for file in state["_data_files"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise Refusal(f"{key}: {folder / 'state.json'} is damaged: {error!r}") from None
+
+
 def _folder(folder: Path, key: str) -> list[Path]:
+    infos = sorted(folder.rglob("dataset_info.json"))
+    saved = [info.parent for info in infos if info.with_name("state.json").is_file()]
+    if folder in saved:
+        return _saved_data_set(folder, key)
+    if saved:
+        raise Refusal(
+            f"{key}: {folder} holds splits that save_to_disk wrote. Name the one to use: "
+            f"{', '.join(map(str, saved))}."
+        )
     inside = [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
     ]
-    data = [path for path in inside if files.format_of(path) in files.SUFFIXES]
+    data = [p for p in inside if files.format_of(p) in files.SUFFIXES and p not in infos]
     if not data:
         raise Refusal(f"{key}: {folder} holds no {', '.join(files.SUFFIXES)} file.")
     if others := sorted(set(inside) - set(data)):

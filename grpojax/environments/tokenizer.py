@@ -1,24 +1,28 @@
 """Prompts and an environment's replies to token ids, and token ids back to text."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from datetime import date
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from grpojax.config.sections import DataConfig
+from grpojax.environments.prompts import Prompts
+from grpojax.environments.template import Rendered, Template
 from grpojax.errors import Refusal
-from grpojax.samples import Messages, Prompt, Row
+from grpojax.samples import Messages, Row
 
-_ROWS_AT_ONCE = 1024
+_CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
 log = logging.getLogger(__name__)
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template."""
+    """A model's tokenizer and chat template. The template takes `day` for today."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, data: DataConfig, day: date) -> None:
         # AutoTokenizer would import torch wherever it is installed.
         from transformers import PreTrainedTokenizerFast
         from transformers.utils import logging as transformers_logging
@@ -36,13 +40,14 @@ class Tokenizer:
             raise Refusal(f"The tokenizer in {folder} cannot be loaded: {error}") from None
         finally:
             transformers_logging.set_verbosity(verbosity)
+        self._data, self.template = data, Template(self._inner, data, day)
 
     def stop_ids(self) -> set[int]:
         """Find the EOS token, and the special token that ends an assistant's turn."""
         stops = {self._inner.eos_token_id} - {None}
         if self._inner.chat_template:
             try:
-                closing = self._after_a_turn([])
+                closing = self.template.after_a_turn([])
             except Exception:  # A template may need arguments that only real rows bring.
                 return stops
             added = self._inner.added_tokens_decoder
@@ -55,7 +60,7 @@ class Tokenizer:
 
         If the model has sampled the turn's closing token as its `last_token`, that is not repeated.
         """
-        ids = self._inner.encode(self._after_a_turn(messages), add_special_tokens=False)
+        ids = self._inner.encode(self.template.after_a_turn(messages), add_special_tokens=False)
         return np.array(ids[ids[:1] == [last_token] :], np.int32)
 
     def decode(self, ids: Sequence[np.ndarray]) -> list[str]:
@@ -63,89 +68,69 @@ class Tokenizer:
         backend = self._inner.backend_tokenizer
         return list(backend.decode_batch([one.tolist() for one in ids], skip_special_tokens=True))
 
-    def prompts(self, rows: Sequence[Row], data: DataConfig, key: str) -> list[Prompt]:
+    def prompts(self, rows: Sequence[Row], key: str) -> Prompts:
         """Render and tokenize rows, and refuse or drop those that are too long."""
-        prompts = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            prompts += self._tokenize(rows[start : start + _ROWS_AT_ONCE], data)
-        fitting = [prompt for prompt in prompts if len(prompt.ids) <= data.max_prompt_tokens]
-        if overlong := [prompt for prompt in prompts if len(prompt.ids) > data.max_prompt_tokens]:
-            if data.overlong == "error" or not fitting:
-                raise Refusal(
-                    f"{overlong[0].row.origin}: the prompt has {len(overlong[0].ids)} tokens, and "
-                    f"data.max_prompt_tokens is {data.max_prompt_tokens}. {len(overlong)} of "
-                    f"{len(rows)} rows are too long; the longest has "
-                    f"{max(len(prompt.ids) for prompt in overlong)}. Raise the limit, or set "
-                    "data.overlong=drop."
-                )
-            log.warning("%s: dropped %d rows over data.max_prompt_tokens.", key, len(overlong))
-        return fitting
-
-    def _after_a_turn(self, messages: Messages) -> str:
-        turns = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "\0"},
-            *messages,
-        ]
-        text: str = self._inner.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=bool(messages)
-        )
-        return text.partition("\0")[2]
-
-    def _tokenize(self, rows: Sequence[Row], data: DataConfig) -> list[Prompt]:
-        texts, templated = zip(*(self._render(row, data) for row in rows), strict=True)
-        ids: dict[int, list[int]] = {}
-        for is_chat in set(templated):
-            # A template writes its own BOS; plain text gets the tokenizer's.
-            chosen = [index for index, kind in enumerate(templated) if kind == is_chat]
-            encoded = self._inner(
-                [texts[index] for index in chosen], add_special_tokens=not is_chat, verbose=False
-            )
-            ids.update(zip(chosen, encoded["input_ids"], strict=True))
-        if empty := [rows[index] for index in ids if not ids[index]]:
-            raise Refusal(f"{empty[0].origin}: the prompt has no tokens.")
-        return [
-            Prompt(row, texts[index], np.array(ids[index], np.int32))
-            for index, row in enumerate(rows)
-        ]
-
-    def _render(self, row: Row, data: DataConfig) -> tuple[str, bool]:
-        """Give a row's text, and whether the chat template made it."""
-        if isinstance(row.prompt, str) and not (data.chat and self._inner.chat_template):
-            if data.system_prompt:
-                raise Refusal(
-                    "data.system_prompt needs data.chat and a model with a chat template."
-                )
-            text, is_chat = row.prompt, False
-        elif isinstance(row.prompt, str):
-            text, is_chat = self._chat([{"role": "user", "content": row.prompt}], row, data), True
-        else:
-            text, is_chat = self._chat(row.prompt, row, data), True
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise Refusal(f"{row.origin}: the prompt holds half of a surrogate pair.") from None
-        return text, is_chat
-
-    def _chat(self, turns: Messages, row: Row, data: DataConfig) -> str:
-        if not self._inner.chat_template:
-            raise Refusal(f"{row.origin} holds messages, but the model has no chat template.")
-        continues = turns[-1]["role"] == "assistant"
-        if continues and not data.prefill:
+        limit, kept, blocks = self._data.max_prompt_tokens, [], []
+        overlong: list[tuple[Row, int | None]] = []
+        for batch in self._batches(rows):
+            fitting = []
+            for (row, rendered), ids in zip(
+                batch, self._encode([r for _, r in batch]), strict=True
+            ):
+                if ids is None or len(ids) > limit:
+                    overlong.append((row, len(ids) if ids else None))
+                    continue
+                if not ids:
+                    raise Refusal(f"{row.origin}: the prompt has no tokens.")
+                self.template.check(row, rendered.text)
+                kept.append(row)
+                fitting.append(ids)
+            blocks.append((np.fromiter(chain(*fitting), np.int32), list(map(len, fitting))))
+        if overlong and (self._data.overlong == "error" or not kept):
+            (first, tokens), counts = overlong[0], [count for _, count in overlong]
+            longest = f"; the longest has {max(filter(None, counts))}" if all(counts) else ""
             raise Refusal(
-                f"{row.origin}: the last message is the assistant's, and may be the answer. "
-                "Remove it, or set data.prefill=true to continue it."
+                f"{first.origin}: the prompt has {tokens or f'far over {limit}'} tokens, and "
+                f"data.max_prompt_tokens is {limit}. {len(overlong)} of {len(rows)} rows are too "
+                f"long{longest}. Raise the limit, or set data.overlong=drop."
             )
-        if data.system_prompt and turns[0]["role"] != "system":
-            turns = [{"role": "system", "content": data.system_prompt}, *turns]
-        try:
-            text: str = self._inner.apply_chat_template(
-                turns,
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-                **data.template_args,
-            )
-        except Exception as error:
-            raise Refusal(f"{row.origin}: the chat template failed: {error}") from None
-        return text
+        if overlong:
+            log.warning("%s: dropped %d rows over data.max_prompt_tokens.", key, len(overlong))
+        return Prompts(kept, blocks, lambda row: self.template.render(row).text)
+
+    def _batches(self, rows: Sequence[Row]) -> Iterator[list[tuple[Row, Rendered]]]:
+        batch, size = [], 0
+        for row in rows:
+            rendered = self.template.render(row)
+            try:
+                size += len(rendered.text.encode())
+            except UnicodeEncodeError:
+                raise Refusal(f"{row.origin}: the prompt holds half of a surrogate pair.") from None
+            batch.append((row, rendered))
+            if size > _CHARACTERS_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _encode(self, prompts: Sequence[Rendered]) -> list[list[int] | None]:
+        """Give each prompt's ids, or None where its beginning alone is far too long."""
+        ids: dict[int, list[int]] = {}
+        wanted = [n for n, prompt in enumerate(prompts) if not self._is_far_too_long(prompt.text)]
+        for has_frame in (True, False):
+            if chosen := [n for n in wanted if prompts[n].has_frame == has_frame]:
+                encoded = self._ids([prompts[n].text for n in chosen], not has_frame)
+                ids.update(zip(chosen, encoded, strict=True))
+        return [ids.get(n) for n in range(len(prompts))]
+
+    def _is_far_too_long(self, text: str) -> bool:
+        # A cut changes only the few tokens before it.
+        size, enough = 2**16, self._data.max_prompt_tokens + 256
+        while size < len(text):
+            if len(self._ids([text[:size]], False)[0]) > enough:
+                return True
+            size *= 4
+        return False
+
+    def _ids(self, texts: list[str], with_special_tokens: bool) -> list[list[int]]:
+        options = {"return_attention_mask": False, "verbose": False}
+        return list(self._inner(texts, add_special_tokens=with_special_tokens, **options).input_ids)

@@ -80,7 +80,7 @@ class Learner:
             "params": trainable,
             "adam": self._programs.fresh_adam(trainable),
         }
-        initial = self.architecture.policy(trainable) if objective.kl_estimator else {}
+        initial = self.architecture.policy(trainable) if objective.needs_reference else {}
         self._reference = {name: array.astype(dtype, copy=True) for name, array in initial.items()}
 
     @property

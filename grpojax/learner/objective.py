@@ -10,6 +10,7 @@ import numpy as np
 
 from grpojax import losses
 from grpojax.learner.forward import Scores
+from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import PackedRow, sample_slots
 from grpojax.learner.sample import TrainingSample
 
@@ -31,6 +32,7 @@ class Targets(NamedTuple):
     reference: Any = None
     old_value: Any = None
     returns: Any = None
+    used: Any = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Objective:
     """
 
     kind: str
-    custom: Callable[..., jax.Array] | None
+    custom: OwnLoss | None
     clip_low: float
     clip_high: float
     dual_clip: float | None
@@ -63,6 +65,11 @@ class Objective:
         return not self.custom and self.kind != "sequence_clip"
 
     @property
+    def needs_reference(self) -> bool:
+        """Whether samples must have the initial policy's log-probabilities."""
+        return bool(self.kl_estimator or (self.custom and self.custom.reads_reference))
+
+    @property
     def follows_advantage(self) -> bool:
         """Whether a token with an advantage of zero is known to have no loss."""
         others = self.kl_estimator, self.entropy_coef, self.custom, self.value_coef is not None
@@ -71,7 +78,9 @@ class Objective:
     def metric_names(self) -> list[str]:
         """List the sums that a call gives for the log."""
         names = ["loss", "entropy", "sampling/logprob_gap", *_CLIP_METRICS]
-        names += ["kl"] * bool(self.kl_estimator)
+        names += ["kl"] * bool(self.kl_estimator) + (
+            self.custom.metric_names if self.custom else []
+        )
         return names + ["value/loss", "value/clip_ratio"] * (self.value_coef is not None)
 
     def targets(
@@ -95,9 +104,10 @@ class Objective:
             advantage=laid_out(lambda s: s.advantages),
             engine=laid_out(lambda s: s.engine_logprobs),
             old=laid_out(lambda s: s.old_logprobs) if self.needs_old_logprobs else None,
-            reference=laid_out(lambda s: s.reference_logprobs) if self.kl_estimator else None,
+            reference=laid_out(lambda s: s.reference_logprobs) if self.needs_reference else None,
             old_value=laid_out(lambda s: s.old_values) if has_critic else None,
             returns=laid_out(lambda s: s.returns) if has_critic else None,
+            used=laid_out(lambda s: True, bool) if self.custom else None,
         )
 
     def __call__(
@@ -113,8 +123,13 @@ class Objective:
         if self.kind == "sequence_clip":
             ratio = jax.vmap(losses.sequence_ratio)(logprobs - old, sequence_RT, mask)
 
+        reference = jnp.where(mask, targets.reference, 0) if self.needs_reference else old
+        figures: dict[str, jax.Array] = {}
         if self.custom:
-            loss = self.custom(logprobs=logprobs, old_logprobs=old, advantages=advantage)
+            inputs = {"logprobs": logprobs, "old_logprobs": old, "advantages": advantage}
+            inputs |= {"entropy": jnp.where(mask, scores.entropy_RT, 0), "mask": mask}
+            inputs["reference_logprobs"] = reference
+            loss, figures = self.custom(inputs, sequence_RT, targets.used)
         elif self.kind == "rltt":
             loss = losses.rltt(logprobs_KRT, self._loop_weights(scores), advantage)
         elif self.kind == "cispo":
@@ -127,14 +142,13 @@ class Objective:
 
         low = (ratio < 1 - self.clip_low) & (advantage < 0) & (self.kind != "cispo")
         high = (ratio > 1 + self.clip_high) & (advantage > 0)
-        figures = {
+        figures |= {
             "tokens": mask,
             "entropy": scores.entropy_RT,
             "sampling/logprob_gap": jnp.abs(old - engine),
             **dict(zip(_CLIP_METRICS, (low, high, low | high), strict=True)),
         }
         if self.kl_estimator:
-            reference = jnp.where(mask, targets.reference, 0)
             figures["kl"] = losses.KL_ESTIMATORS[self.kl_estimator](logprobs, reference)
             if self.kl_in_loss:
                 loss += kl_coef * figures["kl"]

@@ -34,12 +34,14 @@ def round_up(number: int, multiple: int) -> int:
 class Shapes:
     """The micro-batch shapes of a run: `rows` by one of `sizes`, all compiled before step 1 ends.
 
-    With a `kernel`, each row comes with the table of its attention's tiles.
+    With a `kernel`, each row comes with the table of its attention's tiles. A row holds at most
+    `sequences` samples, if that is set.
     """
 
     rows: int
     sizes: tuple[int, ...]
     kernel: Kernel | None = None
+    sequences: int | None = None
 
     @staticmethod
     def of(rows: int, top: int, prompt: int, kernel: Kernel | None = None) -> "Shapes":
@@ -76,8 +78,14 @@ def pack(
     sharing: dict[tuple[int, bytes], list[int]] = {}
     for index, sample in enumerate(samples):
         sharing.setdefault(sample.prefix_key, []).append(index)
+    # A sample that counts as this long leaves no room for one too many.
+    least = shapes.sizes[-1] // (shapes.sequences + 1) + 1 if shapes.sequences else 0
+    least *= len(samples) > (shapes.sequences or 0)
     bundles = tuple(
-        _Bundle(len(samples[indices[0]].prefix), tuple((len(samples[n].ids), n) for n in indices))
+        _Bundle(
+            len(samples[indices[0]].prefix),
+            tuple((max(len(samples[n].ids), least), n) for n in indices),
+        )
         for indices in sharing.values()
     )
     for size, indices_by_row in _plan(bundles, shapes.rows, shapes.sizes):

@@ -3,7 +3,7 @@
 import importlib.metadata
 import logging
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,12 +13,16 @@ import grpojax
 from grpojax.config import yaml_text
 from grpojax.config.functions import source_file
 from grpojax.config.loading import schema_keys, section_of
+from grpojax.config.own_function import entry_of
+from grpojax.config.paths import FUNCTION_KEYS
 from grpojax.config.schema import Config
 from grpojax.data import sources
+from grpojax.environments.prompts import Prompts
 from grpojax.errors import Refusal
+from grpojax.planning import own_code
 from grpojax.planning.plan import ModelFiles, Plan, PythonObjects
 from grpojax.records import files
-from grpojax.samples import Prompt, digest
+from grpojax.samples import digest, digest_each
 
 _LIBRARIES = (
     "jax",
@@ -74,15 +78,20 @@ _MAY_CHANGE = (
     *("data.max_prompt_tokens", "data.overlong"),
     *("rewards.name", "rewards.workers", "rewards.timeout_seconds"),
 )
-_FUNCTIONS = ("rewards.function", "algorithm.advantage", "algorithm.loss")
+_FUNCTIONS = [key + inner for key in FUNCTION_KEYS for inner in ("", ".function")]
 """These are compared apart from their folders."""
+_OWN_CODE = {
+    "code": "your functions' files",
+    "imports": "files that your functions import",
+    "objects": "the code or the values of functions passed from Python",
+}
 _SECTIONS = {key for key, field in schema_keys() if section_of(field)}
 log = logging.getLogger(__name__)
 
 
-def prompts_digest(prompts: Iterable[Prompt]) -> str:
+def prompts_digest(prompts: Prompts) -> str:
     """Hash all token ids, in file order."""
-    return digest([prompt.ids.tolist() for prompt in prompts])
+    return digest_each(ids.tolist() for ids in prompts.all_ids())
 
 
 def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict[str, Any]:
@@ -92,9 +101,9 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
     named = [(config.data.train, given.train), (config.data.validation, given.validation)]
     data = [name for name, rows in named if rows is None and not isinstance(name, int | None)]
     references = [reward.config.function for reward in plan.rewards if reward.is_importable]
-    references += filter(
-        None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss]
-    )
+    own = filter(None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss])
+    references += [entry_of(named).function for named in own]
+    code = [path for path in map(source_file, references) if path]
     small = ("tokenizer*.json", "special_tokens_map.json", "*.jinja", "generation_config.json")
     paths = {
         "model": [source.model / "config.json", *source.weight_files()],
@@ -102,15 +111,18 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         "data": [
             part for name in data for part in sources.parts(name, "data") if isinstance(part, Path)
         ],
-        "code": [path for path in map(source_file, references) if path],
+        "code": code,
+        "imports": own_code.local_imports(code),
     }
     hashes: dict[str, Any] = {
         kind: {str(path): found for path, found in files.hash_files(listed).items()}
         for kind, listed in paths.items()
     }
     hashes["config"] = files.sha256(yaml_text.write(tree).encode())
+    objects = *given.rewards.items(), *given.others.items()
+    hashes["objects"] = {str(name): own_code.fingerprint(function) for name, function in objects}
     hashes["prompts"] = prompts_digest(plan.train)
-    hashes["rows"] = digest([digest(prompt.row.columns) for prompt in plan.train])
+    hashes["rows"] = digest_each(digest(row.columns) for row in plan.train.rows)
     versions = {"grpojax": grpojax.__version__, "python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -119,6 +131,7 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         versions["vllm"] = vllm.version
     return {
         "at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "template_date": plan.tokenizer.template.day.isoformat(),
         "planned_steps": plan.steps,
         "stop_ids": sorted(plan.stop_ids),
         "config": tree,
@@ -126,6 +139,16 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         "versions": versions,
         "devices": plan.hardware.describe(),
     }
+
+
+def check_hosts_agree(plan: Plan) -> None:
+    """Each host reads and renders the rows for itself. Refuse if they came out differently."""
+    hosts = plan.hardware.hosts
+    if hosts.count > 1 and len(set(hosts.gather(lambda: prompts_digest(plan.train)))) > 1:
+        raise Refusal(
+            "The hosts' prompts differ. Give all the same data and tokenizer, and, if the chat "
+            "template writes the date, the same clock."
+        )
 
 
 def same_model(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
@@ -175,8 +198,10 @@ def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
     changes = {
         "the devices": old["devices"] != new["devices"],
         "library versions": old["versions"] != new["versions"],
-        "your functions' files": list(old["hashes"]["code"].values())
-        != list(new["hashes"]["code"].values()),
+    } | {
+        what: list(old["hashes"][kind].values()) != list(new["hashes"][kind].values())
+        for kind, what in _OWN_CODE.items()
+        if kind in old["hashes"]  # Format 1 has only the first.
     }
     if changed := [what for what, differs in changes.items() if differs]:
         log.warning(

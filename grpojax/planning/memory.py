@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from jax.sharding import Mesh
 
+from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
 from grpojax.engines.cache import BLOCK
 from grpojax.learner.forward import ForwardPass
+from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.tiles import Kernel, kernels_for
@@ -60,10 +63,16 @@ class MemoryPlan:
         """The tokens of the longest sequence."""
         return self.prompt_tokens + self.config.rollout.max_new_tokens
 
+    @cached_property
+    def own_loss(self) -> OwnLoss | None:
+        """The user's loss, if there is one."""
+        return own_loss_of(self.config)
+
     @property
     def reference_bytes(self) -> int:
         """A device's part of the initial weights that KL is measured against."""
-        return self._trained_bytes * self._width // 4 * bool(self.config.algorithm.kl_coef)
+        is_kept = self.config.algorithm.kl_coef or (self.own_loss and self.own_loss.reads_reference)
+        return self._trained_bytes * self._width // 4 * bool(is_kept)
 
     @property
     def peak_operations(self) -> float | None:
@@ -82,11 +91,12 @@ class MemoryPlan:
 
     def shapes(self, kernel: Kernel | None) -> Shapes:
         """Give the shapes of the micro-batches."""
-        return Shapes.of(self.placement.fsdp, self.choose()[0], self.prompt_tokens, kernel)
+        shapes = Shapes.of(self.placement.fsdp, self.choose()[0], self.prompt_tokens, kernel)
+        return replace(shapes, sequences=self.own_loss.sequences_a_row if self.own_loss else None)
 
     def forward(self, mesh: Mesh, kernel: Kernel | None) -> ForwardPass:
         """Give the forward pass that this plan counts on."""
-        algorithm = self.config.algorithm
+        algorithm, own = self.config.algorithm, self.own_loss
         return ForwardPass(
             self.architecture,
             mesh,
@@ -94,7 +104,7 @@ class MemoryPlan:
             kernel,
             rematerialize=self.choose()[1],
             every_loop=algorithm.objective == "rltt",
-            entropy_gradient=algorithm.entropy_coef > 0,
+            entropy_gradient=algorithm.entropy_coef > 0 or bool(own and "entropy" in own.wants),
             block=least_block(self.longest),
         )
 

@@ -4,17 +4,16 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date, datetime
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from grpojax.config.functions import describe, load_optional
+from grpojax.algorithms.own_advantage import OwnAdvantage
 from grpojax.config.schema import Config
 from grpojax.data.rows import hold_out, read_rows
 from grpojax.data.stream import prompt_at
+from grpojax.environments.prompts import Prompts
 from grpojax.environments.tokenizer import Tokenizer
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
@@ -39,9 +38,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PythonObjects:
-    """What Python passes as objects. `rewards` maps a place in `config.rewards` to its function."""
+    """What Python passes as objects.
+
+    `rewards` maps a place in `config.rewards` to its function. `others` maps what the config says
+    in place of any other function to that.
+    """
 
     rewards: Mapping[int, Callable[..., Any]] = field(default_factory=dict)
+    others: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     train: Any = None
     validation: Any = None
 
@@ -97,8 +101,8 @@ class Plan:
     hardware: Hardware
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
-    train: list[Prompt]
-    validation: list[Prompt]
+    train: Prompts
+    validation: Prompts
     rewards: list[Reward]
     steps: int
 
@@ -146,31 +150,36 @@ def make_plan(
     hosts: Hosts = ALONE,
     imagined: Sequence[Gpu] = (),
     for_training: bool = True,
+    day: date | None = None,
 ) -> Plan:
-    """Check a config against its model, data, rewards, folder and devices."""
+    """Check a config against its model, data, rewards, folder and devices.
+
+    `day` is what the chat template takes for today. By default it is the run's first.
+    """
     earlier: dict[str, Any] = {}
     if for_training:
         folder = RunFolder(Path(config.run.dir))
         folder.check_usable()
         earlier = folder.manifest()["starts"][-1] if folder.has_trained() else {}
         check_installed(config.run.loggers)
+        if earlier or config.run.resume_from:
+            day = first_day(folder if earlier else RunFolder.around(config.run.resume_from or ""))
     rewards = [Reward(reward, given.rewards.get(n)) for n, reward in enumerate(config.rewards)]
     config, source, spec = read_model(config)
-    tokenizer, train, validation = _read_prompts(config, given, source)
+    tokenizer, train, validation = _read_prompts(config, given, source, day or date.today())
     for reward in rewards:
-        reward.check([prompt.row for prompt in train + validation])
+        reward.check([*train.rows, *validation.rows])
 
     if imagined:
         hardware = Hardware(imagined, has_vllm=True)
     else:
         hardware = Hardware.here(config, hosts, earlier.get("devices", {}))
-    memory_plan = fit(
-        config, spec, max(len(prompt.ids) for prompt in train), hardware, earlier, for_training
-    )
+    memory_plan = fit(config, spec, int(train.lengths.max()), hardware, earlier, for_training)
     if not imagined:
         hardware.check_installs(memory_plan.placement)
     _check_fit(memory_plan, train, validation)
-    _check_own_functions(config)
+    if config.algorithm.advantage:
+        OwnAdvantage(config)
     if Path(config.model.name).is_dir() and not imagined:
         source.check(memory_plan)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
@@ -186,9 +195,17 @@ def make_plan(
     )
 
 
+def first_day(folder: RunFolder) -> date:
+    """Give the date on which a run's chat template stands."""
+    starts = folder.manifest()["starts"]
+    if day := starts[-1].get("template_date"):
+        return date.fromisoformat(day)
+    return datetime.fromisoformat(starts[0]["at"]).astimezone().date()  # Format 1 has no other.
+
+
 def _read_prompts(
-    config: Config, given: PythonObjects, source: ModelFiles
-) -> tuple[Tokenizer, list[Prompt], list[Prompt]]:
+    config: Config, given: PythonObjects, source: ModelFiles, day: date
+) -> tuple[Tokenizer, Prompts, Prompts]:
     data = config.data
     rows = read_rows(data.train if given.train is None else given.train, "data.train", data)
     held = data.validation if given.validation is None else given.validation
@@ -196,9 +213,9 @@ def _read_prompts(
         rows, held = hold_out(rows, held)
     else:
         held = [] if held is None else read_rows(held, "data.validation", data)
-    tokenizer = Tokenizer(source.model)
-    train = tokenizer.prompts(rows, data, "data.train")
-    return tokenizer, train, tokenizer.prompts(held, data, "data.validation")
+    tokenizer = Tokenizer(source.model, data, day)
+    train = tokenizer.prompts(rows, "data.train")
+    return tokenizer, train, tokenizer.prompts(held, "data.validation")
 
 
 def _steps(config: Config, rows: int) -> int:
@@ -211,7 +228,7 @@ def _steps(config: Config, rows: int) -> int:
     )
 
 
-def _check_fit(memory_plan: MemoryPlan, train: list[Prompt], validation: list[Prompt]) -> None:
+def _check_fit(memory_plan: MemoryPlan, train: Prompts, validation: Prompts) -> None:
     """Check the prompts against the model's vocabulary and context."""
     spec, config = memory_plan.architecture.spec, memory_plan.config
     new_tokens = config.rollout.max_new_tokens
@@ -219,12 +236,12 @@ def _check_fit(memory_plan: MemoryPlan, train: list[Prompt], validation: list[Pr
         (train, new_tokens),
         (validation, config.validation.max_new_tokens or new_tokens),
     ):
-        for prompt in prompts:
-            if prompt.ids.max() >= spec.vocabulary:
-                raise Refusal(
-                    f"{prompt.row.origin}: token {prompt.ids.max()} is past the model's vocabulary."
-                )
-        longest = max(prompts, key=lambda prompt: len(prompt.ids), default=None)
+        if prompts.largest_id() >= spec.vocabulary:
+            prompt = next(prompt for prompt in prompts if prompt.ids.max() >= spec.vocabulary)
+            raise Refusal(
+                f"{prompt.row.origin}: token {prompt.ids.max()} is past the model's vocabulary."
+            )
+        longest = prompts[prompts.lengths.argmax()] if prompts else None
         if longest and len(longest.ids) + limit > spec.max_positions:
             problem = (
                 f"{longest.row.origin}: its {len(longest.ids)} tokens and {limit} new ones pass "
@@ -233,25 +250,6 @@ def _check_fit(memory_plan: MemoryPlan, train: list[Prompt], validation: list[Pr
             if config.rollout.engine == "vllm":
                 raise Refusal(problem)
             log.warning(problem)
-
-
-def _check_own_functions(config: Config) -> None:
-    """Try the user's advantage and loss on small inputs."""
-    load_optional(config.algorithm.advantage, "algorithm.advantage")
-    if loss := load_optional(config.algorithm.loss, "algorithm.loss"):
-        tokens = np.zeros((2, 3), np.float32)
-        try:
-            shape = jax.eval_shape(
-                loss, logprobs=tokens, old_logprobs=tokens, advantages=tokens
-            ).shape
-        except Exception as error:
-            raise Refusal(
-                f"algorithm.loss(logprobs, old_logprobs, advantages) raised {describe(error)}"
-            ) from None
-        if shape != tokens.shape:
-            raise Refusal(
-                "algorithm.loss must return one loss for each token, in the shape of its inputs."
-            )
 
 
 def find_hosts(config: Config) -> Hosts:

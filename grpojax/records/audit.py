@@ -43,8 +43,9 @@ def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
     if any(manifest[key] != latest[key] for key in ("hashes", "versions", "devices")):
         yield "manifest.json differs from its own last start"
     yield from _changed({folder.path / "config.yaml": latest["hashes"]["config"]})
-    for kind in ("data", "model", "tokenizer", "code") if with_inputs else ():
-        yield from _changed({Path(name): found for name, found in latest["hashes"][kind].items()})
+    for kind in ("data", "model", "tokenizer", "code", "imports") if with_inputs else ():
+        hashes = latest["hashes"].get(kind, {})
+        yield from _changed({Path(name): found for name, found in hashes.items()})
     yield from _log_faults(folder, entries)
     yield from _checkpoint_faults(folder, entries)
 

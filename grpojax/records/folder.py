@@ -13,6 +13,7 @@ from typing import Any
 
 from grpojax.errors import Refusal
 from grpojax.records import files
+from grpojax.worker.forks import kept_from_forks
 
 FORMAT_VERSION = 2
 """The format that is written. Folders of every earlier one are read, and may be resumed."""
@@ -43,8 +44,27 @@ class RunFolder:
     def open(path: str | Path) -> "RunFolder":
         """Open a folder that must hold a run."""
         folder = RunFolder(Path(path))
-        if not folder.manifest():
-            raise Refusal(f"{path} is not a run folder: it has no manifest.json.")
+        if folder.manifest():
+            return folder
+        if (above := folder.path.absolute().parent).name == "checkpoints":
+            raise Refusal(
+                f"{path} names a checkpoint. Give its run, {above.parent}, and any step as --step."
+            )
+        lack = "has no manifest.json" if folder.path.exists() else "does not exist"
+        raise Refusal(f"{path} is not a run folder: it {lack}.")
+
+    @staticmethod
+    def around(path: str | Path) -> "RunFolder":
+        """Open the run that `path` names, or one of whose checkpoints it names and still is."""
+        path = Path(path).absolute()
+        if path.parent.name != "checkpoints" or (path / "manifest.json").exists():
+            return RunFolder.open(path)
+        folder = RunFolder.open(path.parents[1])
+        if not path.is_dir():
+            raise Refusal(
+                f"{folder.path} has no checkpoint {path.name}. It was never saved, or was removed "
+                f"under checkpoint.keep_latest and keep_best. Saved steps: {folder.saved_steps()}."
+            )
         return folder
 
     def read(self, name: str) -> dict[str, Any]:
@@ -125,7 +145,7 @@ class RunFolder:
             lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise Refusal(f"run.dir: {self.path} cannot be written to: {error.strerror}.") from None
-        with lock:
+        with lock, kept_from_forks(lock.fileno()):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -4,43 +4,35 @@ import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from grpojax.rewards.answers import final_number, last_boxed, last_number
+from grpojax.rewards import expressions
+from grpojax.rewards.answers import final_part, last_boxed
+from grpojax.rewards.letters import chosen_letter, whole_letter
+from grpojax.rewards.numbers import final_number, last_number, whole_number
 
-_DECIMAL_COMMA = re.compile(r"\s*-?([\d.]+,(\d{1,2}|\d{4,})|(0|\d{4,}|\d+\.\d+),\d+)\s*")
-_CHOICE = re.compile(r"(?<![\w'])\(?([A-J])\)?(?![\w'])")
-_MARKED_CHOICE = re.compile(
-    r"(?i:####|answer\s*(?:is\b|:)|\\boxed\{(?:\\text\{)?)[\s:*]*\(?([A-J])(?![\w'])"
-)
+_A_NUMBER = "one number (decimals take a point); the math reward reads expressions and lists"
 
 
 def gsm8k(text: str, answer: str) -> float:
     """1 if the solution's final number equals the answer's."""
-    wanted = final_number(answer)
+    wanted = whole_number(answer)
     return float(wanted is not None and final_number(text) == wanted)
 
 
 def arithmetic(text: str, answer: str) -> float:
     """1 if the last number in the text is the answer."""
-    wanted = last_number(answer)
-    return float(wanted is not None and last_number(text) == wanted)
+    wanted = whole_number(answer)
+    return float(wanted is not None and last_number(final_part(text)) == wanted)
 
 
 def math(text: str, answer: str) -> float:
     """1 if math-verify finds the final expression equal to the answer."""
-    from math_verify import parse, verify
-
-    # Its own timeouts are off: this runs in a process that the trainer kills at the deadline.
-    box = last_boxed(answer)
-    is_bare = not (box or "$" in answer or "####" in answer)
-    gold = f"${answer}$" if is_bare else answer.rpartition("####")[2]
-    wanted, given = parse(gold, parsing_timeout=None), parse(text, parsing_timeout=None)
-    return float(verify(wanted, given, timeout_seconds=None))
+    return float(expressions.is_equal(text, answer))
 
 
 def exact(text: str, answer: str, ignore_case: bool = False) -> float:
-    """1 if the text is the answer, apart from the spaces around it."""
-    given, wanted = text.strip(), answer.strip()
-    return float(given.casefold() == wanted.casefold() if ignore_case else given == wanted)
+    """1 if the text, or its final part, is the answer, apart from the spaces around it."""
+    fold = str.casefold if ignore_case else str
+    return float(fold(answer.strip()) in (fold(text.strip()), fold(final_part(text).strip())))
 
 
 def regex(text: str, pattern: str, answer: str | None = None) -> float:
@@ -51,17 +43,9 @@ def regex(text: str, pattern: str, answer: str | None = None) -> float:
     return float(bool(matches))
 
 
-def chosen_letter(text: str) -> str | None:
-    """Read the last letter from A to J that is marked as the answer, or else that stands alone."""
-    # "I think" and "A cat" are words, not choices.
-    unmarked = re.sub(r"\bI(?= [a-z])|(?:^|(?<=[.!?] ))A(?= (?!is\b|or\b)[a-z])", "", text)
-    letters = _MARKED_CHOICE.findall(text) or _CHOICE.findall(unmarked)
-    return letters[-1] if letters else None
-
-
 def choice(text: str, answer: str) -> float:
     """1 if the chosen letter is the answer's."""
-    wanted = chosen_letter(answer.upper())
+    wanted = whole_letter(answer)
     return float(wanted is not None and chosen_letter(text) == wanted)
 
 
@@ -72,42 +56,46 @@ def length(tokens: int, target: int = 0, scale: float = 100) -> float:
 
 def given_answer(text: str) -> Hashable:
     """Read a completion's answer when no built-in reward says how: its box, else its number."""
-    box = last_boxed(text)
-    return "".join(box[1].split()) if box else final_number(text)
-
-
-def _load_math_verify() -> None:
-    import math_verify
-
-    math_verify.parse("$1$", parsing_timeout=None)
-
-
-def _no_decimal_comma(read: Callable[[str], object]) -> Callable[[str], object]:
-    return lambda answer: None if _DECIMAL_COMMA.fullmatch(answer) else read(answer)
+    box = last_boxed(final_part(text))
+    return "".join(box.text.split()) if box else final_number(text)
 
 
 @dataclass(frozen=True)
 class BuiltIn:
     """A built-in reward, and what the rest of the program needs to know of it.
 
-    `read_truth` reads a row's answer, and gives None for a row that could never score. `read_vote`
-    reads a completion's answer, for majority voting. With `call_seconds`, the function runs in
-    other processes, each prepared by `warm_up`, and a call that takes longer scores 0.
+    `read_truth` reads a row's whole answer, and gives None unless that is what the reward `wants`.
+    `read_vote` reads a completion's answer, for majority voting. With `call_seconds`, the function
+    runs in other processes, each prepared by `warm_up`, and a call that takes longer scores 0.
     """
 
     function: Callable[..., float]
     read_truth: Callable[[str], object] | None = None
+    wants: str = "an answer"
     read_vote: Callable[[str], Hashable] = given_answer
     call_seconds: float | None = None
-    warm_up: Callable[[], None] = lambda: None
+    warm_up: Callable[[], object] = lambda: None
 
 
 BUILT_IN = {
-    "gsm8k": BuiltIn(gsm8k, _no_decimal_comma(final_number), final_number),
-    "arithmetic": BuiltIn(arithmetic, _no_decimal_comma(last_number), last_number),
-    "math": BuiltIn(math, str, call_seconds=5.0, warm_up=_load_math_verify),
-    "exact": BuiltIn(exact, str, str.strip),
+    "gsm8k": BuiltIn(gsm8k, whole_number, _A_NUMBER, final_number),
+    "arithmetic": BuiltIn(
+        arithmetic, whole_number, _A_NUMBER, lambda text: last_number(final_part(text))
+    ),
+    "math": BuiltIn(
+        math,
+        expressions.accepted,
+        "an expression, a list of accepted ones as texts, or a solution that boxes or marks one",
+        call_seconds=5.0,
+        warm_up=lambda: math("1", "1"),
+    ),
+    "exact": BuiltIn(exact, str, read_vote=lambda text: final_part(text).strip()),
     "regex": BuiltIn(regex),
-    "choice": BuiltIn(choice, lambda answer: chosen_letter(answer.upper()), chosen_letter),
+    "choice": BuiltIn(
+        choice,
+        whole_letter,
+        "one letter from A to J, which data.transform can make of an option's number",
+        chosen_letter,
+    ),
     "length": BuiltIn(length),
 }

@@ -1,47 +1,52 @@
 """One reward function, and how it wants to be called: as TRL does, as verl does, or built in."""
 
-import asyncio
 import inspect
 import math
-import threading
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpojax.config.functions import describe, load_function
 from grpojax.config.sections import RewardConfig
 from grpojax.errors import Refusal
+from grpojax.rewards.awaiting import awaited
 from grpojax.rewards.builtin import BUILT_IN
-from grpojax.samples import Completion, Row
+from grpojax.rewards.output import RewardOutput
+from grpojax.samples import Completion, Messages, Row, copied
+from grpojax.worker.forks import ending_forks
 
 Item = tuple[Row, Completion]
-_LOOP_LOCK = threading.Lock()
-_VERL_KEYWORDS = {"data_source", "solution_str", "ground_truth", "extra_info"}
-_TRL_KEYWORDS = {
-    "prompts",
-    "completions",
-    "completion_ids",
-    "trainer_state",
-    "log_metric",
-    "log_extra",
+_VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_KEYWORDS = {
+    "built-in": {"text", "answer", "tokens"},
+    "verl": set(_VERL_KEYWORDS),
+    "verl batch": {f"{keyword}s" for keyword in _VERL_KEYWORDS},
+    "trl": {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"},
 }
+_TEXT_FOR_MESSAGES = re.compile(
+    r"string indices must be|'str' object has no attribute '(get|append|copy)'"
+    r'|concatenate str \(not "list"\)|concatenate list \(not "str"\)'
+)
 
 
-@dataclass
-class RewardOutput:
-    """What a function said of some completions: a score and extras for each, and batch metrics."""
+class Position(NamedTuple):
+    """How far a run has come: the steps done, the steps planned, and the steps in an epoch."""
 
-    scores: list[float | None] = field(default_factory=list)
-    extras: list[dict[str, Any]] = field(default_factory=list)
-    metrics: list[tuple[str, float]] = field(default_factory=list)
+    step: int = 0
+    planned_steps: int = 0
+    epoch_steps: float = 1
 
-    def extend(self, other: "RewardOutput") -> None:
-        """Append the results for further completions."""
-        self.scores += other.scores
-        self.extras += other.extras
-        self.metrics += other.metrics
+    def trainer_state(self) -> SimpleNamespace:
+        """Give that under the names of transformers' `TrainerState`."""
+        return SimpleNamespace(
+            global_step=self.step,
+            max_steps=self.planned_steps,
+            epoch=self.step / self.epoch_steps,
+            num_train_epochs=math.ceil(self.planned_steps / self.epoch_steps),
+            is_world_process_zero=True,
+            is_local_process_zero=True,
+        )
 
 
 class Reward:
@@ -59,7 +64,7 @@ class Reward:
         function = function or load_function(config.function, "rewards")
         self.name = config.name or config.function.rpartition(":")[2]
         try:
-            self._function: Any = function(**config.args) if config.factory else function
+            self._function: Any = function(**copied(config.args)) if config.factory else function
             parameters = inspect.signature(self._function).parameters.values()
         except Exception as error:
             raise Refusal(
@@ -70,7 +75,8 @@ class Reward:
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._accepted = {p.name for p in named}
         self._required = {p.name for p in named if p.default is p.empty}
-        self.style = "verl" if "solution_str" in self._accepted else "trl"
+        marks = {"solution_str": "verl", "solution_strs": "verl batch"}
+        self.style = next((marks[name] for name in marks if name in self._accepted), "trl")
         if self.built_in:
             self.style = "built-in"
         self.is_async = any(
@@ -81,7 +87,12 @@ class Reward:
     def may_report(self) -> bool:
         """Whether it can add numbers of its own to the logs."""
         logs = self._takes_any or {"log_metric", "log_extra"} & self._accepted
-        return self.style == "verl" or bool(logs)
+        return self.style.startswith("verl") or bool(logs)
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether one call scores several completions."""
+        return self.style in ("trl", "verl batch")
 
     @property
     def call_seconds(self) -> float | None:
@@ -95,8 +106,9 @@ class Reward:
 
     def check(self, rows: Sequence[Row]) -> None:
         """Refuse a function that could not be called on these rows, or could never score one."""
-        offered = {"built-in": {"text", "answer", "tokens"}, "verl": _VERL_KEYWORDS}.get(self.style)
-        offered = offered or _TRL_KEYWORDS | {name for row in rows for name in row.columns}
+        offered = _KEYWORDS[self.style]
+        if self.style == "trl":
+            offered = offered | {name for row in rows for name in row.columns}
         if missing := sorted(self._required - offered - set(self._args)):
             raise Refusal(
                 f"rewards: {self.name} needs {missing[0]!r}, which is not in its args and not "
@@ -104,6 +116,12 @@ class Reward:
             )
         if not self._takes_any and (unknown := sorted(set(self._args) - self._accepted)):
             raise Refusal(f"rewards: {self.name} takes no argument {unknown[0]!r}.")
+        for row in rows if self.style.startswith("verl") else ():
+            if row.answer is None and isinstance(row.columns.get("reward_model"), str):
+                raise Refusal(
+                    f"{row.origin}: `reward_model` is text, so {self.name} would get no "
+                    "ground_truth. Save the rows as Parquet or JSONL, where it can hold fields."
+                )
         if not self.built_in:
             return
         try:
@@ -118,52 +136,61 @@ class Reward:
             if read and (row.answer is None or read(row.answer) is None):
                 raise Refusal(
                     f"{row.origin}: the {self.name} reward cannot use the answer "
-                    f"{row.answer!r:.60}. Mend the row (decimals take a point), or name the "
-                    "answer's column with data.answer_field."
+                    f"{row.answer!r:.60}. It wants {self.built_in.wants}. Mend the row, or name "
+                    "the answer's column with data.answer_field."
                 )
 
-    def __call__(self, items: Sequence[Item], step: int, planned_steps: int) -> RewardOutput:
+    def __call__(self, items: Sequence[Item], position: Position) -> RewardOutput:
         """Score completions in this process. A function's own errors pass through."""
-        if self.style == "trl":
-            return self._batch(items, SimpleNamespace(global_step=step, max_steps=planned_steps))
-        output = RewardOutput()
-        for result in _awaited([self._function(**self._single(*item)) for item in items]):
-            extras = dict(result) if isinstance(result, Mapping) else {"score": result}
-            if "score" not in extras:
-                raise ValueError(f"it returned a dict without `score`: {result!r:.80}")
-            output.scores.append(_score(extras.pop("score")))
-            output.extras.append({str(name): _plain(value) for name, value in extras.items()})
+        output = RewardOutput(extras=[{} for _ in items])
+        if not self.takes_batches:
+            calls = [self._keywords(**self._single(*item)) for item in items]
+        elif self.style == "trl":
+            calls = [self._keywords(**self._as_for_trl(items, position, output))]
+        else:
+            each = [self._single(*item) for item in items]
+            calls = [self._keywords(**{f"{k}s": [one[k] for one in each] for k in _VERL_KEYWORDS})]
+        with ending_forks():
+            results = awaited([self._function(**keywords) for keywords in calls])
+        output.take(results[0] if self.takes_batches else results)
         return output
 
+    def explain(self, error: BaseException) -> str:
+        """Describe an error of the function, with its likely cause."""
+        if self.style == "trl" and _TEXT_FOR_MESSAGES.search(str(error)):
+            return (
+                f"{describe(error)}\nIf it wants each prompt and completion as a list of messages "
+                "while the rows' prompts are text, give it `as_messages: true`."
+            )
+        return describe(error)
+
     def _keywords(self, **offered: Any) -> dict[str, Any]:
+        """Give copies of what the function accepts, so that its changes to them do not last."""
+        accepted = {k: v for k, v in offered.items() if self._takes_any or k in self._accepted}
         return {
-            k: v for k, v in offered.items() if self._takes_any or k in self._accepted
-        } | self._args
+            name: value if name == "completion_ids" else copied(value)
+            for name, value in (accepted | self._args).items()
+        }
 
     def _single(self, row: Row, completion: Completion) -> dict[str, Any]:
         if self.style == "built-in":
-            return self._keywords(
-                text=completion.text, answer=row.answer, tokens=len(completion.ids)
-            )
+            return {"text": completion.text, "answer": row.answer, "tokens": len(completion.ids)}
         stored = row.columns.get("reward_model")
-        truth = (
-            stored.get("ground_truth")
-            if isinstance(stored, Mapping)
-            else row.columns.get("ground_truth")
-        )
-        return self._keywords(
-            data_source=row.columns.get("data_source"),
-            solution_str=completion.text,
-            ground_truth=row.answer if truth is None else truth,
-            extra_info=row.columns.get("extra_info") or {},
-        )
+        truth = (stored if isinstance(stored, Mapping) else row.columns).get("ground_truth")
+        return {
+            "data_source": row.columns.get("data_source"),
+            "solution_str": completion.text,
+            "ground_truth": row.answer if truth is None else truth,
+            "extra_info": row.columns.get("extra_info") or {},
+        }
 
-    def _batch(self, items: Sequence[Item], state: SimpleNamespace) -> RewardOutput:
-        output = RewardOutput(extras=[{} for _ in items])
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for extras, value in zip(output.extras, values, strict=False):
-                extras[column] = _plain(value)
+    def _as_for_trl(
+        self, items: Sequence[Item], position: Position, output: RewardOutput
+    ) -> dict[str, Any]:
+        def shaped(row: Row, role: str, content: str | Messages) -> str | Messages:
+            is_chat = self.config.as_messages or not isinstance(row.prompt, str)
+            is_wrapped = is_chat and isinstance(content, str)
+            return [{"role": role, "content": content}] if is_wrapped else content
 
         names = {name for row, _ in items for name in row.columns} | self._required
         names -= {"prompt", "completion", *self._args}
@@ -171,70 +198,12 @@ class Reward:
             n: [row.columns.get(n) for row, _ in items] for n in sorted(names)
         }
         offered |= {
-            "prompts": [row.prompt for row, _ in items],
-            "completions": [
-                c.text
-                if isinstance(row.prompt, str)
-                else [{"role": "assistant", "content": c.text}]
-                for row, c in items
-            ],
-            "trainer_state": state,
-            "log_metric": lambda name, value: output.metrics.append((name, float(value))),
-            "log_extra": log_extra,
+            "prompts": [shaped(row, "user", row.prompt) for row, _ in items],
+            "completions": [shaped(row, "assistant", c.text) for row, c in items],
+            "trainer_state": position.trainer_state(),
+            "log_metric": output.log_metric,
+            "log_extra": output.log_extra,
         }
         if self._takes_any or "completion_ids" in self._accepted:  # Lists of ids are costly.
             offered["completion_ids"] = [completion.ids.tolist() for _, completion in items]
-        [results] = _awaited([self._function(**self._keywords(**offered))])
-        if (
-            isinstance(results, str | Mapping)
-            or not hasattr(results, "__len__")
-            or len(results) != len(items)
-        ):
-            raise ValueError(
-                f"it must return {len(items)} numbers, one for each completion, not {results!r:.80}"
-            )
-        output.scores = [_score(result) for result in results]
-        return output
-
-
-def _awaited(results: list[Any]) -> list[Any]:
-    """Await coroutines side by side, on one lasting loop, which clients that they keep rely on."""
-    if not any(map(inspect.isawaitable, results)):
-        return results
-
-    async def together() -> list[Any]:
-        return await asyncio.gather(*results)
-
-    with _LOOP_LOCK:  # Two functions may be the first at once, and `cache` would make two loops.
-        future = asyncio.run_coroutine_threadsafe(together(), _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
-    return loop
-
-
-def _score(result: Any) -> float | None:
-    if result is None:
-        return None
-    if isinstance(result, str) or not hasattr(result, "__float__") or not abs(float(result)) < 1e18:
-        raise ValueError(
-            f"it returned {result!r:.80}, which is no finite number. Return None for no score"
-        )
-    return float(result)
-
-
-def _plain(value: Any) -> float | str | None:
-    """Keep an extra as a number if it is one, and as text otherwise."""
-    if value is None or isinstance(value, str):
-        return value
-    try:
-        return float(value) if math.isfinite(value) else None
-    except (TypeError, ValueError):
-        return str(value)
+        return offered

@@ -1,16 +1,19 @@
 """Running a reward function in several processes, any of which can be killed."""
 
+import faulthandler
 import os
 import select
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from grpojax.config.functions import describe
 from grpojax.config.sections import RewardConfig
-from grpojax.rewards.conventions import Item, Reward, RewardOutput
+from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.deadline import Overdue
+from grpojax.rewards.output import RewardOutput
+from grpojax.worker.forks import STOP_SIGNALS, undone_in_forks
 from grpojax.worker.process import Worker
 
 _START_SECONDS = 300
@@ -21,16 +24,23 @@ class Served:
 
     def __init__(self, config: RewardConfig, path: list[str]) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
+        faulthandler.enable()
+        for number in STOP_SIGNALS:  # Unlike the ignoring that we inherit, a handler ends at exec.
+            signal.signal(number, lambda *_: None)
+        self._in_forks = undone_in_forks(
+            lambda: [signal.signal(number, signal.SIG_DFL) for number in STOP_SIGNALS]
+        )
+        self._in_forks.__enter__()
         self._reward = Reward(config)
         if self._reward.built_in:
             self._reward.built_in.warm_up()  # Start-up must not count as a call's time.
 
-    def score(self, items: Sequence[Item], step: int, planned_steps: int) -> RewardOutput | str:
+    def score(self, items: Sequence[Item], position: Position) -> RewardOutput | str:
         """Give the function's result, or what went wrong."""
         try:
-            return self._reward(items, step, planned_steps)
-        except Exception as error:
-            return describe(error)
+            return self._reward(items, position)
+        except BaseException as error:
+            return self._reward.explain(error)
 
 
 class Pool:
@@ -43,7 +53,7 @@ class Pool:
         self._workers: list[Worker] = []
 
     def run(
-        self, jobs: Sequence[Sequence[Item]], step: int, planned_steps: int, job_seconds: float
+        self, jobs: Sequence[Sequence[Item]], position: Position, job_seconds: float
     ) -> list[RewardOutput | str | None]:
         """Give each job's outcome in order. One that outlasts `job_seconds` gives None."""
         outcomes: list[RewardOutput | str | None] = [None] * len(jobs)
@@ -56,9 +66,7 @@ class Pool:
                 for worker in self._workers:
                     if waiting and worker not in busy:
                         number, items = waiting.pop()
-                        worker.send(
-                            "score", 60, items=items, step=step, planned_steps=planned_steps
-                        )
+                        worker.send("score", 60, items=items, position=position)
                         busy[worker] = number, time.monotonic() + job_seconds
                 for worker in select.select(list(busy), [], [], 0.1)[0]:
                     outcomes[busy.pop(worker)[0]] = worker.receive(60)

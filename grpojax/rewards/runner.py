@@ -8,16 +8,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpojax.config.functions import describe
-from grpojax.errors import RunFailure
+from grpojax.errors import Interrupted, RunFailure
 from grpojax.metrics import means
-from grpojax.rewards.conventions import Item, Reward, RewardOutput
+from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.deadline import Overdue, within
+from grpojax.rewards.output import RewardOutput
 from grpojax.rewards.pool import Pool
+from grpojax.rewards.witness import Witness
 from grpojax.samples import Group
 from grpojax.worker.process import WorkerError, WorkerLost
 
@@ -73,35 +75,24 @@ class RewardRunner:
         self, rewards: Sequence[Reward], logs: Path, poll: Callable[[], None] = lambda: None
     ) -> None:
         self._rewards = dict(zip(reward_names(rewards), rewards, strict=True))
-        self._log, self._poll = logs / "rewards.log", poll
+        self._log, self._runs_poll, self._has_failed = logs / "rewards.log", poll, False
+        self._witness = Witness(self._log) if not all(r.built_in for r in rewards) else None
         self._pools: dict[str, Pool] = {}
         for name, reward in self._rewards.items():
             workers = reward.config.workers
             if reward.call_seconds and workers in ("auto", 0):
                 workers = min(_AUTO_WORKERS, os.cpu_count() or 1)
             if workers != "auto" and workers and reward.is_importable:
-                self._pools[name] = Pool(reward.config, workers, self._log, poll)
+                self._pools[name] = Pool(reward.config, workers, self._log, self._poll)
 
     def score(
-        self, groups: Sequence[Group], step: int = 0, planned_steps: int = 0
+        self, groups: Sequence[Group], step: int = 0, planned_steps: int = 0, epoch_steps: float = 1
     ) -> tuple[list[Score], dict[str, float]]:
         """Give each completion's score, and the metrics that the functions logged."""
         items = [
             [(group.prompt.row, completion) for completion in group.completions] for group in groups
         ]
-        with ThreadPoolExecutor() as threads:
-            # Functions that only wait, on a server or on our processes, do so side by side.
-            aside = {
-                name: threads.submit(self._output, name, items, step, planned_steps)
-                for name, reward in self._rewards.items()
-                if reward.is_async or name in self._pools
-            }
-            outputs = {
-                n: self._output(n, items, step, planned_steps)
-                for n in self._rewards
-                if n not in aside
-            }
-            outputs = {name: outputs.get(name) or aside[name].result() for name in self._rewards}
+        outputs = self._outputs(items, Position(step, planned_steps, epoch_steps))
 
         def combined(index: int) -> Score:
             scores = {name: output.scores[index] for name, output in outputs.items()}
@@ -116,18 +107,40 @@ class RewardRunner:
         """End the functions' processes."""
         for pool in self._pools.values():
             pool.close()
+        if self._witness:
+            self._witness.close()
 
-    def _output(self, name: str, groups: list[list[Item]], *position: int) -> RewardOutput:
+    def _poll(self) -> None:
+        self._runs_poll()
+        if self._has_failed:
+            raise Overdue
+
+    def _outputs(self, groups: list[list[Item]], position: Position) -> dict[str, RewardOutput]:
+        with ThreadPoolExecutor() as threads:
+            # Functions that only wait, on a server or on our processes, do so side by side.
+            aside = {
+                name: threads.submit(self._output, name, groups, position)
+                for name, reward in self._rewards.items()
+                if reward.is_async or name in self._pools
+            }
+            try:
+                here = {
+                    n: self._output(n, groups, position) for n in self._rewards if n not in aside
+                }
+                return {name: here.get(name) or aside[name].result() for name in self._rewards}
+            except BaseException:
+                self._has_failed = True  # The others need not be waited for.
+                raise
+
+    def _output(self, name: str, groups: list[list[Item]], position: Position) -> RewardOutput:
         reward = self._rewards[name]
         try:
             if name in self._pools:
-                return self._pooled(name, groups, *position)
+                return self._pooled(name, groups, position)
             items = [item for group in groups for item in group]
-            return within(
-                reward.config.timeout_seconds,
-                self._poll,
-                lambda: self._here(name, items, *position),
-            )
+            with self._witness.watching(name) if self._witness else nullcontext():
+                seconds = reward.config.timeout_seconds
+                return within(seconds, self._poll, lambda: self._here(name, items, position))
         except Overdue:
             raise RunFailure(
                 f"The reward function {name} passed its deadline of "
@@ -138,38 +151,39 @@ class RewardRunner:
             raise RunFailure(
                 f"A process of the reward function {name} was lost ({loss}). See {self._log}."
             ) from None
-        except RunFailure:
+        except (RunFailure, Interrupted, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
-            raise RunFailure(f"The reward function {name} failed: {describe(error)}") from error
+        except BaseException as error:
+            self._runs_poll()  # A signal to the whole job also breaks the function's own processes.
+            raise RunFailure(
+                f"The reward function {name} failed: {reward.explain(error)}"
+            ) from error
 
-    def _here(self, name: str, items: list[Item], *position: int) -> RewardOutput:
+    def _here(self, name: str, items: list[Item], position: Position) -> RewardOutput:
         """Call a function in this process. A slow one of verl's kind moves to a pool on the way."""
         reward = self._rewards[name]
         may_move = reward.style == "verl" and reward.is_importable and not reward.is_async
         if not may_move or reward.config.workers != "auto":
-            return reward(items, *position)
+            return reward(items, position)
         output, seconds = RewardOutput(), []
         for item in items[:_CALLS_TO_TIME]:
             start = time.monotonic()
-            output.extend(reward([item], *position))
+            output.extend(reward([item], position))
             seconds.append(time.monotonic() - start)
         if statistics.median(seconds) < _SLOW_CALL_SECONDS:
-            output.extend(reward(items[_CALLS_TO_TIME:], *position))
+            output.extend(reward(items[_CALLS_TO_TIME:], position))
             return output
         log.info(
             "The reward function %s is slow, and now runs in %d processes.", name, _AUTO_WORKERS
         )
         self._pools[name] = Pool(reward.config, _AUTO_WORKERS, self._log, self._poll)
-        output.extend(self._pooled(name, [items[_CALLS_TO_TIME:]], *position))
+        output.extend(self._pooled(name, [items[_CALLS_TO_TIME:]], position))
         return output
 
-    def _pooled(
-        self, name: str, groups: list[list[Item]], step: int, planned_steps: int
-    ) -> RewardOutput:
+    def _pooled(self, name: str, groups: list[list[Item]], position: Position) -> RewardOutput:
         reward = self._rewards[name]
-        jobs = groups if reward.style == "trl" else [[item] for group in groups for item in group]
-        outcomes = self._pools[name].run(jobs, step, planned_steps, reward.call_seconds or math.inf)
+        jobs = groups if reward.takes_batches else [[item] for group in groups for item in group]
+        outcomes = self._pools[name].run(jobs, position, reward.call_seconds or math.inf)
         timeouts = [(_timeouts(name), float(outcomes.count(None)))] if reward.call_seconds else []
         output = RewardOutput(metrics=timeouts)
         for outcome in outcomes:

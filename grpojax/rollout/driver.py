@@ -74,9 +74,10 @@ class Driver:
             Group(*draw, tuple(episode.completion for episode in group))
             for draw, group in zip(started.draws, episodes, strict=True)
         ]
+        epoch_steps = len(self._plan.train) / self._plan.config.rollout.prompts_per_step
         with self.meters("reward"):
             scores, logged = self._plan.hardware.hosts.lead(
-                lambda: self._rewards.score(groups, steps_done, self._plan.steps)
+                lambda: self._rewards.score(groups, steps_done, self._plan.steps, epoch_steps)
             )
         return with_scores(groups, scores), logged
 

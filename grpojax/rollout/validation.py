@@ -12,7 +12,7 @@ from grpojax.samples import Group
 
 def metric_names(plan: Plan, of_rewards: Iterable[str]) -> list[str]:
     """List what a validation reports, given the names in a summary of rewards."""
-    sources = {prompt.row.columns.get("data_source") for prompt in plan.validation}
+    sources = {row.columns.get("data_source") for row in plan.validation.rows}
     names = [*of_rewards, *(f"{source}/reward" for source in sources if source)]
     return [f"validation/{name}" for name in names if plan.validation]
 

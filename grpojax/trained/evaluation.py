@@ -12,12 +12,14 @@ from typing import Any
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal, RunFailure
+from grpojax.metrics import require
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.planning import process
-from grpojax.planning.plan import ModelFiles, make_plan
+from grpojax.planning.plan import ModelFiles, first_day, make_plan
 from grpojax.records.folder import RunFolder
 from grpojax.rewards.builtin import given_answer
+from grpojax.rewards.runner import reward_names
 from grpojax.rollout.launching import start_driver
 from grpojax.rollout.validation import validate
 from grpojax.samples import Completion, Group
@@ -32,7 +34,8 @@ def evaluate(config: Config, folder: RunFolder | None, step: int) -> dict[str, A
     if not config.data.validation:
         raise Refusal("There is nothing to evaluate on. Add data.validation=FILE.")
     with ExitStack() as stack:
-        plan = make_plan(config.changed("rollout", sleep=False, offload=False), for_training=False)
+        config = config.changed("rollout", sleep=False, offload=False)
+        plan = make_plan(config, for_training=False, day=first_day(folder) if folder else None)
         source = ModelFiles.find(plan.config, weights=True)
         process.take_devices(plan.config, plan.memory_plan.placement, plan.hardware.hosts)
         architecture, placement = plan.memory_plan.architecture, plan.memory_plan.placement
@@ -44,12 +47,24 @@ def evaluate(config: Config, folder: RunFolder | None, step: int) -> dict[str, A
             params = with_trained(params, architecture, source, folder, step)
         driver.engine.publish(architecture.policy(params), step)
         groups, metrics = validate(plan, driver, step)
-    first = plan.rewards[0].built_in
-    return metrics | summary(groups, first.read_vote if first else given_answer)
+    functions = dict(zip(reward_names(plan.rewards), plan.rewards, strict=True))
+    decider = config.validation.pass_reward or next(iter(functions))
+    built_in = functions.get(decider, plan.rewards[0]).built_in
+    return metrics | summary(groups, built_in.read_vote if built_in else given_answer, decider)
 
 
-def summary(groups: Sequence[Group], read_vote: Callable[[str], Hashable]) -> dict[str, Any]:
-    """Summarize groups of one size. A sample passes if its first reward is 1 or more."""
+def summary(
+    groups: Sequence[Group], read_vote: Callable[[str], Hashable], decider: str | None = None
+) -> dict[str, Any]:
+    """Summarize groups of one size. A sample passes if the reward `decider` gives it 1 or more."""
+    completions = [c for group in groups for c in group.completions]
+    name = decider or next(iter(completions[0].rewards))
+    known = {"reward"}.union(*({*c.rewards, *c.extras} for c in completions))
+    require("validation.pass_reward", name, known)
+
+    def passes(completion: Completion) -> bool:
+        return (completion.figure(name) or 0) >= 1
+
     scored = [[c.reward for c in group.completions if c.reward is not None] for group in groups]
     if not (row_means := [statistics.fmean(rewards) for rewards in scored if rewards]):
         raise RunFailure("No reward function gave any completion a score.")
@@ -59,11 +74,12 @@ def summary(groups: Sequence[Group], read_vote: Callable[[str], Hashable]) -> di
         "samples": size,
         "reward": statistics.fmean(row_means),
         "interval": interval(row_means),
+        "pass_reward": name,
     }
-    votes = [[(_vote(c, read_vote), _passes(c)) for c in group.completions] for group in groups]
+    votes = [[(_vote(c, read_vote), passes(c)) for c in group.completions] for group in groups]
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
         figures[f"pass@{k}"] = statistics.fmean(
-            pass_at(k, size, sum(map(_passes, g.completions))) for g in groups
+            pass_at(k, size, sum(map(passes, g.completions))) for g in groups
         )
         figures[f"maj@{k}"] = statistics.fmean(majority_at(k, of_group) for of_group in votes)
     return figures
@@ -103,10 +119,6 @@ def majority_at(k: int, votes: Sequence[tuple[Hashable, bool]]) -> float:
         return statistics.fmean(passes for answer, passes in panel if answer in winners)
 
     return statistics.fmean(map(credit, panels))
-
-
-def _passes(completion: Completion) -> bool:
-    return (next(iter(completion.rewards.values())) or 0) >= 1
 
 
 def _vote(completion: Completion, read_vote: Callable[[str], Hashable]) -> str:

@@ -7,22 +7,26 @@ from typing import Any
 
 from grpojax.config.functions import FROM_PYTHON
 from grpojax.config.loading import load
+from grpojax.config.paths import FUNCTION_KEYS
 from grpojax.config.schema import Config
 from grpojax.data import sources
 from grpojax.planning.plan import PythonObjects
 from grpojax.training.start import Result, start
 
 Rows = Iterable[Mapping[str, Any]]
-RewardEntry = Callable[..., Any] | str | Mapping[str, Any]
+Entry = Callable[..., Any] | str | Mapping[str, Any]
+_TAKE_FUNCTIONS = {"data.transform", *FUNCTION_KEYS, *(f"{key}.function" for key in FUNCTION_KEYS)}
 
 
 def train(
     config: str | os.PathLike[str] | Config | Mapping[str, Any],
     *,
-    rewards: Sequence[RewardEntry] | None = None,
+    rewards: Sequence[Entry] | None = None,
     overrides: Mapping[str, Any] | None = None,
     data: Rows | None = None,
     validation: Rows | None = None,
+    advantage: Entry | None = None,
+    loss: Entry | None = None,
 ) -> Result:
     """Train, or resume, as `grpojax train` does.
 
@@ -33,33 +37,60 @@ def train(
         overrides: Values for dotted keys.
         data: Training rows in memory, such as a list of dicts or a `datasets.Dataset`.
         validation: Validation rows in memory.
+        advantage: Replaces `algorithm.advantage`, in the forms that a reward may take.
+        loss: Replaces `algorithm.loss`, likewise.
 
     Raises:
         Refusal: The input cannot be used.
         RunFailure: The run could not go on.
     """
-    started, changes = time.monotonic(), dict(overrides or {})
-    functions = {}
-    if rewards is not None:
-        entries = [
-            dict(entry) if isinstance(entry, Mapping) else {"function": entry} for entry in rewards
-        ]
-        for number, entry in enumerate(entries):
-            if callable(function := entry.get("function")):
-                functions[number] = function
-                named = getattr(function, "func", function)  # A partial has no name of its own.
-                entry["function"] = (
-                    f"{FROM_PYTHON}:{getattr(named, '__name__', type(named).__name__)}"
-                )
-        changes["rewards"] = entries
+    started = time.monotonic()
+    own = {"rewards": rewards, "algorithm.advantage": advantage, "algorithm.loss": loss}
     rows = {"train": data, "validation": validation}
-    loaded = load(
-        config,
-        changes | {f"data.{key}": sources.IN_MEMORY for key in rows if rows[key] is not None},
-    )
+    changes = {**(overrides or {}), **{key: x for key, x in own.items() if x is not None}}
+    changes |= {f"data.{key}": sources.IN_MEMORY for key in rows if rows[key] is not None}
+    objects: dict[str, Callable[..., Any]] = {}
+    loaded = load(_named(config, "", objects), _named(changes, "", objects))
     for key in rows:
         if sources.holds_rows(named := getattr(loaded.data, key)):
             rows[key] = named
         if rows[key] is not None:
             loaded = loaded.changed("data", **{key: sources.IN_MEMORY})
-    return start(loaded, PythonObjects(functions, **rows), started)
+
+    # Rewards go by their place, as two that share a name are numbered only in the logs.
+    functions = {
+        n: objects[r.function] for n, r in enumerate(loaded.rewards) if r.function in objects
+    }
+    entries = []
+    for reward in loaded.rewards:
+        name = _name_of(objects.pop(reward.function)) if reward.function in objects else None
+        entries.append(reward.model_copy(update={"function": name or reward.function}))
+    loaded = loaded.model_copy(update={"rewards": entries})
+    return start(loaded, PythonObjects(functions, objects, **rows), started)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    named = getattr(function, "func", function)  # A partial has no name of its own.
+    return f"{FROM_PYTHON}:{getattr(named, '__name__', type(named).__name__)}"
+
+
+def _named(value: Any, key: str, objects: dict[str, Callable[..., Any]]) -> Any:
+    """Copy part of a config with a reference in place of each function, and note what it means."""
+    if callable(value) and key in _TAKE_FUNCTIONS:
+        reference = _name_of(value)
+        while reference in objects:
+            reference += "'"
+        objects[reference] = value
+        return reference
+    if key and not any(f"{name}.".startswith(f"{key}.") for name in _TAKE_FUNCTIONS):
+        return value
+    if isinstance(value, Mapping):
+        return {name: _named(item, _inside(key, name), objects) for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [_named(item, key, objects) for item in value]
+    return value
+
+
+def _inside(key: str, name: str) -> str:
+    """Extend a dotted key, leaving out the numbers of lists' items."""
+    return ".".join(part for part in f"{key}.{name}".split(".") if part and not part.isdecimal())

@@ -41,5 +41,6 @@ def check_metrics(plan: Plan) -> None:
         return
     filters = ["reward", *runner.reward_names(plan.rewards)]
     require("algorithm.filter_metric", config.algorithm.filter_metric, filters)
+    require("validation.pass_reward", config.validation.pass_reward or "reward", filters)
     if config.checkpoint.is_ranked:
         require("checkpoint.metric", metric, metric_names(plan))

@@ -131,8 +131,8 @@ def begin(folder: RunFolder, origin: Origin, start: Mapping[str, Any]) -> Journa
 
 
 def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
-    is_checkpoint = (path / SEAL).exists()
-    parent = RunFolder.open(path.parents[1] if is_checkpoint else path)
+    parent = RunFolder.around(path)
+    is_checkpoint = parent.path != path
     if not (is_checkpoint or parent.saved_steps()):
         raise Refusal(f"run.resume_from: {path} has no checkpoint.")
     checkpoint = path if is_checkpoint else parent.checkpoint(parent.saved_steps()[-1])

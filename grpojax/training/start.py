@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 
+from grpojax.algorithms.own_loss import check_elementwise
+from grpojax.config.functions import standing_for
 from grpojax.config.schema import Config
 from grpojax.errors import Interrupted, Refusal, RunFailure
 from grpojax.models.unloading import fingerprints
 from grpojax.planning import process
-from grpojax.planning.identity import describe_start
+from grpojax.planning.identity import check_hosts_agree, describe_start
 from grpojax.planning.plan import ModelFiles, Plan, PythonObjects, find_hosts, make_plan
 from grpojax.records import console, files
 from grpojax.records.folder import RunFolder
@@ -58,12 +60,15 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
     with ExitStack() as stack:
         hosts, folder = find_hosts(config), RunFolder(Path(config.run.dir))
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
+        stack.enter_context(standing_for(given.others))
         plan = make_plan(config, given, hosts)
         check_metrics(plan)
         source = ModelFiles.find(plan.config, weights=True)
         if not Path(config.model.name).is_dir():  # Its weights have only now been downloaded.
             source.check(plan.memory_plan)
         process.take_devices(plan.config, plan.memory_plan.placement, hosts)
+        check_hosts_agree(plan)
+        check_elementwise(plan.memory_plan.own_loss)
         entry = describe_start(plan, source, given) if hosts.index == 0 else {}
         hosts.lead(lambda: stack.enter_context(folder.locked()))
         origin = hosts.lead(lambda: resuming.find_origin(folder, entry))

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from grpojax.errors import Interrupted
 from grpojax.hosts import Hosts
+from grpojax.worker.forks import STOP_SIGNALS, undone_in_forks
 
 TIME_LIMIT_STATUS = 75
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Stopping:
@@ -39,13 +39,18 @@ class Stopping:
 
         is_main = threading.current_thread() is threading.main_thread()
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = _SIGNALS if is_under_nohup else (*_SIGNALS, signal.SIGHUP)
+        numbers = [n for n in STOP_SIGNALS if not (is_under_nohup and n == signal.SIGHUP)]
         previous = {number: signal.signal(number, note) for number in numbers if is_main}
-        try:
-            yield
-        finally:
+
+        def give_back() -> None:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+        try:
+            with undone_in_forks(give_back):
+                yield
+        finally:
+            give_back()
 
     def poll(self) -> None:
         """Abandon the step in hand if it is time. Several hosts can stop only between steps."""

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from grpojax.worker.channel import Channel
+from grpojax.worker.forks import kept_from_forks
 
 
 class WorkerLost(Exception):
@@ -40,7 +41,10 @@ class Worker:
         self.pid: int | None = None
         self._log, self._poll = log, poll
         ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
+        lifeline, our_end = os.pipe()
+        self._lifeline = ExitStack()
+        self._lifeline.callback(os.close, our_end)
+        self._lifeline.enter_context(kept_from_forks(our_end))
         guard = Path(__file__).with_name("guard.py")
         inherited = [lifeline, theirs.fileno()]
         with theirs, open(lifeline), log.open("ab") as output:
@@ -83,7 +87,7 @@ class Worker:
 
     def close(self) -> None:
         """End the worker and its children."""
-        os.close(self._lifeline)
+        self._lifeline.close()
         with suppress(subprocess.TimeoutExpired):
             self._guard.wait(5)
         with suppress(ProcessLookupError, PermissionError):

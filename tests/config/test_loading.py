@@ -94,3 +94,35 @@ def test_what_is_written_reads_back_the_same():
 def test_a_refusal_names_the_key_and_the_remedy(read, text, message):
     with pytest.raises(Refusal, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("data.max_response_length", "rollout.max_new_tokens"),
+        ("actor_rollout_ref.rollout.n", "rollout.group_size"),
+        ("actor_rollout_ref.rollout.val_kwargs.n", "validation.samples"),
+        ("actor_rollout_ref.model.path", "model.name"),
+        ("train.lr", "train.learning_rate"),
+        ("algorithm.beta", "algorithm.kl_coef"),
+        ("algorithm.epsilon", "algorithm.clip_low"),
+        ("num_generations", "rollout.group_size"),
+    ],
+)
+def test_a_key_of_trls_or_verls_is_answered_with_ours(theirs, ours):
+    with pytest.raises(Refusal, match=f"Unknown key {theirs}. .* is {ours} here"):
+        load("quickstart", {theirs: 1})
+
+
+@pytest.mark.slow
+def test_the_table_of_names_holds_our_keys_and_trls():
+    import inspect
+
+    import trl
+
+    from grpojax.config.loading import schema_keys
+    from grpojax.config.other_names import NAMES
+
+    trls = {*trl.GRPOConfig.__dataclass_fields__, *inspect.signature(trl.GRPOTrainer).parameters}
+    assert {name for names in NAMES for name in names.trl.split()} <= trls
+    assert {names.ours for names in NAMES} <= dict(schema_keys()).keys()

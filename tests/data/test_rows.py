@@ -1,5 +1,7 @@
 import gzip
 import json
+import os
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -56,6 +58,75 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, name, content):
     assert read(written(tmp_path, name, content)) == WANTED
 
 
+@pytest.mark.parametrize(
+    ("content", "wanted"),
+    [
+        (
+            'prompt,answer\nThanks,praise\n"Hi, how?",question\nSlow,problem\n',
+            [("Thanks", "praise"), ("Hi, how?", "question"), ("Slow", "problem")],
+        ),
+        ("prompt,kind\na,question\nb,x\n", [("a", None), ("b", None)]),
+        ("prompt\nanswer\nquestion\n", [("answer", None), ("question", None)]),
+        ("Question\nquestion,level\na,1\n", [("a", None)]),
+        ("Exported,today\nprompt,answer\na,1\n", [("a", "1")]),
+        (
+            'prompt,answer\n"  def f():\n    ""x"" "," 1"\n b ,2\n',
+            [('  def f():\n    "x" ', "1"), ("b", "2")],
+        ),
+        (
+            "prompt,answer\na,18.0\nb,1e-05\nc,3.10\nd,007\n",
+            [("a", "18"), ("b", "0.00001"), ("c", "3.10"), ("d", "007")],
+        ),
+    ],
+)
+def test_a_tables_header_and_cells_are_read_as_meant(tmp_path, content, wanted):
+    assert read(written(tmp_path, "a.csv", content)) == wanted
+
+
+def test_a_quote_that_may_have_swallowed_rows_is_named(tmp_path, caplog):
+    code = 'prompt\tanswer\n"def f():\n\treturn"\t1\n'
+    assert read(written(tmp_path, "a.tsv", code)) == [("def f():\n\treturn", "1")]
+    assert not caplog.text
+    assert read(written(tmp_path, "a.csv", 'prompt,answer\n"a,1\nb",2\n')) == [("a,1\nb", "2")]
+    assert "line 2: a quote opens a cell that runs to line 3" in caplog.text
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_rows_are_whole_wherever_the_reading_pauses(tmp_path, indent):
+    records = [
+        {"prompt": "é😀\n" * (n * n % 97 + 20_000 * (n % 1000 == 0)) + "?", "answer": n, "x": None}
+        for n in range(5000)
+    ]
+    path = written(tmp_path, "a.json", json.dumps(records, indent=indent))
+    assert read(path) == [(record["prompt"], str(record["answer"])) for record in records]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(("size", "message"), [(3e9, "holds over 2,147"), (1e9, "line 1")])
+def test_a_huge_file_is_refused_without_being_held(tmp_path, name, size, message):
+    os.truncate(written(tmp_path, name, "name"), int(size))
+    tracemalloc.start()
+    try:
+        with pytest.raises(Refusal, match=message):
+            read(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 200e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_folder_from_save_to_disk(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    DatasetDict(train=Dataset.from_list(RECORDS)).save_to_disk(tmp_path, num_shards={"train": 2})
+    assert read(tmp_path / "train") == WANTED
+    with pytest.raises(Refusal, match=r"Name the one to use: .*train"):
+        read(tmp_path)
+
+
+def test_a_column_named_image_may_hold_other_things():
+    assert read([{"prompt": "a", "image": "python:3.12", "images": []}]) == [("a", None)]
+
+
 def test_folders_globs_parquet_lists_and_objects(tmp_path):
     from datasets import Dataset
 
@@ -103,6 +174,12 @@ def test_a_data_set_repository_gives_the_named_config_and_split(tmp_path):
         ("a.csv", CSV + "1,2,3\n", "line 5 has 3 cells"),
         ("a.csv", CSV + '"open,3\nnext,4\n', "line 5: unexpected end"),
         ("a.csv", "question,Answer,answer\na,1,2\n", "differ only in case"),
+        ("a.tsv", 'prompt\tanswer\n"Who?\tI\n1+1\t2\n5"\t3\n', "line 2: a quote opens .* line 4"),
+        ("a.csv", "text,label\nHi,praise\nHow?,question\nOh,praise\n", "no field is the prompt"),
+        ("a.jsonl", '{"prompt": "a", "images": [{"path": "1.png"}]}', "'images' holds an image"),
+        ("a.jsonl", '{"prompt": "a"}\n' * 9000 + '{"prompt": a}', "line 9001, column 12"),
+        ("a.jsonl", b'{"prompt": "a"}\n' * 9000 + b"\xe9a", "line 9001: byte 0xe9"),
+        ("a.json", json.dumps(RECORDS) + "\n[]", "line 2: text follows"),
         ("a.parquet", "text", "not readable as Parquet"),
         ("a.xlsx", "", "must end in one of"),
     ],

@@ -9,10 +9,12 @@ import pytest
 
 from grpojax import Refusal, RunFailure
 from grpojax.cli.main import main
+from grpojax.config.loading import load
 from grpojax.hosts import ALONE
 from grpojax.records import checkpoints, files
 from grpojax.records.folder import seal
 from grpojax.training.stopping import Stopping
+from tests import tiny
 from tests.tiny import finish
 
 EVERY = {"checkpoint__every_steps": 1}
@@ -158,3 +160,23 @@ def test_a_save_that_does_not_fit_gives_one_message(job):
     cache = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"}
     said = finish(job.start("run", "train.steps=1", program=("-c", limited), env=cache), 1)
     assert "could not be saved" in said and len(said.splitlines()) < 8, said
+
+
+def test_a_template_with_a_date_keeps_its_first_day(job, monkeypatch):
+    model = shutil.copytree(load(job.file).model.name, job.folder / "dated")
+    tiny.save_tokenizer(model, "{{ strftime_now('%d') }}" + tiny.TEMPLATE)
+    for zone, name, keys in [
+        ("WEST+12", "other", {}),
+        ("WEST+12", "run", {"run__stop_after": 1}),
+        ("EAST-13", "run", {}),
+        ("EAST-13", "fork", {"run__resume_from": str(job.folder / "run/checkpoints/1")}),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", zone)
+            time.tzset()
+            job.train(name, model__name=str(model), **keys)
+        time.tzset()
+    assert job.difference() is None
+    assert job.samples(3, "fork")[0]["prompt"] == job.samples(3, "other")[0]["prompt"]
+    with pytest.raises(Refusal, match=r"no checkpoint 2.* Saved steps: \[1, 3\]"):
+        job.train("lost", run__resume_from=str(job.folder / "run/checkpoints/2"))

@@ -1,0 +1,94 @@
+"""Calling `algorithm.advantage`. Axes: N completions of a full batch, C tokens up to the limit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from grpojax.algorithms.algorithm import Outcomes
+from grpojax.config.functions import describe
+from grpojax.config.own_function import OwnFunction
+from grpojax.config.schema import Config
+from grpojax.errors import RunFailure
+from grpojax.samples import Completion, copied
+
+_USUAL = "rewards", "group_ids", "valid"
+_COSTLY = "lengths", "function_rewards", "rows", "completions", "completion_mask"
+
+
+class OwnAdvantage:
+    """The user's function, which gives a number for each completion or for each token."""
+
+    def __init__(self, config: Config) -> None:
+        assert config.algorithm.advantage
+        self._config = config
+        self._function = OwnFunction(
+            config.algorithm.advantage, "algorithm.advantage", _USUAL, _COSTLY, in_order=True
+        )
+
+    def __call__(self, outcomes: Outcomes) -> list[np.ndarray]:
+        """Give the advantages of each completion's tokens. An invalid one's are 0."""
+        completions = [c for group in outcomes.groups for c in group.completions]
+        offered = self._offered(outcomes, completions)
+        try:
+            given = self._function(**offered)
+        except Exception as error:
+            raise RunFailure(f"algorithm.advantage failed: {describe(error)}") from error
+        try:
+            found = self._by_token(given, outcomes.valid_N, completions)
+        except (TypeError, ValueError) as error:
+            raise RunFailure(
+                "algorithm.advantage must return one number for each reward, or one for each "
+                f"token of each completion: {error}"
+            ) from None
+        if not all(np.isfinite(one).all() for one in found):
+            raise RunFailure("algorithm.advantage returned NaN or infinity.")
+        algorithm = self._config.algorithm
+        if (
+            algorithm.objective == "sequence_clip"
+            and not algorithm.loss
+            and any(map(np.ptp, found))
+        ):
+            raise RunFailure("algorithm.objective: sequence_clip needs one advantage a sequence.")
+        return found
+
+    def _offered(self, outcomes: Outcomes, completions: Sequence[Completion]) -> dict[str, Any]:
+        spare, limit = len(outcomes.valid_N) - len(completions), self._config.rollout.max_new_tokens
+        rows = [group.prompt.row for group in outcomes.groups for _ in group.completions]
+        makers: dict[str, Callable[[], Any]] = {
+            "rewards": outcomes.rewards_N.copy,
+            "group_ids": outcomes.group_N.copy,
+            "valid": outcomes.valid_N.copy,
+            "lengths": lambda: np.array([len(c.ids) for c in completions] + [0] * spare, np.int32),
+            "function_rewards": lambda: {
+                name: np.array([c.rewards[name] for c in completions] + [None] * spare, np.float32)
+                for name in completions[0].rewards
+            },
+            "rows": lambda: copied([row.columns for row in rows] + [rows[-1].columns] * spare),
+            "completions": lambda: [c.text for c in completions] + [""] * spare,
+            "completion_mask": lambda: np.array(
+                [np.pad(c.sampled, (0, limit - len(c.ids))) for c in completions]
+                + [np.zeros(limit, bool)] * spare
+            ),
+        }
+        return {name: make() for name, make in makers.items() if self._function.wants(name)}
+
+    def _by_token(
+        self, given: Any, valid_N: np.ndarray, completions: Sequence[Completion]
+    ) -> list[np.ndarray]:
+        is_list = isinstance(given, list | tuple)
+        if not is_list:
+            given = np.asarray(given, np.float32)
+        if is_list and all(np.ndim(one) == 0 for one in given):
+            given, is_list = np.asarray(given, np.float32), False
+        if not is_list and given.size == len(valid_N):
+            given = given.reshape(-1)
+        if len(given) != len(valid_N):
+            raise ValueError(f"it gave {len(given)} entries for {len(valid_N)} completions.")
+        found = []
+        for values, is_valid, completion in zip(given, valid_N, completions, strict=False):
+            values, length = np.asarray(values if is_valid else 0, np.float32), len(completion.ids)
+            if values.ndim > 1 or (values.ndim and len(values) < length):
+                raise ValueError(f"it gave the shape {values.shape} for {length} tokens.")
+            found.append(values[:length] if values.ndim else np.broadcast_to(values, length))
+        return found

@@ -1,0 +1,170 @@
+"""A row's prompt to the text that the model sees, with none of it lost on the way."""
+
+import logging
+import re
+import string
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from grpojax.config.sections import DataConfig
+from grpojax.errors import Refusal
+from grpojax.samples import Messages, Row
+
+_READ_BY_TRANSFORMERS = ("chat_template", "tools", "documents")
+# transformers turns a function among a template's arguments into text, so a macro hides its own.
+_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, value in first_day %}{% set date.text = date.text.replace(code, value) %}"
+    "{% endfor %}{{ date.text }}{% endmacro %}\n"
+)
+_DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+log = logging.getLogger(__name__)
+
+
+class Rendered(NamedTuple):
+    """A prompt's text. Unless it `has_frame`, the tokenizer adds its own special tokens."""
+
+    text: str
+    has_frame: bool
+
+
+class Template:
+    """A tokenizer's chat template under a run's settings. Its clock stands still on `day`."""
+
+    def __init__(self, tokenizer: Any, data: DataConfig, day: date) -> None:
+        self._tokenizer, self._data, self.day = tokenizer, data, day
+        self._keywords = dict(data.template_args)
+        if "strftime_now" in str(self._keywords.get("chat_template") or tokenizer.chat_template):
+            source = tokenizer.get_chat_template(
+                *map(self._keywords.get, ("chat_template", "tools"))
+            )
+            self._keywords["chat_template"] = _CLOCK + source
+            self._keywords["first_day"] = [(code, day.strftime(code)) for code in _DIRECTIVES]
+        self._sound_roles: set[tuple[str, ...]] = set()
+        self._warned: set[str] = set()
+        for name in data.template_args:
+            if name not in _READ_BY_TRANSFORMERS and name not in str(tokenizer.chat_template):
+                log.warning("data.template_args: the chat template never reads %r.", name)
+
+    def render(self, row: Row) -> Rendered:
+        """Give a row's text, or refuse the row."""
+        prompt, data = row.prompt, self._data
+        if isinstance(prompt, str):
+            is_chat = data.chat and self._tokenizer.chat_template
+            is_done = bool(is_chat) and prompt.lstrip().startswith(self._markers)
+            if is_done or not is_chat:
+                return self._as_it_stands(prompt, row, is_done)
+        turns = self._turns(row)
+        try:
+            return Rendered(self._apply(turns), True)
+        except Exception as error:
+            raise Refusal(f"{row.origin}: the chat template failed: {error}") from None
+
+    def check(self, row: Row, text: str) -> None:
+        """Refuse a row if the template has left any of its messages out of `text`."""
+        if text is row.prompt:
+            return
+        turns = self._turns(row)
+        dropped = self._dropped_role(turns) or next(
+            (turn["role"] for turn in turns if not _is_shown(turn, text)), None
+        )
+        if dropped:
+            raise Refusal(
+                f"{row.origin}: the chat template leaves the text of a {dropped!r} message out of "
+                "the prompt. Give it a role that the template shows, or merge it into another."
+            )
+        if any(marker in turn.get("content", "") for turn in turns for marker in self._markers):
+            self._warn_once(
+                row,
+                "a message holds the chat template's own markers, and gets the template again. If "
+                "it is the whole prompt already, store it as text and set data.chat: false.",
+            )
+
+    def after_a_turn(self, messages: Messages) -> str:
+        """Give what the template writes from the end of the model's text to its next turn."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
+        text: str = self._tokenizer.apply_chat_template(
+            turns + messages, tokenize=False, add_generation_prompt=bool(messages), **self._keywords
+        )
+        return text.partition("\0")[2]
+
+    @cached_property
+    def _markers(self) -> tuple[str, ...]:
+        """The tokens, or else the tags, that the template writes before a user's first words."""
+        try:
+            opening = self._apply([{"role": "user", "content": "\0"}]).partition("\0")[0]
+        except Exception:  # Rendering a real row names the fault.
+            return ()
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        tokens = [token for token in added if token.strip() and token in opening]
+        return *tokens, *re.findall(r"<\|\w+\|>|\[INST\]", opening)
+
+    def _as_it_stands(self, prompt: str, row: Row, is_templated: bool) -> Rendered:
+        if self._data.system_prompt:
+            raise Refusal(
+                f"{row.origin}: data.system_prompt needs data.chat, a model with a chat template, "
+                "and a prompt that is not in that template yet."
+            )
+        if is_templated:
+            self._warn_once(
+                row,
+                "the prompt is in the chat template already, so it is used as it stands, like any "
+                "other such row. data.chat: false does that for all rows.",
+            )
+        start = self._tokenizer.bos_token
+        return Rendered(prompt, bool(start) and prompt.startswith(start))
+
+    def _turns(self, row: Row) -> Messages:
+        if not self._tokenizer.chat_template:
+            raise Refusal(f"{row.origin} holds messages, but the model has no chat template.")
+        prompt, data = row.prompt, self._data
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if turns[-1]["role"] == "assistant" and not data.prefill:
+            raise Refusal(
+                f"{row.origin}: the last message is the assistant's, and may be the answer. "
+                "Remove it, or set data.prefill=true to continue it."
+            )
+        if data.system_prompt and turns[0]["role"] != "system":
+            return [{"role": "system", "content": data.system_prompt}, *turns]
+        return turns
+
+    def _apply(self, turns: Messages) -> str:
+        continues = turns[-1]["role"] == "assistant"
+        text: str = self._tokenizer.apply_chat_template(
+            turns,
+            tokenize=False,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            **self._keywords,
+        )
+        return text
+
+    def _dropped_role(self, turns: Messages) -> str | None:
+        """Render marked messages, as the words of a dropped one may stand elsewhere by chance."""
+        roles = tuple(turn["role"] if turn.get("content") else "" for turn in turns)
+        if roles in self._sound_roles:
+            return None
+        marks = {n: f"7{n}4902861537" for n, role in enumerate(roles) if role}
+        marked = [
+            {**turn, "content": f"{turn['content']} {marks[n]}"} if n in marks else turn
+            for n, turn in enumerate(turns)
+        ]
+        text = self._apply(marked)
+        if dropped := [roles[n] for n, mark in marks.items() if mark not in text]:
+            return dropped[0]
+        self._sound_roles.add(roles)
+        return None
+
+    def _warn_once(self, row: Row, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s: %s", row.origin, message)
+
+
+def _is_shown(turn: dict[str, Any], text: str) -> bool:
+    """Templates may trim, escape or rearrange a message, and drop an earlier turn's thinking."""
+    content = turn.get("content", "")
+    if turn["role"] == "assistant":
+        content = content.rpartition("</think>")[2]
+    return content.strip() in text or all(word in text for word in re.findall(r"\w+", content))

@@ -1,0 +1,42 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from grpojax.config.sections import DataConfig, RewardConfig
+from grpojax.data.rows import read_rows
+from grpojax.rewards import runner
+from grpojax.rewards.conventions import Reward
+from grpojax.samples import Completion, Group, Prompt
+
+ROW = {"prompt": [{"role": "user", "content": "?"}], "solution": r"\frac{1}{2}", "level": 3}
+TEXTS = [r"<think>so</think> \boxed{0.5}", r"\boxed{2}"]
+IDS = [(1, 2, 1, 2, 1, 2), (3, 4, 5)]
+
+
+@pytest.fixture
+def score(tmp_path):
+    def score(*entries, row=ROW, texts=TEXTS):
+        rewards = []
+        for entry in entries:
+            entry = entry if isinstance(entry, dict) else {"function": entry}
+            given = entry["function"] if callable(entry["function"]) else None
+            rewards.append(
+                Reward(
+                    RewardConfig(**entry | ({"function": "<python>:own"} if given else {})), given
+                )
+            )
+        [read] = read_rows([row], "rows", DataConfig(train=""))
+        for reward in rewards:
+            reward.check([read])
+        completions = tuple(
+            Completion(np.array(IDS[n % 2]), (), (), "stop", 0, 1, text)
+            for n, text in enumerate(texts)
+        )
+        groups = [Group(0, Prompt(read, "", ()), completions)]
+        with closing(runner.RewardRunner(rewards, tmp_path)) as running:
+            scores, metrics = running.score(groups, 4, 9)
+        [group] = runner.with_scores(groups, scores)
+        return group.completions, metrics
+
+    return score
