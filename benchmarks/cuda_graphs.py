@@ -20,7 +20,8 @@ from grpojax.doctor import random_model
 from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.models import loading
 from grpojax.models.sharding import make_mesh
-from grpojax.planning.plan import ModelFiles, make_plan
+from grpojax.planning.model_files import ModelFiles
+from grpojax.planning.plan import make_plan
 from grpojax.planning.process import take_devices, usable_gpus
 from grpojax.rollout.launching import start_driver
 

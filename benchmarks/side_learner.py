@@ -19,7 +19,7 @@ from grpojax.learner.sample import TrainingSample
 from grpojax.models import loading
 from grpojax.models.sharding import make_mesh
 from grpojax.planning.hardware import Hardware, fit
-from grpojax.planning.plan import read_model
+from grpojax.planning.model_files import read_model
 from grpojax.planning.process import take_devices
 
 

@@ -5,6 +5,10 @@ class Refusal(Exception):
     """The input cannot be used. The message names the cause and the remedy. Exit status 2."""
 
 
+class Unavailable(Refusal):
+    """Data is not on this machine, which says nothing of whether it is right."""
+
+
 class RunFailure(Exception):
     """A run could not go on. Its last complete step is saved where possible. Exit status 1."""
 

@@ -3,18 +3,34 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
 
+from grpojax import phases
+
 _PHASES = ("rollout", "reward", "train", "publish", "checkpoint")
+_WORDS = {
+    "rollout": "sampling",
+    "reward": "scoring",
+    "train": "training",
+    "publish": "publishing weights",
+    "validation": "validating",
+}
 
 
 def metric_names(peak: float | None) -> list[str]:
     """List what `Meters.read` gives."""
     times = [f"time/{phase}" for phase in _PHASES]
-    return [*times, "compiles", "step_time", "tokens/per_second", *["mfu"] * bool(peak)]
+    return [
+        *times,
+        "time/compile",
+        "compiles",
+        "step_time",
+        "tokens/per_second",
+        *["mfu"] * bool(peak),
+    ]
 
 
 class Meters:
@@ -28,15 +44,18 @@ class Meters:
         self._totals: Counter[str] = Counter()
         self._running: list[str] = []
         self._since = time.perf_counter()
-        jax.monitoring.register_event_duration_secs_listener(self._on_event)
+        self._compiling: list[tuple[float, float]] = []
+        jax.monitoring.register_event_time_span_listener(self._on_event)
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         """Time a phase. A phase inside another counts only as itself."""
         self._lap()
+        words = None if "validation" in self._running else _WORDS.get(phase)
         self._running.append(phase)
         try:
-            yield
+            with phases.phase(words) if words else nullcontext():
+                yield
         finally:
             self._lap()
             self._running.pop()
@@ -47,6 +66,7 @@ class Meters:
         seconds = time.perf_counter() - began
         costs = {f"time/{phase}": float(totals[phase]) for phase in _PHASES}
         costs |= {"compiles": totals["compiles"], "step_time": seconds}
+        costs["time/compile"] = self._compile_seconds(since=time.time() - seconds)
         costs["tokens/per_second"] = tokens / seconds
         if self._peak:
             costs["mfu"] = operations / costs["time/train"] / self._peak
@@ -54,12 +74,21 @@ class Meters:
 
     def close(self) -> None:
         """Stop listening to JAX."""
-        jax.monitoring.unregister_event_duration_listener(self._on_event)
+        jax.monitoring.unregister_event_time_span_listener(self._on_event)
 
     def _lap(self) -> None:
         since, self._since = self._since, time.perf_counter()
         if self._running and "validation" not in self._running:
             self._totals[self._running[-1]] += self._since - since  # type: ignore[assignment]
 
-    def _on_event(self, event: str, *_: Any, **__: Any) -> None:
+    def _on_event(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         self._totals["compiles"] += event == "/jax/core/compile/backend_compile_duration"
+        if event.startswith("/jax/core/compile/"):
+            self._compiling.append((start_time, end_time))
+
+    def _compile_seconds(self, since: float) -> float:
+        """Give the time spent tracing, lowering or compiling. Those spans nest and overlap."""
+        spans, self._compiling, total = sorted(self._compiling), [], 0.0
+        for start, end in spans:
+            total, since = total + max(end - max(start, since), 0), max(since, end)
+        return total

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 Messages = list[dict[str, Any]]
+Turns = Mapping[str, tuple[int, float]]
+"""For each source of a mixture, the draws that it has had, and those that it is owed."""
 
 
 def digest(value: Any) -> str:
@@ -41,22 +43,27 @@ def copied(value: Any) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One row of a data set. `id` is a hash of its prompt and answer; `origin` says where it is."""
+    """One row of a data set. `id` is a hash of its prompt and answer; `origin` says where it is.
+
+    `source` is its source's name in a mixture, and otherwise any `data_source` column.
+    """
 
     id: str
     origin: str
     prompt: str | Messages
     answer: str | None
     columns: Mapping[str, Any]
+    source: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A row as the model sees it: rendered and tokenized."""
+    """A row as the model sees it: rendered and tokenized. `index` is its place among the rows."""
 
     row: Row
     text: str
     ids: np.ndarray
+    index: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +103,12 @@ class Group:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The scored groups of one step, the number of the next draw, and figures for the log."""
+    """The scored groups of one step, the number of the next draw, and figures for the log.
+
+    `turns` is where a mixture's sources stand at that draw.
+    """
 
     groups: tuple[Group, ...]
     cursor: int
     metrics: Mapping[str, float]
+    turns: Turns = field(default_factory=dict)

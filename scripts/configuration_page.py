@@ -21,7 +21,7 @@ A config is a YAML file, or the name of a recipe in `configs/`. Later wins: the 
 - A relative path in a file counts from that file's folder, and one in an override from the working
   folder.
 - A number picks a list's item: `rewards.0.weight=2`. An override of `train.steps` clears
-  `train.epochs`, and the other way round.
+  `train.epochs`, and the other way round; so it is with the two keys for the warm-up.
 - `1e-6` is a number and `010` is ten. A repeated key is refused, and so is an unknown one, with the
   nearest known key.
 - A step is one batch of `prompts_per_step × group_size` completions, on any number of devices.
@@ -43,6 +43,7 @@ def lines() -> Iterator[str]:
         elif not section or field.default is None:
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
             meaning = field.description or (section and section.__doc__)
+            meaning = " ".join(str(meaning).split())
             if get_origin(field.annotation) is Literal:
                 meaning = f"{meaning} One of `{'`, `'.join(get_args(field.annotation))}`."
             yield f"| `{key}` | {default.replace(chr(34), '')} | {meaning} |"

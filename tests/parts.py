@@ -13,7 +13,7 @@ from grpojax.models import loading
 from grpojax.models.sharding import make_mesh
 from grpojax.models.unloading import named
 from grpojax.planning.hardware import architecture_of
-from grpojax.planning.plan import ModelFiles, read_model
+from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.samples import Completion, Group, Prompt, Row
 
 MAX_NEW = 12

@@ -1,6 +1,7 @@
 """What the learner is told of a config: its loss, its updates and each step's learning rate."""
 
 import math
+from fractions import Fraction
 
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
@@ -47,8 +48,9 @@ def update_settings(config: Config) -> UpdateSettings:
 
 def learning_rate(train: TrainConfig, step: int, planned_steps: int) -> float:
     """Give the rate of a step, counted from 1. It is above 0 from the first step to the last."""
-    if step <= train.warmup_steps:
-        return train.learning_rate * step / train.warmup_steps
-    done = (step - 1 - train.warmup_steps) / (planned_steps - train.warmup_steps)
+    warmup = train.warmup_steps or math.ceil(Fraction(str(train.warmup_ratio)) * planned_steps)
+    if step <= warmup:
+        return train.learning_rate * step / warmup
+    done = (step - 1 - warmup) / (planned_steps - warmup)
     shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return train.learning_rate * shapes[train.schedule]

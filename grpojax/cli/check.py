@@ -11,15 +11,21 @@ import jax
 from grpojax.algorithms.own_loss import check_elementwise
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
+from grpojax.errors import Unavailable
+from grpojax.hosts import Hosts
 from grpojax.planning import identity
 from grpojax.planning.compiling import compile_update
-from grpojax.planning.gpus import GIB, Gpu, imagined
+from grpojax.planning.gpus import GIB, Gpu, imagined_hosts
 from grpojax.planning.hardware import Hardware, fit
 from grpojax.planning.memory import MemoryPlan
-from grpojax.planning.plan import ModelFiles, PythonObjects, make_plan, read_model
+from grpojax.planning.model_files import ModelFiles, read_model
+from grpojax.planning.plan import Plan, make_plan, planned_steps, read_scored_rows
+from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import console
 from grpojax.records.folder import RunFolder
+from grpojax.rewards.assignment import check_rewards
 from grpojax.samples import digest_each
+from grpojax.steering import Callbacks
 from grpojax.text import printable
 from grpojax.training.metric_check import check_metrics
 
@@ -27,8 +33,9 @@ from grpojax.training.metric_check import check_metrics
 def check_command(args: Namespace) -> int:
     """Check a config, and print its plan."""
     config = load(args.config, parse_overrides(args.overrides))
+    hosts, gpus = imagined_hosts(args.devices) if args.devices else (1, [])
     with console.logging_to(console.terminal(quiet=True)):
-        facts = _facts(config, imagined(args.devices) if args.devices else [], args.compile)
+        facts = _facts(config, gpus, Hosts(0, hosts), args.compile)
     if args.json:
         print(json.dumps(facts))
         return 0
@@ -38,6 +45,13 @@ def check_command(args: Namespace) -> int:
                 f"{part.replace('_', ' ')} {size / GIB:.2f} GB" for part, size in value.items()
             )
             value = ", ".join(sizes)
+        elif name == "not_checked":
+            value = "".join(f"\n  {what}" for what in value) or "nothing"
+        elif name == "sources":
+            shares = (f"{n} {x['share']:.0%} ({x['rows']} rows)" for n, x in value.items())
+            value = ", ".join(shares) or "one"
+        elif name == "cache_sequences":
+            value = f"{value} of the full length in each engine" if value else "unknown"
         elif name == "host_bytes":
             value = f"{value / GIB:.2f} GB"
         print(
@@ -48,18 +62,21 @@ def check_command(args: Namespace) -> int:
     return 0
 
 
-def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
+def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dict[str, Any]:
+    unchecked = []
     if gpus:
+        unchecked.append("that host's driver, vLLM and free memory, which `grpojax doctor` tries")
         read, source, spec = read_model(config)
-        if not (
-            source.model / "tokenizer.json"
-        ).exists():  # config.json alone gives the memory plan.
-            memory_plan = fit(read, spec, config.data.max_prompt_tokens, Hardware(gpus, True), {})
-            return _memory(memory_plan, compiles)
-    plan, folder = make_plan(config, imagined=gpus), RunFolder(Path(config.run.dir))
+        if not (source.model / "tokenizer.json").exists():
+            hardware = Hardware(gpus, True, hosts=hosts)
+            memory_plan = fit(read, spec, config.data.max_prompt_tokens, hardware, {})
+            return _without_a_tokenizer(memory_plan, unchecked, compiles)
+    plan = make_plan(config, hosts=hosts, imagined=gpus)
+    folder, source = RunFolder(Path(config.run.dir)), ModelFiles.find(config, weights=False)
+    if gpus or not source.is_at_hand(config):
+        unchecked.append("the model's weights, which `train` checks before it loads them")
     check_metrics(plan)
-    jax.config.update("jax_platforms", "cpu")  # A check takes no GPU.
-    check_elementwise(plan.memory_plan.own_loss)
+    _check_loss(plan.memory_plan)
     if folder.has_trained() and not gpus:
         entry = identity.describe_start(
             plan, ModelFiles.find(plan.config, weights=True), PythonObjects()
@@ -69,6 +86,8 @@ def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
     return {
         "train_rows": len(plan.train),
         "validation_rows": len(plan.validation),
+        "dropped_rows": plan.data.dropped,
+        "sources": _shares(plan),
         "duplicate_rows": len(plan.train) - len(ids),
         "overlapping_rows": len(ids & {row.id for row in plan.validation.rows}),
         "planned_steps": plan.steps,
@@ -77,9 +96,47 @@ def _facts(config: Config, gpus: list[Gpu], compiles: bool) -> dict[str, Any]:
         "prompts_digest": identity.prompts_digest(plan.train),
         "rows_digest": digest_each(row.id for row in plan.train.rows),
         **_memory(plan.memory_plan, compiles),
+        "not_checked": unchecked,
         "first_answer": plan.train[0].row.answer,
         "first_prompt": plan.train[0].text,
     }
+
+
+def _without_a_tokenizer(
+    memory_plan: MemoryPlan, unchecked: list[str], compiles: bool
+) -> dict[str, Any]:
+    """`config.json` alone gives the memory plan. The rows and the rewards need not even that."""
+    config, facts = memory_plan.config, {}
+    Callbacks(config.callbacks, {})
+    _check_loss(memory_plan)
+    try:
+        rows, rewards = read_scored_rows(config, PythonObjects())
+    except Unavailable as absence:
+        unchecked.append(f"the rows, and the rewards against them: {absence}")
+    else:
+        check_rewards(rewards, [*rows.train, *rows.validation])
+        facts = {
+            "train_rows": len(rows.train),
+            "validation_rows": len(rows.validation),
+            "dropped_rows": rows.dropped,
+            "planned_steps": planned_steps(config, len(rows.train)),
+        }
+    unchecked.append(
+        "the weights, the chat template, the metrics' names and the prompts' lengths, as the model "
+        "has no tokenizer.json here; the plan is for prompts of data.max_prompt_tokens"
+    )
+    return {**facts, **_memory(memory_plan, compiles), "not_checked": unchecked}
+
+
+def _check_loss(memory_plan: MemoryPlan) -> None:
+    jax.config.update("jax_platforms", "cpu")  # A check takes no GPU.
+    check_elementwise(memory_plan.own_loss)
+
+
+def _shares(plan: Plan) -> dict[str, dict[str, float]]:
+    weights, members = plan.data.weights, plan.data.members
+    total = sum(weights.values())
+    return {n: {"rows": len(members[n]), "share": round(x / total, 4)} for n, x in weights.items()}
 
 
 def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
@@ -87,8 +144,11 @@ def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
     facts = {
         "devices": str(placement),
         "layout": placement.layout,
+        "hosts": placement.hosts,
         "trainer_gpus": len(placement.trainer),
         "engine_gpus": sum(map(len, placement.replicas or [placement.trainer])),
+        "tensor_parallel": memory_plan.config.rollout.width,
+        "cache_sequences": memory_plan.cached_sequences(),
         "dtype": memory_plan.architecture.dtype,
         "attention": str(next(iter(memory_plan.kernels()), "plain")),
         "microbatch_tokens": memory_plan.config.train.microbatch_tokens,

@@ -60,7 +60,9 @@ def parser() -> argparse.ArgumentParser:
     )
     check.add_argument("--json", action="store_true", help="print JSON")
     check.add_argument(
-        "--devices", metavar="8xH100", help="plan for GPUs that are not here, by model or as 8x80GB"
+        "--devices",
+        metavar="8xH100",
+        help="plan for GPUs that are not here, as 8xH100, 8x80GB, or for several hosts 4x8xH100",
     )
     check.add_argument(
         "--compile", action="store_true", help="also compile the update with XLA's GPU compiler"
@@ -76,6 +78,9 @@ def parser() -> argparse.ArgumentParser:
         overrides=True,
     )
     evaluate.add_argument("--step", **step)  # type: ignore[arg-type]
+    evaluate.add_argument(
+        "--out", metavar="FILE", help="for the completions; in the run's eval/ by default"
+    )
     evaluate.add_argument("--json", action="store_true", help="print JSON")
     export = command(
         "export",

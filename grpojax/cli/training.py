@@ -15,7 +15,7 @@ from grpojax.text import printable
 def train_command(args: Namespace) -> int:
     """Train, or resume."""
     config = load(args.config, parse_overrides(args.overrides))
-    from grpojax.planning.plan import PythonObjects
+    from grpojax.planning.python_objects import PythonObjects
     from grpojax.training.start import start
 
     return start(config, PythonObjects(), args.started).exit_status
@@ -26,18 +26,19 @@ def eval_command(args: Namespace) -> int:
     from grpojax.trained.evaluation import evaluate
     from grpojax.trained.weights import choose_step
 
+    out = args.out and Path(args.out)
     if Path(args.run_or_config).is_dir():
         folder = RunFolder.open(args.run_or_config)
         config = _config_of(folder, args.overrides)
-        figures = evaluate(config, folder, choose_step(folder, config, args.step))
+        figures = evaluate(config, folder, choose_step(folder, config, args.step), out)
     elif args.step:
         raise Refusal("--step needs a run folder, not a config.")
     else:
-        figures = evaluate(load(args.run_or_config, parse_overrides(args.overrides)), None, 0)
+        figures = evaluate(load(args.run_or_config, parse_overrides(args.overrides)), None, 0, out)
     if args.json:
         print(json.dumps(figures))
         return 0
-    bounds = figures.pop("interval")
+    bounds, kept = figures.pop("interval"), figures.pop("completions", None)
     print(
         f"step {figures.pop('step')}: {figures.pop('rows')} rows × {figures.pop('samples')} samples"
     )
@@ -48,6 +49,8 @@ def eval_command(args: Namespace) -> int:
     print(printable(f"A sample passes if {figures.pop('pass_reward')} is 1 or more."))
     for name in sorted(figures, key=lambda name: not name.startswith(("pass@", "maj@"))):
         print(printable(f"{name} {figures[name]:.4f}"))
+    if kept:
+        print(printable(f"The completions are in {kept}."))
     return 0
 
 
@@ -61,6 +64,8 @@ def export_command(args: Namespace) -> int:
     step = choose_step(folder, config, args.step)
     export_run(folder, config, step, Path(args.out), args.adapter, args.dtype)
     print(printable(f"Wrote step {step} to {args.out}."))
+    if config.rollout.stop:  # In generation_config.json they would make a plain `generate` raise.
+        print(printable(f"Pass the run's stop strings when you sample: {config.rollout.stop}"))
     return 0
 
 
@@ -68,6 +73,7 @@ def _config_of(folder: RunFolder, overrides: list[str]) -> Config:
     """Give a run's config, less what tied it to its devices and its cluster."""
     stored = folder.manifest()["starts"][-1]["config"]
     free = {
+        "run.dir": folder.path,
         "cluster": dict.fromkeys(["coordinator", "processes", "process_id"]),
         "train": {"mesh": {}, "microbatch_tokens": "auto", "rematerialize": "auto"},
         "rollout": {

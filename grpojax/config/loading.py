@@ -20,7 +20,13 @@ from grpojax.text import decode
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
-_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_RIVALS = {
+    "train.steps": ("train.epochs", None),
+    "train.epochs": ("train.steps", None),
+    "train.warmup_steps": ("train.warmup_ratio", 0),
+    "train.warmup_ratio": ("train.warmup_steps", 0),
+}
+"""An override of one of these unsets the other."""
 
 
 def schema_keys(section: type[Section] = Config, at: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -33,7 +39,8 @@ def schema_keys(section: type[Section] = Config, at: str = "") -> Iterator[tuple
 
 def section_of(field: FieldInfo) -> type[Section] | None:
     """Find the section that a field holds, alone, optionally or in a list."""
-    kinds = (field.annotation, *get_args(field.annotation))
+    inner = get_args(field.annotation)
+    kinds = (field.annotation, *inner, *(kind for one in inner for kind in get_args(one)))
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
 
 
@@ -68,8 +75,9 @@ def load(
     overrides = overrides or {}
     for key, value in overrides.items():
         tree = _with(tree, key.split("."), value, key)
-        if key in _RIVALS and _RIVALS[key] not in overrides and value is not None:
-            tree = _with(tree, _RIVALS[key].split("."), None, key)
+        rival, unset = _RIVALS.get(key, (key, None))
+        if rival not in overrides and value != unset:
+            tree = _with(tree, rival.split("."), unset, key)
     try:
         return Config.model_validate(anchor_paths(tree, Path.cwd()))
     except ValidationError as error:

@@ -31,7 +31,8 @@ class OwnFunction:
         in_order: bool = False,
     ) -> None:
         entry, offered = entry_of(named), [*usual, *costly]
-        self.key, self._function, self._args = key, load_function(entry.function, key), entry.args
+        self._function, self._args = load_function(entry.function, key), entry.args
+        self.name = entry.function.rpartition(":")[2]
         try:
             signature = inspect.signature(self._function)
         except (TypeError, ValueError) as error:

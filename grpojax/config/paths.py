@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-FUNCTION_KEYS = "rewards", "algorithm.advantage", "algorithm.loss"
+from grpojax.config.mixture import is_entry
+
+FUNCTION_KEYS = "rewards", "algorithm.advantage", "algorithm.loss", "callbacks"
 """Each holds `file.py:function` or `{function: that, ...}`, or a list of those."""
 
 
@@ -17,7 +19,8 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         return os.path.normpath(base / os.path.expanduser(text))
 
     def folder_or_hub_id(text: str) -> str:
-        return path(text) if text.startswith((".", "~")) or (base / text).is_dir() else text
+        is_path = text.startswith((".", "~")) or text.count("/") > 1 or (base / text).is_dir()
+        return path(text) if is_path else text
 
     def function(text: str) -> str:
         file, _, name = text.rpartition(":")
@@ -33,6 +36,7 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         "model.lora.init": folder_or_hub_id,
         "data.train": path,
         "data.validation": path,
+        "data.chat_template": path,
         "data.transform": function,
         **{key + inner: function for key in FUNCTION_KEYS for inner in ("", ".function")},
         "rollout.python": program,
@@ -45,6 +49,8 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
 def _apply(value: Any, parts: list[str], rule: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_apply(item, parts, rule) for item in value]
+    if not parts and is_entry(value):
+        return {**value, "source": _apply(value["source"], parts, rule)}
     if not parts:
         return rule(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
     if isinstance(value, Mapping) and parts[0] in value:

@@ -17,6 +17,8 @@ def of_the_rest(
     """Yield a message for each broken rule that does not involve the algorithm."""
     if train.steps and train.epochs:
         yield "train.steps and train.epochs are both set. Set one of them."
+    if train.warmup_steps and train.warmup_ratio:
+        yield "train.warmup_steps and train.warmup_ratio are both set. Set one of them."
     if train.minibatches > rollout.prompts_per_step:
         yield (
             f"train.minibatches is {train.minibatches}, but a minibatch holds whole groups and a "

@@ -12,6 +12,7 @@ from grpojax.config.sections import (
     CheckpointConfig,
     ClusterConfig,
     DataConfig,
+    FunctionConfig,
     ModelConfig,
     RewardConfig,
     RolloutConfig,
@@ -31,6 +32,7 @@ class Config(Section):
     rewards: Annotated[list[RewardConfig], Field(min_length=1)] = Field(
         [RewardConfig(function="gsm8k")]
     )
+    callbacks: list[str | FunctionConfig] = Field([])
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()

@@ -1,6 +1,6 @@
 """Every config key, with its type, default and meaning. docs/configuration.md is made of them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -11,6 +11,10 @@ def _no_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value
+
+
+def _all_linear(value: Any) -> Any:
+    return list(get_args(Projection)) if value in ("all-linear", ["all-linear"]) else value
 
 
 _Number = BeforeValidator(_no_boolean)
@@ -60,8 +64,10 @@ class LoraConfig(Section):
     """The adapters' rank."""
     alpha: Positive = 32
     """An adapter's output is scaled by alpha / rank."""
-    targets: Annotated[list[Projection], Field(min_length=1)] = list(Projection.__args__)  # type: ignore[attr-defined]
-    """The projections that get adapters."""
+    targets: Annotated[list[Projection], Field(min_length=1), BeforeValidator(_all_linear)] = list(
+        get_args(Projection)
+    )
+    """The projections that get adapters. `all-linear` is all of them, without the head."""
     init: str | None = None
     """A PEFT adapter to start from. It sets rank, alpha and targets."""
 
@@ -70,7 +76,7 @@ class ModelConfig(Section):
     """The model to train."""
 
     name: str
-    """A hub id or a folder."""
+    """A hub id, a model's folder, a run's folder, or `RUN/checkpoints/N`."""
     revision: str | None = None
     """A hub branch, tag or commit."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
@@ -86,11 +92,14 @@ class DataConfig(Section):
     """The rows, and how they become prompts."""
 
     train: Any
-    """A file, folder, glob, `{hub, config, split, revision}`, `{task, ...}`, or a list of them."""
+    """A file, folder, glob, `{hub, config, split, revision}`, `{task, ...}`, or a list of them.
+
+    `{source, name, weight}` around each makes a mixture.
+    """
     validation: Any = None
     """The same, or a number of rows to hold out of `train`."""
     transform: str | None = None
-    """`file.py:function` that maps each row first."""
+    """`file.py:function` that maps each row first, or drops it by returning None."""
     prompt_field: str = "auto"
     """`auto` takes `prompt`, else the only one of `messages`, `question` and `problem`."""
     answer_field: str = "auto"
@@ -101,6 +110,8 @@ class DataConfig(Section):
     """Continue a final assistant message. Otherwise one is refused, as it may be the answer."""
     system_prompt: str | None = None
     """Put in front of each conversation that has no system message."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the model's chat template. Exports carry it."""
     template_args: dict[str, Any] = {}
     """Passed to the chat template, such as `enable_thinking`."""
     max_prompt_tokens: Count = 1024
@@ -120,6 +131,8 @@ class RewardConfig(Section):
     """Its name in the logs; the function's own by default."""
     weight: Annotated[float, _Number] = 1.0
     """Its factor in the total reward."""
+    sources: Annotated[list[str], Field(min_length=1)] | None = None
+    """Only for the rows of these named sources, or `data_source` values; all by default."""
     args: dict[str, Any] = {}
     """Further keywords for the function."""
     factory: bool = False
@@ -218,8 +231,8 @@ class RolloutConfig(Section):
     """In the trainer's process (JAX only), on devices of its own, or on the trainer's in turns."""
     devices: Count | Annotated[list[Natural], Field(min_length=1)] | Auto = "auto"
     """How many of the visible GPUs the engines get, or which. On CPUs, how many processes."""
-    tensor_parallel: Count = 1
-    """Devices for each engine replica."""
+    tensor_parallel: Count | Auto = "auto"
+    """Devices for each engine replica. `auto`: the fewest that leave vLLM's cache room enough."""
     cpu_cores: Count | None = None
     """Keep this many CPU cores for the engines, and the rest for the trainer."""
     memory_share: Annotated[float, Field(gt=0, lt=0.9)] | Auto = "auto"
@@ -236,6 +249,8 @@ class RolloutConfig(Section):
     """Completions in a group."""
     max_new_tokens: Count = 512
     """The longest completion."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a completion, which keeps the token that completes one."""
     temperature: Positive = 1.0
     """Logits are divided by this, in the engine and in the learner."""
     max_staleness: Annotated[int, Field(ge=0, le=1), _Number] = 0
@@ -248,6 +263,11 @@ class RolloutConfig(Section):
     """Restarts of a dead or hung worker for one request, before the run saves and stops."""
     vllm: dict[str, Any] = {}
     """Passed to `vllm.LLM`."""
+
+    @property
+    def width(self) -> int:
+        """The devices of a replica, which is one until a plan decides otherwise."""
+        return 1 if self.tensor_parallel == "auto" else self.tensor_parallel
 
 
 class MeshConfig(Section):
@@ -272,6 +292,8 @@ class TrainConfig(Section):
     """How the rate decays after warm-up. No step has a rate of 0."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises to its peak."""
+    warmup_ratio: Share = 0.0
+    """The same as a share of the planned steps, rounded up."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     """Adam's decay rates."""
     epsilon: Positive = 1e-8

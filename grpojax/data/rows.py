@@ -1,14 +1,18 @@
 """Records to rows: which column is the prompt, which the answer, and which rows are held out."""
 
+import inspect
 import json
+import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from grpojax.config.functions import describe, load_optional
+from grpojax.config.mixture import Source, sources_of
 from grpojax.config.sections import DataConfig
 from grpojax.data import sources
 from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE
@@ -21,29 +25,55 @@ PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 ANSWER_FIELDS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
 _OTHER_FIELDS = ("completion", "data_source", "extra_info", "reward_model")
 _FLOAT = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[+-][0-9]+)?")
+log = logging.getLogger(__name__)
 
 
-def read_rows(source: Any, key: str, data: DataConfig, needs_prompt: bool = True) -> list[Row]:
-    """Read every row of a source, or refuse the first bad one by its file and line."""
+def read_rows(
+    named: Any,
+    key: str,
+    data: DataConfig,
+    needs_prompt: bool = True,
+    dropped: Counter[str] | None = None,
+) -> list[Row]:
+    """Read every row, or refuse the first bad one by its file and line.
+
+    `dropped` counts, under `key`, the rows for which the transform gives None.
+    """
+    rows: list[Row] = []
+    for source in sources_of(named, key):
+        found = list(_read(source, key, data, needs_prompt))
+        kept, where = list(filter(None, found)), f"{key} ({source.name})" if source.name else key
+        if not kept:
+            reason = ": data.transform returned None for all, which drops a row" * bool(found)
+            raise Refusal(f"{where} has no rows{reason}.")
+        if count := len(found) - len(kept):
+            log.warning("%s: data.transform dropped %d of %d rows.", where, count, len(found))
+        if dropped is not None:
+            dropped[key] += count
+        rows += kept
+    return rows
+
+
+def _read(source: Source, key: str, data: DataConfig, needs_prompt: bool) -> Iterator[Row | None]:
     transform = load_optional(data.transform, "data.transform")
+    if transform and source.name and "source" in list(inspect.signature(transform).parameters)[1:]:
+        transform = partial(transform, source=source.name)
     known = (*PROMPT_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS, data.prompt_field, data.answer_field)
     header_names = {plain_name(name) for name in known} - {"auto"}
-    rows = []
-    for origin, record in sources.records(source, key, header_names):
+    for origin, record in sources.records(source.source, key, header_names):
         try:
             columns = _columns(record, known)
-            if transform:
-                columns = _transformed(columns, transform)
+            if transform and not (columns := _transformed(columns, transform)):
+                yield None
+                continue
             prompt = _prompt(columns, data.prompt_field, needs_prompt)
             answer = _answer(columns, data.answer_field, isinstance(record, Cells))
             if needs_prompt:
                 refuse_media(columns)
         except ValueError as problem:
             raise Refusal(f"{origin}: {problem}") from None
-        rows.append(Row(digest([prompt, answer])[:16], origin, prompt, answer, columns))
-    if not rows:
-        raise Refusal(f"{key} has no rows.")
-    return rows
+        name = source.name or str(columns.get("data_source") or "") or None
+        yield Row(digest([prompt, answer])[:16], origin, prompt, answer, columns, name)
 
 
 def by_hash(rows: Iterable[Row], seed: int = 0) -> list[Row]:
@@ -93,14 +123,16 @@ def _size(value: Any, depth: int) -> int:
 
 
 def _transformed(columns: dict[str, Any], transform: Callable[..., Any]) -> dict[str, Any]:
-    """Update a row with what the transform returns, as `datasets.Dataset.map` does."""
+    """Update a row with what the transform returns, as `Dataset.map` does. None leaves nothing."""
     try:
         columns = copied(columns)  # It may edit them in place, and they may be the caller's.
         changes = transform(columns)
     except Exception as error:
         raise ValueError(f"data.transform raised {describe(error)}") from None
+    if changes is None:
+        return {}
     if not isinstance(changes, Mapping):
-        raise ValueError(f"data.transform must return a dict, not {changes!r:.60}.")
+        raise ValueError(f"data.transform must return a dict or None, not {changes!r:.60}.")
     return {**columns, **changes}
 
 

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from grpojax.config.mixture import is_entry
 from grpojax.data import files, tasks
 from grpojax.data.files import Record
-from grpojax.errors import Refusal
+from grpojax.errors import Refusal, Unavailable
 
 IN_MEMORY = "<rows from Python>"
 """What a stored config says in place of rows that were passed as objects."""
@@ -18,7 +19,9 @@ log = logging.getLogger(__name__)
 
 def parts(source: Any, key: str) -> Iterator[Any]:
     """Flatten a source into files, hub data sets, tasks and sequences of rows."""
-    if isinstance(source, str | Path):
+    if is_entry(source):
+        yield from parts(source["source"], key)
+    elif isinstance(source, str | Path):
         yield from _files(str(source), key)
     elif isinstance(source, list | tuple) and not holds_rows(source):
         for item in source:
@@ -35,7 +38,9 @@ def parts(source: Any, key: str) -> Iterator[Any]:
 def holds_rows(source: Any) -> bool:
     """Tell rows in memory, such as a list of dicts or a `datasets.Dataset`, from names of data."""
     if isinstance(source, list | tuple):
-        return any(isinstance(item, Mapping) and not _is_named(item) for item in source)
+        return any(
+            isinstance(item, Mapping) and not (_is_named(item) or is_entry(item)) for item in source
+        )
     return isinstance(source, Iterable) and not isinstance(source, str | Mapping)
 
 
@@ -74,7 +79,9 @@ def _files(pattern: str, key: str) -> Iterator[Path]:
     is_there = Path(pattern).exists()
     matches = [pattern] if is_there else sorted(glob.glob(pattern, recursive=True))
     if not matches:
-        raise Refusal(f"{key}: {pattern} does not exist. For a hub data set, write {{hub: NAME}}.")
+        raise Unavailable(
+            f"{key}: {pattern} does not exist. For a hub data set, write {{hub: NAME}}."
+        )
     for path in map(Path, matches):
         if not path.is_dir():
             yield path
@@ -118,7 +125,7 @@ def _hub(source: Mapping[str, Any], key: str) -> Iterable[Any]:
     try:
         import datasets
     except ImportError:
-        raise Refusal(f"{key}: hub data sets need the `datasets` extra.") from None
+        raise Unavailable(f"{key}: hub data sets need the `datasets` extra.") from None
     try:
         rows: Iterable[Any] = datasets.load_dataset(
             source["hub"],
@@ -127,7 +134,7 @@ def _hub(source: Mapping[str, Any], key: str) -> Iterable[Any]:
             revision=source.get("revision"),
         )
     except Exception as error:
-        raise Refusal(f"{key}: {source['hub']} could not be loaded: {error}") from None
+        raise Unavailable(f"{key}: {source['hub']} could not be loaded: {error}") from None
     return rows
 
 

@@ -24,7 +24,7 @@ from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import make_mesh, to_host
 from grpojax.models.spec import Spec
 from grpojax.planning.hardware import architecture_of
-from grpojax.planning.plan import read_model
+from grpojax.planning.model_files import read_model
 from grpojax.records.audit import first_difference
 from grpojax.records.folder import RunFolder
 from grpojax.training.api import train

@@ -20,11 +20,15 @@ class JaxBackend:
     """Holds its own copy of the weights, in the compute type."""
 
     def __init__(
-        self, architecture: Architecture, stop_ids: list[int], tensor_parallel: int
+        self,
+        architecture: Architecture,
+        stop_ids: list[int],
+        tensor_parallel: int,
+        stop_strings: tuple[list[str], str] | None = None,
     ) -> None:
         keep_compilations()
         self._architecture, self._mesh = architecture, make_mesh(1, tensor_parallel)
-        self._engine = JaxEngine(architecture, self._mesh, stop_ids)
+        self._engine = JaxEngine(architecture, self._mesh, stop_ids, stop_strings=stop_strings)
 
     def load(self, kind: str, path: str) -> None:
         """Replace the published tensors one at a time, so that there is never a second model."""

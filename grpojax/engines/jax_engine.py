@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from grpojax.engines.cache import BLOCK
-from grpojax.engines.decoding import Decoding
+from grpojax.engines.decoding import Decoding, Wave
 from grpojax.engines.engine import Future, Request, SamplingSettings, completions
+from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Architecture, Params
@@ -26,12 +26,14 @@ class JaxEngine:
         mesh: Mesh,
         stop_ids: Collection[int],
         poll: Callable[[], None] = lambda: None,
+        stop_strings: tuple[Sequence[str], str] | None = None,
     ) -> None:
         self.epoch = 1
         self.version: int | None = None
         self.params: Params = {}
         self._architecture, self._mesh, self._poll = architecture, mesh, poll
         self._stop_ids = tuple(sorted(stop_ids))
+        self._stop_strings = StopStrings(*stop_strings) if stop_strings else None
 
     def publish(self, params: Params, version: int) -> None:
         """Make these weights the policy."""
@@ -80,13 +82,18 @@ class JaxEngine:
 
         self._poll()
         prompts, own, wave = decoding.prefill(params, layers, tokens, *given)
+        ends_WG, checked = np.zeros(seeds_WG.shape, np.int32), 0
         for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
             until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)
             own, wave = decoding.decode(params, layers, prompts, own, wave, *given, until)
-            if to_host(jnp.all(wave.done_WG)):
+            self._find_stop_strings(wave, ends_WG, checked)
+            if (to_host(wave.done_WG) | (ends_WG > 0)).all():
                 break
+            checked = until
             self._poll()
-        _, *results = map(to_host, wave)
+        _, tokens_WGC, logprobs_WGC, length_WG, done_WG = map(to_host, wave)
+        length_WG, done_WG = np.where(ends_WG, ends_WG, length_WG), done_WG | (ends_WG > 0)
+        results = tokens_WGC, logprobs_WGC, length_WG, done_WG
         return [
             [
                 Output(ids[:length].copy(), logprobs[:length].copy(), "stop" if done else "length")
@@ -94,6 +101,14 @@ class JaxEngine:
             ]
             for w in range(len(requests))
         ]
+
+    def _find_stop_strings(self, wave: Wave, ends_WG: np.ndarray, checked: int) -> None:
+        """Note where completions end. A wave decodes them on, and what follows is dropped."""
+        if self._stop_strings:
+            tokens_WGC, length_WG = to_host(wave.tokens_WGC), to_host(wave.length_WG)
+            for w, g in np.argwhere((ends_WG == 0) & (length_WG > checked)):
+                ids = tokens_WGC[w, g, : length_WG[w, g]]
+                ends_WG[w, g] = self._stop_strings.end(ids, checked) or 0
 
     def sleep(self) -> None:
         """Do nothing: between calls this engine holds no memory of its own."""

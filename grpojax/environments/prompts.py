@@ -33,7 +33,7 @@ class Prompts(Sequence[Prompt]):
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
         row = self.rows[index]
-        return Prompt(row, self._render(row), self._ids(index))
+        return Prompt(row, self._render(row), self._ids(index), int(index))
 
     def all_ids(self) -> Iterator[np.ndarray]:
         """Yield each row's token ids, without rendering its text."""

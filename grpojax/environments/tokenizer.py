@@ -14,15 +14,21 @@ from grpojax.environments.prompts import Prompts
 from grpojax.environments.template import Rendered, Template
 from grpojax.errors import Refusal
 from grpojax.samples import Messages, Row
+from grpojax.text import decode
 
 _CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
 log = logging.getLogger(__name__)
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template. The template takes `day` for today."""
+    """A model's tokenizer and chat template. The template takes `day` for today.
 
-    def __init__(self, folder: Path, data: DataConfig, day: date) -> None:
+    `own_template` replaces the model's. By default it is read from any `data.chat_template`.
+    """
+
+    def __init__(
+        self, folder: Path, data: DataConfig, day: date, own_template: str | None = None
+    ) -> None:
         # AutoTokenizer would import torch wherever it is installed.
         from transformers import PreTrainedTokenizerFast
         from transformers.utils import logging as transformers_logging
@@ -40,6 +46,8 @@ class Tokenizer:
             raise Refusal(f"The tokenizer in {folder} cannot be loaded: {error}") from None
         finally:
             transformers_logging.set_verbosity(verbosity)
+        self.own_template = own_template or _read_template(data)
+        self._inner.chat_template = self.own_template or self._inner.chat_template
         self._data, self.template = data, Template(self._inner, data, day)
 
     def stop_ids(self) -> set[int]:
@@ -134,3 +142,18 @@ class Tokenizer:
     def _ids(self, texts: list[str], with_special_tokens: bool) -> list[list[int]]:
         options = {"return_attention_mask": False, "verbose": False}
         return list(self._inner(texts, add_special_tokens=with_special_tokens, **options).input_ids)
+
+
+def _read_template(data: DataConfig) -> str | None:
+    if not (path := data.chat_template):
+        return None
+    try:
+        text = decode(Path(path).read_bytes(), path)
+    except OSError as error:
+        raise Refusal(
+            f"data.chat_template must name a Jinja file, and {path:.200} cannot be read: "
+            f"{error.strerror}."
+        ) from None
+    if "messages" not in text:
+        raise Refusal(f"data.chat_template: {path} never reads `messages`, which hold the prompt.")
+    return text

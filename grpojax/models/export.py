@@ -29,16 +29,20 @@ def dense_config(source: Path, architecture: Architecture, dtype: str) -> dict[s
     return config
 
 
-def write_model(
-    params: Params, architecture: Architecture, source: Path, out: Path, dtype: str
-) -> None:
-    """Write the policy, with any adapters merged, beside the source's tokenizer and other files."""
+def write_settings(architecture: Architecture, source: Path, out: Path, dtype: str) -> None:
+    """Write all of a model's folder but its weights: the source's tokenizer and other files."""
     for pattern in (*SMALL_FILES, "LICENSE*"):
         for path in source.glob(pattern):
             if not (path.name.endswith(".index.json") or path.name.startswith("adapter_")):
                 shutil.copyfile(path, out / path.name)
     _write_json(out / "config.json", dense_config(source, architecture, dtype))
 
+
+def write_model(
+    params: Params, architecture: Architecture, source: Path, out: Path, dtype: str
+) -> None:
+    """Write the policy, with any adapters merged, beside its settings."""
+    write_settings(architecture, source, out, dtype)
     shards, total = [], 0
     for shard in _shards(_policy(params, architecture), dtype):
         shards.append(list(shard))
@@ -65,6 +69,15 @@ def write_stop_ids(out: Path, stop_ids: Collection[int]) -> None:
     if further := sorted(set(stop_ids) - set(own)):
         settings.pop("_from_model_config", None)  # It would have transformers go by config.json.
         _write_json(path, settings | {"eos_token_id": own + further})
+
+
+def write_chat_template(out: Path, template: str | None) -> None:
+    """Make a run's own template, if it had one, the only one in the folder."""
+    if template:
+        (out / "chat_template.jinja").write_text(template, encoding="utf-8")
+        (out / "chat_template.json").unlink(missing_ok=True)
+        if (path := out / "tokenizer_config.json").exists():
+            _write_json(path, {k: v for k, v in read_json(path).items() if k != "chat_template"})
 
 
 def write_adapter(

@@ -91,6 +91,12 @@ def visible(gpus: Sequence[Gpu], setting: str | None) -> list[Gpu]:
     return chosen
 
 
+def imagined_hosts(description: str) -> tuple[int, list[Gpu]]:
+    """Give the hosts that `4x8xH100` or `8xH100` describes, and each one's GPUs."""
+    several = re.fullmatch(r"([1-9]\d{0,3})[xX×](\d+[xX×].*)", description)
+    return (int(several[1]), imagined(several[2])) if several else (1, imagined(description))
+
+
 def imagined(description: str) -> list[Gpu]:
     """Make the GPUs that `8xH100` or `8x80GB` describes. As on the box, a GB is 2³⁰ bytes."""
     names = {name.lower(): name for name in KINDS}
@@ -98,7 +104,7 @@ def imagined(description: str) -> list[Gpu]:
     if not (match := re.fullmatch(pattern, description.lower())):
         raise Refusal(
             f"--devices {description!r}: write a count and a size, as in 8x80GB, or a count and "
-            f"one of {', '.join(KINDS)}, as in 8xH100."
+            f"one of {', '.join(KINDS)}, as in 8xH100. Four such hosts are 4x8xH100."
         )
     name = names[match[3]] if match[3] else f"{match[2]}GB"
     size = KINDS[name].bytes if match[3] else int(float(match[2]) * GIB)

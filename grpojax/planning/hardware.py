@@ -1,5 +1,6 @@
 """Fitting a run to devices: the placement, the values that `auto` takes, and what would fit."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ _OWN_VLLM_OPTIONS = (
 )
 """Arguments of `vllm.LLM` on which correct training depends, so `rollout.vllm` may not set them."""
 _LOGPROB_GAPS = {"float32": 0.01, "bfloat16": 0.15}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,24 @@ def fit(
     if config.model.dtype == "auto":
         config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
     memory_plan = _placed(config, spec, prompt_tokens, hardware, trains)
+    stated, config = config, memory_plan.config
     placement, rollout = memory_plan.placement, config.rollout
     _check(config, spec, placement)
     if not memory_plan.fits():
         advice = "Use more or larger GPUs."
-        if remedies := list(_remedies(memory_plan, hardware)):
+        if remedies := list(_remedies(replace(memory_plan, config=stated), hardware)):
             advice = "\n  ".join(["Any of these would fit:", *remedies])
         raise Refusal(f"This run does not fit ({placement}). {memory_plan.shortfall()} {advice}")
+
+    if memory_plan.is_short_of_cache():
+        log.warning(
+            "The engine's cache holds only %d sequences of the full %d tokens at once, and %d "
+            "would keep it busy. Raise rollout.tensor_parallel or rollout.memory_share, lower "
+            "rollout.max_new_tokens, or use more GPUs.",
+            memory_plan.cached_sequences(),
+            memory_plan.longest,
+            memory_plan.wanted_sequences(),
+        )
 
     tokens, rematerialize = memory_plan.choose()
     config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
@@ -125,6 +138,27 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
 
 
 def _placed(
+    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
+) -> MemoryPlan:
+    """Give a replica the fewest GPUs with which the run fits and vLLM's cache is large enough."""
+    rest = spec, prompt_tokens, hardware, trains
+    plans = [
+        _placed_as_stated(config.changed("rollout", tensor_parallel=config.rollout.width), *rest)
+    ]
+    is_open = config.rollout.tensor_parallel == "auto" and plans[0].placement.engine == "vllm"
+    for width in (2, 4, 8) if is_open else ():
+        if plans[-1].fits() and not plans[-1].is_short_of_cache():
+            return plans[-1]
+        if width <= len(hardware.gpus) and not (spec.heads % width or len(hardware.gpus) % width):
+            with suppress(Refusal):
+                plans.append(
+                    _placed_as_stated(config.changed("rollout", tensor_parallel=width), *rest)
+                )
+    fitting = [plan for plan in plans if plan.fits()]
+    return max(fitting, key=lambda plan: plan.cached_sequences() or 0, default=plans[0])
+
+
+def _placed_as_stated(
     config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
 ) -> MemoryPlan:
     """Take the first placement that fits, but offload the trainer if vLLM's cache is too small."""
@@ -157,7 +191,7 @@ def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:
         "rollout.sleep=auto rollout.offload=auto rollout.memory_share=auto",
         "rollout.memory_share=0.2",
         "rollout.memory_share=0.5",
-        f"rollout.tensor_parallel={2 * rollout.tensor_parallel}",
+        f"rollout.tensor_parallel={2 * rollout.width}",
         f"rollout.max_new_tokens={rollout.max_new_tokens // 4}",
         "algorithm.kl_coef=0",
         f"model.lora.rank={rank}",
@@ -182,7 +216,7 @@ def _check(config: Config, spec: Spec, placement: Placement) -> None:
             f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} "
             f"key-value heads and its MLP's {spec.mlp} features."
         )
-    if spec.heads % config.rollout.tensor_parallel:
+    if spec.heads % config.rollout.width:
         raise Refusal(
             f"rollout.tensor_parallel must divide the model's {spec.heads} attention heads."
         )

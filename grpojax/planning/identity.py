@@ -20,7 +20,9 @@ from grpojax.data import sources
 from grpojax.environments.prompts import Prompts
 from grpojax.errors import Refusal
 from grpojax.planning import own_code
-from grpojax.planning.plan import ModelFiles, Plan, PythonObjects
+from grpojax.planning.model_files import ModelFiles
+from grpojax.planning.plan import Plan
+from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import files
 from grpojax.samples import digest, digest_each
 
@@ -74,6 +76,7 @@ _MAY_CHANGE = (
         "data.train",
         "data.validation",
         "data.transform",
+        "data.chat_template",
     ),
     *("data.max_prompt_tokens", "data.overlong"),
     *("rewards.name", "rewards.workers", "rewards.timeout_seconds"),
@@ -102,7 +105,7 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
     data = [name for name, rows in named if rows is None and not isinstance(name, int | None)]
     references = [reward.config.function for reward in plan.rewards if reward.is_importable]
     own = filter(None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss])
-    references += [entry_of(named).function for named in own]
+    references += [entry_of(named).function for named in (*own, *config.callbacks)]
     code = [path for path in map(source_file, references) if path]
     small = ("tokenizer*.json", "special_tokens_map.json", "*.jinja", "generation_config.json")
     paths = {
@@ -132,6 +135,9 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
     return {
         "at": datetime.now(UTC).isoformat(timespec="seconds"),
         "template_date": plan.tokenizer.template.day.isoformat(),
+        "chat_template": plan.tokenizer.own_template,
+        "sources": {name: len(plan.data.members[name]) for name in plan.data.weights},
+        "weights": plan.data.weights,
         "planned_steps": plan.steps,
         "stop_ids": sorted(plan.stop_ids),
         "config": tree,
@@ -173,17 +179,20 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
             yield f"{key}: {was.get(key)!r} → {now.get(key)!r}"
     if not same_model(old, new) or old["stop_ids"] != new["stop_ids"]:
         yield f"the model's files: {was['model.name']} → {now['model.name']}, with other content"
-    if any(old["hashes"][part] != new["hashes"][part] for part in ("prompts", "rows")):
+    mixtures = [list(start.get("weights", {}).items()) for start in (old, new)]
+    if mixtures[0] != mixtures[1]:
+        yield f"the sources' weights: {dict(mixtures[0])} → {dict(mixtures[1])}"
+    is_split_alike = old.get("sources", {}) == new["sources"]
+    if not is_split_alike or any(old["hashes"][k] != new["hashes"][k] for k in ("prompts", "rows")):
         yield (
             f"the training data: {was['data.train']} → {now['data.train']}, with other rows or "
             "token ids"
         )
-    if old["planned_steps"] != new["planned_steps"] and now["train.schedule"] != "constant":
+    is_shaped = now["train.schedule"] != "constant"
+    if old["planned_steps"] != new["planned_steps"] and (is_shaped or now["train.warmup_ratio"]):
+        shape = f"the {now['train.schedule']} train.schedule" if is_shaped else "the warm-up"
         steps = f"{old['planned_steps']} → {new['planned_steps']}"
-        yield (
-            f"the planned steps: {steps}, which would reshape the {now['train.schedule']} "
-            "train.schedule"
-        )
+        yield f"the planned steps: {steps}, which would reshape {shape}"
 
 
 def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
@@ -219,7 +228,8 @@ def _flat(tree: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
             yield key, "set"
             yield from _flat(value, f"{key}.")
         elif isinstance(value, list) and key in _SECTIONS:
-            entries = (dict(_flat(entry, f"{key}.")) for entry in value)
+            whole = (entry_of(e).model_dump() if isinstance(e, str) else e for e in value)
+            entries = (dict(_flat(entry, f"{key}.")) for entry in whole)
             kept = ({k: v for k, v in e.items() if not k.startswith(_MAY_CHANGE)} for e in entries)
             yield key, [{k.removeprefix(f"{key}."): v for k, v in entry.items()} for entry in kept]
         else:

@@ -34,10 +34,14 @@ class Placement:
     """Whether the trainer's state also leaves the devices during rollouts."""
     cache_bytes: int = 2 * GIB
     """What a KV cache may take on CPUs."""
+    hosts: int = 1
 
     def __str__(self) -> str:
         kind = f"{self.trainer[0].name} GPUs" if self.trainer else "CPU"
-        engines = f"{len(self.replicas)} × {self.engine}" if self.replicas else self.engine
+        kind += f" of {self.hosts} hosts" * (self.hosts > 1)
+        count, width = len(self.replicas) * self.hosts, max(map(len, self.replicas), default=0)
+        engines = f"{count} × {self.engine}" if count else self.engine
+        engines += f" on {width} GPUs each" * (width > 1)
         turns = ", asleep during training" * self.sleeps
         turns += ", with the trainer's state offloaded during rollouts" * self.offloads
         mesh = f"{self.fsdp} × {self.tensor}"
@@ -79,7 +83,7 @@ def _candidates(
     config: Config, engine: str, gpus: int, hosts: int
 ) -> Iterator[tuple[str, Sequence[int]]]:
     """Yield each layout in order of preference, with the numbers of the engines' devices."""
-    rollout, width = config.rollout, config.rollout.tensor_parallel
+    rollout, width = config.rollout, config.rollout.width
     wants_worker = rollout.max_staleness or rollout.python or rollout.cpu_cores or width > 1
     if rollout.layout != "auto":
         layouts = [rollout.layout]
@@ -135,7 +139,7 @@ def _arrange(
     cpu_devices: int,
     hosts: int,
 ) -> Placement:
-    width = config.rollout.tensor_parallel
+    width = config.rollout.width
     if objection := next(_objections(config, engine, layout, len(gpus), chosen), None):
         raise Refusal(objection)
     trainer = [gpu for n, gpu in enumerate(gpus) if layout != "separate" or n not in chosen]
@@ -145,13 +149,13 @@ def _arrange(
         for start in range(0, len(chosen) * (layout != "inline"), width)
     )
     used = tuple(trainer[: fsdp * tensor // hosts])
-    return Placement(engine, layout, used, replicas, fsdp, tensor)
+    return Placement(engine, layout, used, replicas, fsdp, tensor, hosts=hosts)
 
 
 def _objections(
     config: Config, engine: str, layout: str, gpus: int, chosen: Sequence[int]
 ) -> Iterator[str]:
-    rollout, width = config.rollout, config.rollout.tensor_parallel
+    rollout, width = config.rollout, config.rollout.width
     if layout == "inline" and engine == "vllm":
         yield "rollout.layout: inline runs the JAX engine only. Use separate or resident for vLLM."
     if layout == "inline" and (rollout.devices != "auto" or width > 1):

@@ -27,8 +27,8 @@ _GPU_CACHE_SHARE = 0.2
 _VLLM_WORKSPACE = 2 * GIB
 _MARGIN = 0.05
 """The share of the activations that `auto` keeps free, because they are an estimate."""
-_USEFUL_CACHE_TOKENS = 2**16
-"""With less, vLLM decodes so few sequences at once that offloading the trainer costs less."""
+_USEFUL_CACHE_TOKENS, _USEFUL_SEQUENCES = 2**16, 8
+"""With less, vLLM decodes so little at once that offloading or tensor parallelism costs less."""
 
 
 @dataclass(frozen=True)
@@ -120,14 +120,30 @@ class MemoryPlan:
 
     def gains_by_offload(self) -> bool:
         """Tell whether vLLM is short of cache, and the trainer's state would at least double it."""
-        placement, rollout = self.placement, self.config.rollout
-        if not (placement.trainer and placement.sleeps):
+        if not (self.placement.trainer and self.placement.sleeps):
             return False
-        groups = math.ceil(rollout.prompts_per_step / len(placement.replicas))
-        useful = max(_USEFUL_CACHE_TOKENS, 8 * self.longest)
-        wanted = self._vllm_bytes(min(groups * rollout.group_size * self.longest, useful))
-        room = placement.trainer[0].bytes * placement.engine_share
-        return room < wanted and room - self._vllm_bytes(0) < self._resting_bytes()
+        return self.is_short_of_cache() and self._vllm_cache_bytes() < self._resting_bytes()
+
+    def cached_sequences(self) -> int | None:
+        """Count the longest sequences that a replica's cache holds at once, if that is known."""
+        rollout = self.config.rollout
+        if self.placement.engine == "jax":
+            shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
+            return self.wave(rollout.prompts_per_step, *shape) * rollout.group_size
+        if not self.placement.trainer:
+            return None
+        return max(int(self._vllm_cache_bytes() // self._cache_share(self.longest)), 0)
+
+    def wanted_sequences(self) -> int:
+        """Count those that keep a vLLM replica busy, or that it gets in a step if fewer."""
+        rollout, replicas = self.config.rollout, len(self.placement.replicas) * self.placement.hosts
+        given = math.ceil(rollout.prompts_per_step / replicas) * rollout.group_size
+        return min(given, max(math.ceil(_USEFUL_CACHE_TOKENS / self.longest), _USEFUL_SEQUENCES))
+
+    def is_short_of_cache(self) -> bool:
+        """Tell whether vLLM on GPUs would decode fewer sequences at once than it should."""
+        held = self.cached_sequences() if self.placement.engine == "vllm" else None
+        return held is not None and held < self.wanted_sequences()
 
     def choose(self) -> tuple[int, bool]:
         """Give the row size and whether to rematerialize: as set, else the fastest that fits."""
@@ -160,7 +176,7 @@ class MemoryPlan:
         trained, weights = self._trained_bytes, self._weight_bytes
         in_compute_type = trained * self._width // 4
 
-        policy, split = self._policy_bytes, config.rollout.tensor_parallel
+        policy, split = self._policy_bytes, config.rollout.width
         if placement.layout == "inline":
             engine = in_compute_type * (self._width < 4) + self._jax_cache()
         elif placement.engine == "vllm":
@@ -219,8 +235,17 @@ class MemoryPlan:
         return 0 if self.placement.offloads else state
 
     def _vllm_bytes(self, cached_tokens: int) -> int:
-        held = self._policy_bytes + cached_tokens * self._cache_per_token()
-        return held // self.config.rollout.tensor_parallel + _VLLM_WORKSPACE
+        weights = self._policy_bytes // self.config.rollout.width
+        return weights + self._cache_share(cached_tokens) + _VLLM_WORKSPACE
+
+    def _vllm_cache_bytes(self) -> float:
+        room = self.placement.replicas[0][0].bytes * self.placement.engine_share
+        return room - self._vllm_bytes(0)
+
+    def _cache_share(self, tokens: int) -> int:
+        """Give one GPU's part. With more GPUs than key-value heads, vLLM repeats the heads."""
+        split = min(self.config.rollout.width, self.architecture.spec.kv_heads)
+        return tokens * self._cache_per_token() // split
 
     @property
     def _policy_bytes(self) -> int:
@@ -254,7 +279,7 @@ class MemoryPlan:
         cache = (round_up(prompt_tokens, BLOCK) + size * own) * self._cache_per_token()
         logits = 4 * 4 * size * self.architecture.spec.vocabulary
         is_inline = self.placement.layout == "inline"
-        split = self.placement.tensor if is_inline else self.config.rollout.tensor_parallel
+        split = self.placement.tensor if is_inline else self.config.rollout.width
         return (cache + logits) // split
 
     def _jax_cache(self) -> int:

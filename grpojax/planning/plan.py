@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import date, datetime
 from fractions import Fraction
 from pathlib import Path
@@ -11,86 +11,26 @@ from typing import Any
 
 from grpojax.algorithms.own_advantage import OwnAdvantage
 from grpojax.config.schema import Config
-from grpojax.data.rows import hold_out, read_rows
-from grpojax.data.stream import prompt_at
 from grpojax.environments.prompts import Prompts
 from grpojax.environments.tokenizer import Tokenizer
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
-from grpojax.models import fidelity
 from grpojax.models import folder as model_folder
-from grpojax.models.families import read_spec
-from grpojax.models.folder import Weights
-from grpojax.models.loading import check_weights
-from grpojax.models.spec import Spec
-from grpojax.models.tensors import Architecture
 from grpojax.planning import process
+from grpojax.planning.dataset import Dataset, Rows
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.hardware import Hardware, fit
 from grpojax.planning.memory import MemoryPlan
+from grpojax.planning.model_files import read_model
+from grpojax.planning.python_objects import PythonObjects
 from grpojax.records.folder import RunFolder
 from grpojax.records.loggers import check_installed
+from grpojax.rewards.assignment import check_rewards, pass_reward
 from grpojax.rewards.conventions import Reward
-from grpojax.samples import Prompt
+from grpojax.samples import Row
+from grpojax.steering import Callbacks
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class PythonObjects:
-    """What Python passes as objects.
-
-    `rewards` maps a place in `config.rewards` to its function. `others` maps what the config says
-    in place of any other function to that.
-    """
-
-    rewards: Mapping[int, Callable[..., Any]] = field(default_factory=dict)
-    others: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    train: Any = None
-    validation: Any = None
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """The folders of the initial model and of any initial adapter."""
-
-    model: Path
-    adapter: Path | None
-
-    @staticmethod
-    def find(config: Config, weights: bool) -> "ModelFiles":
-        """Locate the folders. From the hub, the weights come only if asked for."""
-        model, init = config.model, config.model.lora and config.model.lora.init
-        adapter = model_folder.find(init, None, "model.lora.init", True) if init else None
-        return ModelFiles(
-            model_folder.find(model.name, model.revision, "model.name", weights), adapter
-        )
-
-    def weight_files(self) -> list[Path]:
-        """List the model's files and the adapter's."""
-        adapter = [self.adapter / "adapter_model.safetensors"] if self.adapter else []
-        return model_folder.weight_files(self.model) + adapter
-
-    def weights(self, architecture: Architecture) -> Weights:
-        """Open the files, and check their tensors' names and shapes."""
-        weights = Weights(self.weight_files())
-        if architecture.spec.tied:
-            weights.stand_in("model.embed_tokens.weight", "lm_head.weight")
-        check_weights(architecture, weights, self.adapter is not None)
-        return weights
-
-    def check(self, memory_plan: MemoryPlan) -> None:
-        """Refuse files that mean another model. A run that has begun on them goes on, warned."""
-        architecture, run = memory_plan.architecture, memory_plan.config.run
-        is_new_run = memory_plan.trains and not (
-            run.resume_from or RunFolder(Path(run.dir)).has_trained()
-        )
-        found = architecture, self.weights(architecture), self.model, self.adapter
-        faults = list(fidelity.misreadings(*found))
-        if faults and is_new_run:
-            raise Refusal(faults[0])
-        for message in (*faults, *fidelity.cautions(*found)):
-            log.warning("%s", message)
 
 
 @dataclass(frozen=True)
@@ -101,9 +41,9 @@ class Plan:
     hardware: Hardware
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
-    train: Prompts
-    validation: Prompts
+    data: Dataset
     rewards: list[Reward]
+    callbacks: Callbacks
     steps: int
 
     @property
@@ -112,36 +52,23 @@ class Plan:
         return self.memory_plan.config
 
     @property
+    def train(self) -> Prompts:
+        """The training prompts."""
+        return self.data.train
+
+    @property
+    def validation(self) -> Prompts:
+        """The held-out prompts."""
+        return self.data.validation
+
+    @property
     def last_step(self) -> int:
         """The step after which this start ends."""
         return min(self.steps, self.config.run.stop_after or self.steps)
 
-    def drawn_prompt(self, draw: int) -> Prompt:
-        """Give the training prompt of a draw."""
-        return prompt_at(self.train, draw, self.config.run.seed, self.config.data.shuffle)
-
-
-def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
-    """Read the model's settings, and let an initial adapter set the adapters' shape."""
-    source = ModelFiles.find(config, weights=False)
-    settings = model_folder.read_config(source.model)
-    spec = read_spec(settings, config.model.loops)
-    if model_folder.is_nf4(settings):
-        if not config.model.lora:
-            raise Refusal(
-                "This model is stored in 4 bits, so only adapters can learn. Set model.lora."
-            )
-        config = config.changed("model", quantize="nf4")
-    if source.adapter and config.model.lora:
-        found = model_folder.read_adapter(source.adapter, spec)
-        shape = {"rank": found.rank, "alpha": float(found.alpha), "targets": list(found.targets)}
-        config = config.changed("model", lora=config.model.lora.model_copy(update=shape))
-    if config.algorithm.objective == "rltt" and not spec.looped:
-        raise Refusal(
-            "algorithm.objective: rltt shares credit among loops, so it needs a looped model "
-            "(Ouro)."
-        )
-    return config, source, spec
+    def pass_reward(self, row: Row) -> str:
+        """Name the reward that decides whether a completion of this row passes."""
+        return pass_reward(self.rewards, self.config.validation.pass_reward, row)
 
 
 def make_plan(
@@ -150,49 +77,58 @@ def make_plan(
     hosts: Hosts = ALONE,
     imagined: Sequence[Gpu] = (),
     for_training: bool = True,
-    day: date | None = None,
+    evaluated: RunFolder | None = None,
 ) -> Plan:
     """Check a config against its model, data, rewards, folder and devices.
 
-    `day` is what the chat template takes for today. By default it is the run's first.
+    A run that is `evaluated` keeps its chat template, and the template's date.
     """
     earlier: dict[str, Any] = {}
+    begun, template = evaluated, None
     if for_training:
         folder = RunFolder(Path(config.run.dir))
         folder.check_usable()
         earlier = folder.manifest()["starts"][-1] if folder.has_trained() else {}
         check_installed(config.run.loggers)
         if earlier or config.run.resume_from:
-            day = first_day(folder if earlier else RunFolder.around(config.run.resume_from or ""))
-    rewards = [Reward(reward, given.rewards.get(n)) for n, reward in enumerate(config.rewards)]
+            begun = folder if earlier else RunFolder.around(config.run.resume_from or "")
+    elif evaluated:
+        start = evaluated.manifest()["starts"][-1]
+        if start["config"]["data"].get("chat_template") == config.data.chat_template:
+            template = start.get("chat_template")
     config, source, spec = read_model(config)
-    tokenizer, train, validation = _read_prompts(config, given, source, day or date.today())
-    for reward in rewards:
-        reward.check([*train.rows, *validation.rows])
+    rows, rewards = read_scored_rows(config, given, for_training)
+    day = first_day(begun) if begun else date.today()
+    tokenizer = Tokenizer(source.model, config.data, day, template)
+    data = Dataset(rows, tokenizer, config)
+    check_rewards(rewards, [*data.train.rows, *data.validation.rows], for_training)
 
     if imagined:
-        hardware = Hardware(imagined, has_vllm=True)
+        hardware = Hardware(imagined, has_vllm=True, hosts=hosts)
     else:
         hardware = Hardware.here(config, hosts, earlier.get("devices", {}))
-    memory_plan = fit(config, spec, int(train.lengths.max()), hardware, earlier, for_training)
+    memory_plan = fit(config, spec, int(data.train.lengths.max()), hardware, earlier, for_training)
     if not imagined:
         hardware.check_installs(memory_plan.placement)
-    _check_fit(memory_plan, train, validation)
-    if config.algorithm.advantage:
-        OwnAdvantage(config)
-    if Path(config.model.name).is_dir() and not imagined:
+    _check_fit(memory_plan, data.train, data.validation)
+    if source.is_at_hand(config) and not imagined:
         source.check(memory_plan)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
-    return Plan(
-        memory_plan,
-        hardware,
-        tokenizer,
-        stop_ids,
-        train,
-        validation,
-        rewards,
-        _steps(config, len(train)),
+    callbacks, steps = (
+        Callbacks(config.callbacks, data.weights),
+        planned_steps(config, len(data.train)),
     )
+    return Plan(memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps)
+
+
+def read_scored_rows(
+    config: Config, given: PythonObjects, for_training: bool = True
+) -> tuple[Rows, list[Reward]]:
+    """Load the user's functions, and read the rows. That needs nothing of the model."""
+    rewards = [Reward(reward, given.rewards.get(n)) for n, reward in enumerate(config.rewards)]
+    if config.algorithm.advantage:
+        OwnAdvantage(config)
+    return Rows.read(config, given, for_training), rewards
 
 
 def first_day(folder: RunFolder) -> date:
@@ -203,22 +139,8 @@ def first_day(folder: RunFolder) -> date:
     return datetime.fromisoformat(starts[0]["at"]).astimezone().date()  # Format 1 has no other.
 
 
-def _read_prompts(
-    config: Config, given: PythonObjects, source: ModelFiles, day: date
-) -> tuple[Tokenizer, Prompts, Prompts]:
-    data = config.data
-    rows = read_rows(data.train if given.train is None else given.train, "data.train", data)
-    held = data.validation if given.validation is None else given.validation
-    if isinstance(held, int) and not isinstance(held, bool):
-        rows, held = hold_out(rows, held)
-    else:
-        held = [] if held is None else read_rows(held, "data.validation", data)
-    tokenizer = Tokenizer(source.model, data, day)
-    train = tokenizer.prompts(rows, "data.train")
-    return tokenizer, train, tokenizer.prompts(held, "data.validation")
-
-
-def _steps(config: Config, rows: int) -> int:
+def planned_steps(config: Config, rows: int) -> int:
+    """Give the run's length."""
     epochs, prompts = config.train.epochs or 1, config.rollout.prompts_per_step
     if steps := config.train.steps or math.floor(Fraction(str(epochs)) * rows / prompts):
         return steps

@@ -172,7 +172,7 @@ def worker_environment(config: Config, placement: Placement, replica: int) -> di
             forced["VLLM_BATCH_INVARIANT"] = "1"
     else:
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
-        forced |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(rollout.tensor_parallel)}
+        forced |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(rollout.width)}
         if rollout.cpu_cores:
             forced["PJRT_NPROC"] = str(threads)
     dropped = {_FRACTIONS[1], *(("PYTHONPATH", "PYTHONHOME") if rollout.python else ())}

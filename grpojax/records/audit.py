@@ -84,6 +84,10 @@ def _log_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[st
         folder.samples(entry["step"]): entry["samples"] for entry in entries if entry.get("samples")
     }
     yield from _changed(samples)
+    validations = [entry for entry in entries if "completions" in entry]
+    yield from _changed(
+        {folder.samples(e["step"], "validation"): e["completions"] for e in validations}
+    )
     for path in sorted(set(folder.path.glob("samples/step_*")) - set(samples)):
         yield f"{path} is not in the chain"
 

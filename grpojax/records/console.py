@@ -3,17 +3,22 @@
 import logging
 import os
 import sys
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn
+from rich.text import Text
 
+from grpojax import phases
 from grpojax.text import clock, printable
 
 _PATIENCE = 10
+_QUIET_SECONDS = 7
 _ADVICE = {
     "flat": "The last %d steps had nothing to learn from: no group had differing rewards. Read "
     "samples/ and try the reward with `grpojax score`; then raise rollout.group_size or "
@@ -27,9 +32,13 @@ log = logging.getLogger("grpojax")
 class _Terminal(logging.Handler):
     """Looks the streams up each time, because the progress bar replaces them while it shows."""
 
+    spoke_at = 0.0
+    has_bar = False
+
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         text = "warning: " * is_warning + printable(record.getMessage())
+        _Terminal.spoke_at = time.monotonic()
         stream = sys.stderr if is_warning else sys.stdout
         try:
             print(text, file=stream, flush=True)
@@ -88,6 +97,42 @@ def orbax_logging_to(handler: logging.Handler) -> Iterator[None]:
         sys.unraisablehook = before
 
 
+@contextmanager
+def naming_phases() -> Iterator[None]:
+    """Name each phase when it first begins, and the current one after a quiet spell."""
+    named, ended = set(), threading.Event()
+
+    def on_beginning() -> None:
+        if (name := phases.current()[0]) not in named and not _Terminal.has_bar:
+            named.add(name)
+            log.info("%s", name)
+
+    def watch() -> None:
+        while not ended.wait(0.5):
+            if time.monotonic() - _Terminal.spoke_at > _QUIET_SECONDS and not _Terminal.has_bar:
+                log.info("%s", _phase())
+
+    _Terminal.spoke_at, watcher = time.monotonic(), threading.Thread(target=watch, daemon=True)
+    phases.listeners.append(on_beginning)
+    watcher.start()
+    try:
+        yield
+    finally:
+        phases.listeners.remove(on_beginning)
+        ended.set()
+        watcher.join()
+
+
+def _phase() -> str:
+    name, seconds = phases.current()
+    return f"{name} ({clock(seconds)})"
+
+
+class _PhaseColumn(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text("" if task.fields.get("is_over") else _phase(), "dim")
+
+
 def terminal(quiet: bool = False) -> logging.Handler:
     """Make the handler for the terminal. A quiet one shows only warnings."""
     return _Terminal(logging.WARNING if quiet else logging.INFO)
@@ -112,12 +157,14 @@ class Display:
                 MofNCompleteColumn(),
                 BarColumn(),
                 TextColumn("{task.description}", markup=False),
+                _PhaseColumn(),
             )
             self._bar = Progress(
                 *columns, console=Console(markup=False, emoji=False, highlight=False)
             )
-            self._task = self._bar.add_task("starting", total=planned_steps, completed=step)
+            self._task = self._bar.add_task("", total=planned_steps, completed=step)
             self._bar.start()
+            _Terminal.has_bar = True
 
     def show(self, metrics: Mapping[str, float], was_useful: bool) -> None:
         """Show a step."""
@@ -146,5 +193,7 @@ class Display:
     def close(self) -> None:
         """Leave the bar as it stands."""
         if self._bar:
+            _Terminal.has_bar = False
+            self._bar.update(self._task, is_over=True)
             with suppress(OSError):  # The terminal may have hung up.
                 self._bar.stop()

@@ -100,13 +100,13 @@ class RunFolder:
             raise Damaged(f"{self.path / 'manifest.json'} is damaged: it lists no start.")
         return manifest
 
-    def samples(self, step: int) -> Path:
-        """Give the path of a step's samples."""
-        return self.path / "samples" / f"step_{step:06}.jsonl"
+    def samples(self, step: int, kind: str = "samples") -> Path:
+        """Give the path of a step's `samples`, or of its `validation`'s completions."""
+        return self.path / kind / f"step_{step:06}.jsonl"
 
-    def sampled_steps(self) -> list[int]:
-        """List the steps whose samples are kept. A file of any other name is not ours."""
-        names = (re.fullmatch(r"step_([0-9]+)\.jsonl", p.name) for p in self.path.glob("samples/*"))
+    def sampled_steps(self, kind: str = "samples") -> list[int]:
+        """List the steps that have such a file. One of any other name is not ours."""
+        names = (re.fullmatch(r"step_([0-9]+)\.jsonl", p.name) for p in self.path.glob(f"{kind}/*"))
         return sorted(int(n[1]) for n in names if n and self.samples(int(n[1])).name == n[0])
 
     def checkpoint(self, step: int) -> Path:

@@ -30,6 +30,7 @@ class Journal:
         self.head = ""
         self.validated: int | None = None
         self._chained: set[int] = set()
+        self._last: dict[str, Mapping[str, float]] = {}
 
     def rewind(self, step: int, aside: Path) -> None:
         """Move whatever lies past `step` to `aside`, and take up the chain there.
@@ -59,8 +60,10 @@ class Journal:
         for name, length in lengths.items():
             _cut(self.folder.path / name, length, aside / name)
         self._chained &= set(self.folder.saved_steps())
-        for path in (self.folder.samples(n) for n in self.folder.sampled_steps() if n > step):
-            set_aside(path, aside / "samples" / path.name)
+        for kind in ("samples", "validation"):
+            for later in (n for n in self.folder.sampled_steps(kind) if n > step or not step):
+                path = self.folder.samples(later, kind)
+                set_aside(path, aside / kind / path.name)
 
     def is_in_place(self) -> bool:
         """Tell whether the folder's path still leads to this run."""
@@ -96,6 +99,7 @@ class Journal:
                 {
                     "group": number,
                     "row_id": group.prompt.row.id,
+                    "source": group.prompt.row.source,
                     "prompt": group.prompt.text,
                     "completion": completion.text,
                     "prompt_ids": group.prompt.ids.tolist(),
@@ -131,9 +135,17 @@ class Journal:
             format=FORMAT_VERSION,
         )
 
-    def add_validation(self, metrics: Mapping[str, float]) -> None:
-        """Store a validation."""
-        self._log("validation", metrics)
+    def add_validation(self, metrics: Mapping[str, float], groups: Sequence[Group]) -> None:
+        """Store a validation: its completions, its metrics, then its link."""
+        completions = completion_lines(groups)
+        files.replace(self.folder.samples(int(metrics["step"]), "validation"), completions)
+        self._log("validation", metrics, completions=files.sha256(completions))
+
+    def last_record(self, kind: str) -> Mapping[str, float]:
+        """Give the latest line of a log, if it has any."""
+        if kind not in self._last:
+            self._last[kind] = next(reversed(self.folder.records(LOGS[kind])), {})
+        return self._last[kind]
 
     def add_checkpoints(self) -> None:
         """Link the checkpoints that have been finished since the last call."""
@@ -146,6 +158,7 @@ class Journal:
         line = files.json_line(metrics)
         files.append(self.folder.path / LOGS[kind], line)
         self.add(kind, int(metrics["step"]), line=files.sha256(line), **content)
+        self._last[kind] = metrics
 
     def _note(self, entry: Mapping[str, Any], line: bytes) -> None:
         self.head = files.sha256(line)
@@ -153,6 +166,28 @@ class Journal:
             self.validated = entry["step"]
         if entry["kind"] == "checkpoint":
             self._chained.add(entry["step"])
+
+
+def completion_lines(groups: Sequence[Group]) -> bytes:
+    """Write the completions of a validation or an evaluation, each beside its row's answer."""
+    return b"".join(
+        files.json_line(
+            {
+                "row_id": group.prompt.row.id,
+                "source": group.prompt.row.source,
+                "prompt": group.prompt.text,
+                "answer": group.prompt.row.answer,
+                "completion": completion.text,
+                "length": len(completion.ids),
+                "finish_reason": completion.finish_reason,
+                "rewards": completion.rewards,
+                "reward": completion.reward,
+                "extras": completion.extras,
+            }
+        )
+        for group in groups
+        for completion in group.completions
+    )
 
 
 def _digest_of(arrays: Iterable[np.ndarray], dtype: str) -> str:

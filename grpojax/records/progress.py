@@ -6,13 +6,14 @@ arrays. Format 1 had them in the JSON, and had the KL coefficient at its top lev
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from grpojax.samples import Batch, Completion, Group, Prompt
+from grpojax.samples import Batch, Completion, Group, Prompt, Turns
+from grpojax.steering import Steering
 
 _TOKENS = "ahead.npz"
 _ARRAYS: dict[str, type] = {"ids": np.int32, "logprobs": np.float32, "sampled": bool}
@@ -24,31 +25,43 @@ def read_stored(checkpoint: Path) -> dict[str, Any]:
     stored = dict(json.loads((checkpoint / "progress" / "metadata").read_bytes()))
     if "algorithm" not in stored:
         stored["algorithm"] = {"kl_coef": stored.pop("kl_coef")}
-    return stored
+    return {"turns": {}, "steering": {}} | stored
 
 
 @dataclass(frozen=True)
 class Progress:
-    """`cursor` and `ahead` are the scheduler's state, and `algorithm` is the algorithm's."""
+    """`cursor`, `turns` and `ahead` are the scheduler's state, and `steering` the callbacks'."""
 
     step: int = 0
     cursor: int = 0
     useful_updates: int = 0
     ahead: Batch | None = None
     algorithm: Mapping[str, float] = field(default_factory=dict)
+    turns: Turns = field(default_factory=dict)
+    steering: Steering = Steering()
 
     def to_json(self) -> dict[str, Any]:
-        """Give the plain values. A prompt is not stored, as the number of its draw gives it."""
+        """Give the plain values. Of a prompt, only its place among the rows is stored."""
         ahead = self.ahead and {
             "groups": [
-                {"draw": group.draw, "completions": list(map(_plain, group.completions))}
+                {
+                    "draw": group.draw,
+                    "row": group.prompt.index,
+                    "completions": list(map(_plain, group.completions)),
+                }
                 for group in self.ahead.groups
             ],
             "cursor": self.ahead.cursor,
             "metrics": self.ahead.metrics,
+            "turns": self.ahead.turns,
         }
         counts = {"step": self.step, "cursor": self.cursor, "useful_updates": self.useful_updates}
-        return counts | {"algorithm": self.algorithm, "ahead": ahead}
+        return counts | {
+            "algorithm": self.algorithm,
+            "ahead": ahead,
+            "turns": self.turns,
+            "steering": asdict(self.steering),
+        }
 
     def write_tokens(self, checkpoint: Path) -> None:
         """Store the token data of any batch sampled ahead, one completion after another."""
@@ -62,9 +75,9 @@ class Progress:
 
     @staticmethod
     def read(
-        checkpoint: Path, stored: Mapping[str, Any], prompt_of: Callable[[int], Prompt]
+        checkpoint: Path, stored: Mapping[str, Any], prompt_of: Callable[[int, Any], Prompt]
     ) -> "Progress":
-        """Undo `to_json` and `write_tokens`. `prompt_of` gives the prompt of a draw."""
+        """Undo `to_json` and `write_tokens`. `prompt_of` gives the prompt of a draw and its row."""
         ahead = None
         if batch := stored["ahead"]:
             entries = [entry for group in batch["groups"] for entry in group["completions"]]
@@ -72,14 +85,15 @@ class Progress:
             groups = (
                 Group(
                     g["draw"],
-                    prompt_of(g["draw"]),
+                    prompt_of(g["draw"], g.get("row")),
                     tuple(next(completions) for _ in g["completions"]),
                 )
                 for g in batch["groups"]
             )
-            ahead = Batch(tuple(groups), batch["cursor"], batch["metrics"])
-        counts = (stored[name] for name in ("step", "cursor", "useful_updates"))
-        return Progress(*counts, ahead=ahead, algorithm=stored["algorithm"])  # type: ignore[misc]
+            ahead = Batch(tuple(groups), batch["cursor"], batch["metrics"], batch.get("turns", {}))
+        step, cursor, useful = (stored[name] for name in ("step", "cursor", "useful_updates"))
+        steering = Steering(**stored["steering"])
+        return Progress(step, cursor, useful, ahead, stored["algorithm"], stored["turns"], steering)
 
 
 def _plain(completion: Completion) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from grpojax.config.schema import Config
@@ -15,6 +16,7 @@ from grpojax.learner.learner import Learner
 from grpojax.learner.sample import TrainingSample
 from grpojax.metrics import require
 from grpojax.models.unloading import fingerprints, tree_checksums
+from grpojax.phases import phase
 from grpojax.records import files, retention
 from grpojax.records.checkpoints import Checkpoints
 from grpojax.records.console import Display
@@ -23,7 +25,8 @@ from grpojax.records.journal import Journal
 from grpojax.records.loggers import LOGGERS
 from grpojax.records.progress import Progress
 from grpojax.records.status import Heartbeat
-from grpojax.samples import Batch, digest
+from grpojax.samples import Batch, Group, digest
+from grpojax.steering import Callbacks, Steering
 
 T = TypeVar("T")
 METRICS = ("step", "eta_seconds")
@@ -86,11 +89,12 @@ class Recorder:
     ) -> None:
         """Store the step that the learner has just taken, which leads to `progress`."""
         step, was_useful = progress.step, progress.useful_updates > self.progress.useful_updates
-        # A start's first step compiles, so it stands for the others only until there are some.
+        # A start's first step also warms up, so it stands for the others only until there are some.
+        seconds = max(measured["step_time"] - measured["time/compile"], 0.0)
         if self.step_seconds:
-            self._recent.append(measured["step_time"])
+            self._recent.append(seconds)
         self.step_seconds = measured["step_time"]
-        eta = (self._plan.steps - step) * statistics.fmean(self._recent or [self.step_seconds])
+        eta = (self._plan.steps - step) * statistics.fmean(self._recent or [seconds])
         # The step comes first in its line, and no reward function's extra may replace it.
         metrics = {"step": step, **measured} | dict(zip(METRICS, (step, eta), strict=True))
         advantages = [float(sample.advantages[0]) for sample in samples]
@@ -113,19 +117,29 @@ class Recorder:
     def wants_validation(self) -> bool:
         """Tell whether this step is to be validated, and has not been."""
         step, period = self.progress.step, self._plan.config.validation.every_steps
-        if not (
-            self._plan.validation_rows and (step in (0, self._plan.steps) or _is_due(step, period))
-        ):
+        is_an_end = step in (0, self._plan.steps) or self.progress.steering.should_stop
+        if not (self._plan.validation_rows and (is_an_end or _is_due(step, period))):
             return False
         return self._lead(lambda journal: journal.validated != step)
 
-    def record_validation(self, metrics: Mapping[str, float]) -> None:
+    def record_validation(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
         """Store a validation."""
-        self._lead(lambda journal: journal.add_validation(metrics))
+        self._lead(lambda journal: journal.add_validation(metrics, groups))
         self._mirror(metrics)
         if (reward := metrics.get("validation/reward")) is not None:
             log.info("validation at step %d: reward %.3f", metrics["step"], reward)
         self._require_metric(metrics, is_validation=True)
+
+    def call_back(self, callbacks: Callbacks, event: str) -> None:
+        """Show the callbacks this step's record of an event, unless they have seen it."""
+        step, before = self.progress.step, self.progress.steering
+
+        def call(journal: Journal) -> Steering:
+            metrics = journal.last_record(event)
+            return callbacks(event, metrics, before) if metrics.get("step") == step else before
+
+        if callbacks.functions and before.seen.get(event) != step:
+            self.progress = replace(self.progress, steering=self._lead(call))
 
     def wants_save(self) -> bool:
         """Tell whether a period is over, or this step's validation is among the best."""
@@ -149,9 +163,10 @@ class Recorder:
         config, step = self._plan.config.checkpoint, self.progress.step
         if step == self._saved_step:
             return
-        self._hosts.gather(self._checkpoints.wait)
-        keep = self._lead(lambda _: retention.kept(*self._candidates(), config))
-        self._checkpoints.save(self._learner.arrays, self.progress, keep)
+        with phase("saving"):
+            self._hosts.gather(self._checkpoints.wait)
+            keep = self._lead(lambda _: retention.kept(*self._candidates(), config))
+            self._checkpoints.save(self._learner.arrays, self.progress, keep)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def finish(self, status: str, before: Mapping[str, str]) -> None:
@@ -165,8 +180,9 @@ class Recorder:
             )
             return
         self.save()
-        after = fingerprints(self._learner.architecture, self._learner.arrays["params"])
-        self._hosts.gather(self._checkpoints.wait)
+        with phase("finishing the checkpoint and the proof"):
+            after = fingerprints(self._learner.architecture, self._learner.arrays["params"])
+            self._hosts.gather(self._checkpoints.wait)
         unchanged = [name for name in after if after[name] == before[name]]
 
         def write(journal: Journal) -> None:

@@ -1,53 +1,147 @@
-"""One HTML page for some runs, which needs no network."""
+"""One HTML page for some runs, which needs no network and stays small however long they are."""
 
 import json
-import math
-from collections.abc import Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from grpojax.config.schema import Config
 from grpojax.records.folder import RunFolder
 
-_SAMPLE_BYTES = 32 * 2**20
-_SAMPLE_FIELDS = (
-    "group",
-    "prompt",
-    "completion",
-    "reward",
-    "rewards",
-    "advantage",
-    "finish_reason",
-)
+Record = Mapping[str, Any]
+_TEXT_BYTES = 3 * 2**20
+"""What the page spends on training samples, and again on validations, shared among its runs."""
+_POINTS, _SAMPLED_STEPS, _VALIDATIONS = 400, 200, 16
+_OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason"
 
 
 def page(folders: Sequence[RunFolder]) -> str:
     """Fill the template. The data goes in as JSON, and the page only ever shows it as text."""
     names = [folder.path.absolute().name for folder in folders]
     runs = [
-        _run(folder, name if names.count(name) == 1 else str(folder.path))
+        _run(folder, name if names.count(name) == 1 else str(folder.path), len(folders))
         for folder, name in zip(folders, names, strict=True)
     ]
     template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-    return template.replace("RUNS_AS_JSON", json.dumps(runs).replace("<", "\\u003c"))
+    return template.replace("RUNS_AS_JSON", _json(runs))
 
 
-def _run(folder: RunFolder, name: str) -> dict[str, Any]:
-    config = folder.manifest()["starts"][-1]["config"]
-    paths = [folder.samples(step) for step in folder.sampled_steps()]
-    # A long run's samples are thinned out evenly, counting back from its last step.
-    stride = max(math.ceil(sum(path.stat().st_size for path in paths) / _SAMPLE_BYTES), 1)
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _run(folder: RunFolder, name: str, runs: int) -> dict[str, Any]:
+    # A key that came after the run is shown with its default, which is what that run did.
+    config = Config.model_validate(folder.manifest()["starts"][-1]["config"])
+    steps = folder.records("metrics.jsonl")
     return {
         "name": name,
-        "model": config["model"]["name"],
-        "algorithm": config["algorithm"]["name"],
-        "records": folder.records("metrics.jsonl") + folder.records("validation.jsonl"),
+        "config": config.model_dump(mode="json"),
+        "curves": _curves([*steps, *folder.records("validation.jsonl")]),
+        "seconds": _seconds(steps),
         "proof": folder.read("proof.json"),
-        "sampled_steps": len(paths),
-        "samples": {
-            int(path.stem.removeprefix("step_")): [
-                {field: sample[field] for field in _SAMPLE_FIELDS}
-                for sample in folder.records(f"samples/{path.name}")
-            ]
-            for path in paths[::-stride]
-        },
+        "samples": _samples(folder, _TEXT_BYTES // runs),
+        "validation": _validation(folder, _TEXT_BYTES // runs),
     }
+
+
+def _curves(records: Iterable[Record]) -> dict[str, list[tuple[int, float]]]:
+    """Give each metric's points. In a long run a point is the mean of the steps up to it."""
+    lines: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+    for record in records:
+        for name, value in record.items():
+            lines[name][0].append(record["step"])
+            lines[name][1].append(value)
+    lines.pop("step", None)
+    return {
+        name: [
+            (int(part[-1, 0]), float(f"{part[:, 1].mean():.6g}"))
+            for part in np.array_split(np.array(line).T, min(len(line[0]), _POINTS))
+        ]
+        for name, line in lines.items()
+    }
+
+
+def _seconds(steps: Sequence[Record]) -> dict[str, float]:
+    """Split the mean step by phase. Steps that compiled count only if there are no others."""
+    warm = [step for step in steps if not step.get("compiles")] or steps
+    if not warm:
+        return {}
+    phases = "rollout", "reward", "train", "publish"
+    seconds = {name: statistics.fmean(step[f"time/{name}"] for step in warm) for name in phases}
+    other = statistics.fmean(step["step_time"] for step in warm) - sum(seconds.values())
+    saving = statistics.fmean(step["time/checkpoint"] for step in steps)
+    return seconds | {"checkpoint": saving, "other": max(other, 0)}
+
+
+def _samples(folder: RunFolder, room: int) -> dict[str, Any]:
+    """Take the groups of evenly spread steps: as many steps as the last one's size allows."""
+
+    def groups_of(step: int) -> list[Record]:
+        groups: dict[int, dict[str, Any]] = {}
+        for line in folder.records(f"samples/{folder.samples(step).name}"):
+            about = {"group": line["group"], "source": line.get("source"), "prompt": line["prompt"]}
+            group = groups.setdefault(line["group"], about | {"completions": []})
+            group["completions"].append(
+                {key: line[key] for key in (*_OF_A_COMPLETION, "advantage")}
+            )
+        return list(groups.values())
+
+    steps = folder.sampled_steps()
+    fitting = room // (2 * len(_json(groups_of(steps[-1])))) if steps else 0
+    shown = _spread(steps, min(max(fitting, 2), _SAMPLED_STEPS))
+    taken = {step: _leading(groups_of(step), room // len(shown)) for step in shown}
+    while len(taken) > 2 and len(_json(taken)) > room:  # Other steps had much longer groups.
+        taken = {step: taken[step] for step in _spread(list(taken), (len(taken) + 1) // 2)}
+    return {"of": len(steps), "steps": taken}
+
+
+def _validation(folder: RunFolder, room: int) -> dict[str, Any]:
+    """Follow the last validation's rows, of each source in turn, through evenly spread steps."""
+    steps = folder.sampled_steps("validation")
+    shown = _spread(steps, _VALIDATIONS)
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    count = 0
+    for step in reversed(shown):
+        lines = folder.records(f"validation/{folder.samples(step, 'validation').name}")
+        if step == shown[-1]:
+            rows = _rows(lines)
+            count = len(rows)
+        for line in lines:
+            if row := rows.get((line["source"], line["row_id"])):
+                answers = row["steps"].setdefault(step, [])
+                answers.append({key: line[key] for key in _OF_A_COMPLETION})
+        rows = dict(_leading(list(rows.items()), room))
+    return {"of_steps": len(steps), "steps": len(shown), "of": count, "rows": list(rows.values())}
+
+
+def _rows(lines: Iterable[Record]) -> dict[tuple[str, str], dict[str, Any]]:
+    sources: dict[str, dict[str, Record]] = defaultdict(dict)
+    for line in lines:
+        sources[line["source"]][line["row_id"]] = line
+    in_turn = zip_longest(*(own.values() for own in sources.values()))
+    return {
+        (line["source"], line["row_id"]): {
+            "steps": {},
+            **{key: line[key] for key in ("source", "prompt", "answer")},
+        }
+        for turn in in_turn
+        for line in filter(None, turn)
+    }
+
+
+def _spread(steps: Sequence[int], most: int) -> list[int]:
+    """Pick evenly, with the first and the last."""
+    places = np.linspace(0, len(steps) - 1, min(most, len(steps)))
+    return [steps[round(place)] for place in places]
+
+
+def _leading(items: list[Any], room: int) -> list[Any]:
+    """Keep the first item, and as many more as fit in `room` bytes."""
+    sizes = np.cumsum([len(_json(item)) for item in items])
+    return items[: max(int(np.searchsorted(sizes, room, "right")), 1)]

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from grpojax import phases
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.records.folder import RunFolder
@@ -40,6 +41,8 @@ class Heartbeat:
         """Change some fields. A full disk is for the logs to report, not for this."""
         with self._lock, suppress(OSError, Refusal):
             self._fields |= {**fields, "worker_pids": self.worker_pids()}
+            self._fields["phase"] = None if self._ended.is_set() else phases.current()[0]
+            self._written = time.monotonic()
             status = self._fields | {"updated_at": datetime.now(UTC).isoformat()}
             if not self._is_in_place():
                 return
@@ -57,8 +60,10 @@ class Heartbeat:
         self.update(state=state, message=message, eta_seconds=None)
 
     def _beat(self) -> None:
-        while not self._ended.wait(_BEAT_SECONDS):
-            self.update()
+        while not self._ended.wait(_BEAT_SECONDS / 10):
+            is_due = time.monotonic() - self._written > _BEAT_SECONDS
+            if is_due or self._fields["phase"] != phases.current()[0]:
+                self.update()
 
 
 def describe(folder: RunFolder) -> list[str]:
@@ -71,6 +76,8 @@ def describe(folder: RunFolder) -> list[str]:
         f"{folder.path}: {state}",
         f"step {status.get('step', 0)} of {status.get('planned_steps', '?')}",
     ]
+    if state == "running" and status.get("phase"):
+        lines[-1] += f", {status['phase']}"
     if state == "running" and status["eta_seconds"] is not None:
         lines[-1] += f", ETA {clock(status['eta_seconds'])}"
     lines += [status["message"]] if status.get("message") else []

@@ -104,6 +104,10 @@ class Reward:
         """Whether it needs a completion's token ids."""
         return ("tokens" if self.style == "built-in" else "completion_ids") in self._required
 
+    def applies_to(self, row: Row) -> bool:
+        """Tell whether it scores this row."""
+        return self.config.sources is None or row.source in self.config.sources
+
     def check(self, rows: Sequence[Row]) -> None:
         """Refuse a function that could not be called on these rows, or could never score one."""
         offered = _KEYWORDS[self.style]
@@ -178,7 +182,7 @@ class Reward:
         stored = row.columns.get("reward_model")
         truth = (stored if isinstance(stored, Mapping) else row.columns).get("ground_truth")
         return {
-            "data_source": row.columns.get("data_source"),
+            "data_source": row.columns.get("data_source", row.source),
             "solution_str": completion.text,
             "ground_truth": row.answer if truth is None else truth,
             "extra_info": row.columns.get("extra_info") or {},

@@ -5,7 +5,6 @@ import math
 import os
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from grpojax.errors import Interrupted, RunFailure
 from grpojax.metrics import means
+from grpojax.rewards.assignment import reward_names
 from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.deadline import Overdue, within
 from grpojax.rewards.output import RewardOutput
@@ -27,18 +27,6 @@ _SLOW_CALL_SECONDS = 0.05
 _CALLS_TO_TIME = 4
 _AUTO_WORKERS = 8
 log = logging.getLogger(__name__)
-
-
-def reward_names(rewards: Sequence[Reward]) -> list[str]:
-    """Name each function, numbering those that share a name."""
-    seen: Counter[str] = Counter()
-    names = []
-    for reward in rewards:
-        seen[reward.name] += 1
-        names.append(
-            reward.name if seen[reward.name] == 1 else f"{reward.name}_{seen[reward.name]}"
-        )
-    return names
 
 
 def metric_names(rewards: Sequence[Reward]) -> list[str]:
@@ -119,18 +107,36 @@ class RewardRunner:
         with ThreadPoolExecutor() as threads:
             # Functions that only wait, on a server or on our processes, do so side by side.
             aside = {
-                name: threads.submit(self._output, name, groups, position)
+                name: threads.submit(self._for_its_rows, name, groups, position)
                 for name, reward in self._rewards.items()
                 if reward.is_async or name in self._pools
             }
             try:
                 here = {
-                    n: self._output(n, groups, position) for n in self._rewards if n not in aside
+                    n: self._for_its_rows(n, groups, position)
+                    for n in self._rewards
+                    if n not in aside
                 }
                 return {name: here.get(name) or aside[name].result() for name in self._rewards}
             except BaseException:
                 self._has_failed = True  # The others need not be waited for.
                 raise
+
+    def _for_its_rows(
+        self, name: str, groups: list[list[Item]], position: Position
+    ) -> RewardOutput:
+        """Call a function on the groups that it applies to. The others get None."""
+        applies = self._rewards[name].applies_to
+        own = [group for group in groups if applies(group[0][0])]
+        found = self._output(name, own, position) if own else RewardOutput()
+        results, output = (
+            zip(found.scores, found.extras, strict=True),
+            RewardOutput(metrics=found.metrics),
+        )
+        for row, _ in (item for group in groups for item in group):
+            score, extras = next(results) if applies(row) else (None, {})
+            output.extend(RewardOutput([score], [extras]))
+        return output
 
     def _output(self, name: str, groups: list[list[Item]], position: Position) -> RewardOutput:
         reward = self._rewards[name]

@@ -1,11 +1,17 @@
-"""The metrics of scored groups, under TRL's names."""
+"""The metrics of scored groups, under TRL's names, for all of them and for each source."""
 
+import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from grpojax.metrics import means
-from grpojax.samples import Completion, Group
+from grpojax.rewards.assignment import names_for
+from grpojax.rewards.conventions import Reward
+from grpojax.samples import Completion, Group, Row
 
+PassReward = Callable[[Row], str]
+"""Names the reward that decides whether a row's completion passes."""
 _OF_COMPLETIONS: dict[str, Callable[[Completion], object]] = {
     "reward": lambda completion: completion.reward,
     "completions/mean_length": lambda completion: len(completion.ids),
@@ -14,14 +20,59 @@ _OF_COMPLETIONS: dict[str, Callable[[Completion], object]] = {
 }
 
 
-def metric_names(functions: Iterable[str]) -> list[str]:
-    """List a summary's names, apart from the extras that reward functions report."""
-    own = (f"rewards/{name}/mean" for name in functions)
-    return [*_OF_COMPLETIONS, *own, "frac_reward_zero_std", "reward_std"]
+def metric_names(rewards: Sequence[Reward], rows: Iterable[Row], size: int) -> list[str]:
+    """List a summary's names for groups of `size`, apart from what reward functions report."""
+
+    def of_functions(functions: Iterable[str]) -> list[str]:
+        own = (f"rewards/{name}/mean" for name in functions)
+        return [
+            *_OF_COMPLETIONS,
+            *own,
+            "pass@1",
+            f"pass@{size}",
+            "frac_reward_zero_std",
+            "reward_std",
+        ]
+
+    examples = {row.source: row for row in rows}
+    names = of_functions(name for row in examples.values() for name in names_for(rewards, row))
+    for source in filter(None, examples):
+        own = of_functions(names_for(rewards, examples[source]))
+        names += [f"{source}/{name}" for name in (*own, "share")]
+    return names
 
 
-def summarize(groups: Sequence[Group]) -> dict[str, float]:
-    """Average over all completions. Extras come first, so that none can hide one of our names."""
+def summarize(groups: Sequence[Group], pass_reward: PassReward) -> dict[str, float]:
+    """Average over all completions, and under its name over each source's."""
+    metrics: dict[str, float] = {}
+    for source, own in by_source(groups).items():
+        figures = _summary(own, pass_reward) | {"share": len(own) / len(groups)}
+        metrics |= {f"{source}/{name}": value for name, value in figures.items()}
+    return metrics | _summary(groups, pass_reward)
+
+
+def by_source(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    """Sort the groups of rows that have a source."""
+    found = defaultdict(list)
+    for group in groups:
+        if source := group.prompt.row.source:
+            found[source].append(group)
+    return dict(found)
+
+
+def passes(group: Group, pass_reward: PassReward) -> list[bool]:
+    """Tell which completions have 1 or more of the reward that decides."""
+    name = pass_reward(group.prompt.row)
+    return [(completion.figure(name) or 0) >= 1 for completion in group.completions]
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """Give the chance that k of the samples include a passing one (arXiv 2107.03374)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _summary(groups: Sequence[Group], pass_reward: PassReward) -> dict[str, float]:
+    """Extras come first, so that none can hide one of our names."""
     completions = [completion for group in groups for completion in group.completions]
     valid = [[c.reward for c in group.completions if c.reward is not None] for group in groups]
     everything = [reward for rewards in valid for reward in rewards]
@@ -29,6 +80,10 @@ def summarize(groups: Sequence[Group]) -> dict[str, float]:
     for completion in completions:
         pairs += [(f"rewards/{name}/mean", score) for name, score in completion.rewards.items()]
         pairs += [(name, read(completion)) for name, read in _OF_COMPLETIONS.items()]
+    for passed in (passes(group, pass_reward) for group in groups):
+        pairs += [
+            (f"pass@{k}", pass_at(k, len(passed), sum(passed))) for k in sorted({1, len(passed)})
+        ]
     pairs += [("frac_reward_zero_std", len(set(rewards)) < 2) for rewards in valid]
     pairs.append(("reward_std", statistics.stdev(everything) if len(everything) > 1 else 0.0))
     return means(pair for c in completions for pair in c.extras.items()) | means(pairs)

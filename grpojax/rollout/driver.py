@@ -124,7 +124,11 @@ class Driver:
         return self._with_text([joined])[0]
 
     def _with_text(self, completions: Sequence[Completion]) -> list[Completion]:
-        without_stop = [c.ids[:-1] if c.finish_reason == "stop" else c.ids for c in completions]
+        stops = self._plan.stop_ids
+        without_stop = [
+            c.ids[:-1] if c.finish_reason == "stop" and c.ids[-1] in stops else c.ids
+            for c in completions
+        ]
         pairs = zip(completions, self._plan.tokenizer.decode(without_stop), strict=True)
         return [replace(completion, text=text) for completion, text in pairs]
 

@@ -20,7 +20,8 @@ from grpojax.models.export import dense_config
 from grpojax.models.ops.backend import cache_folder
 from grpojax.models.tensors import Architecture
 from grpojax.planning.layouts import Placement
-from grpojax.planning.plan import ModelFiles, Plan
+from grpojax.planning.model_files import ModelFiles
+from grpojax.planning.plan import Plan
 from grpojax.planning.process import engine_cores, worker_environment
 from grpojax.rewards.runner import RewardRunner
 from grpojax.rollout.driver import Driver
@@ -50,19 +51,22 @@ def _start_engine(
     """Workers come up in the background, while the trainer loads its weights."""
     config, stop_ids, hosts = plan.config, plan.stop_ids, plan.hardware.hosts
     placement, architecture = plan.memory_plan.placement, plan.memory_plan.architecture
+    stop_strings = (
+        (config.rollout.stop, str(source / "tokenizer.json")) if config.rollout.stop else None
+    )
     if placement.layout == "inline":
-        return JaxEngine(architecture, mesh, stop_ids, poll)
+        return JaxEngine(architecture, mesh, stop_ids, poll, stop_strings)
     rollout, held = config.rollout, engine_architecture(architecture)
     if placement.engine == "jax":
         backend = "grpojax.engines.jax_backend:JaxBackend"
-        settings = {"architecture": held, "tensor_parallel": rollout.tensor_parallel}
+        settings = {"architecture": held, "tensor_parallel": rollout.width}
     else:
         backend = "grpojax.worker.vllm_backend:VllmBackend"
         settings = _vllm_settings(config, placement, held, source)
     launches = [
         Launch(
             backend,
-            {**settings, "stop_ids": sorted(stop_ids)},
+            {**settings, "stop_ids": sorted(stop_ids), "stop_strings": stop_strings},
             worker_environment(config, placement, number),
             logs / f"worker_{hosts.index * len(placement.replicas) + number}.log",
             rollout.python,
@@ -85,7 +89,7 @@ def _vllm_settings(
     )
     options: dict[str, Any] = {
         "dtype": held.dtype,
-        "tensor_parallel_size": rollout.tensor_parallel,
+        "tensor_parallel_size": rollout.width,
         "max_model_len": min(longest, spec.max_positions),
         "seed": config.run.seed,
     }

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 
 from grpojax.config.schema import Config
 from grpojax.engines.engine import SamplingSettings
@@ -9,6 +10,7 @@ from grpojax.errors import RunFailure
 from grpojax.metrics import means, require
 from grpojax.models.tensors import Params
 from grpojax.planning.plan import Plan
+from grpojax.records.progress import Progress
 from grpojax.rewards.summary import summarize
 from grpojax.rollout.driver import Driver, InFlight
 from grpojax.samples import Batch, Group
@@ -27,13 +29,14 @@ class Scheduler:
 
     With `rollout.max_staleness`, the engine samples the next batch while this one trains. After
     `catch_up`, all that is in flight is data for a checkpoint: `cursor` is the first draw after the
-    batch last given out, and `ahead` is the next batch, if it has been sampled.
+    batch last given out, `turns` is where a mixture stands there, and `ahead` is the next batch,
+    if it has been sampled.
     """
 
-    def __init__(
-        self, plan: Plan, driver: Driver, cursor: int = 0, ahead: Batch | None = None
-    ) -> None:
-        self.cursor, self.ahead = cursor, ahead
+    def __init__(self, plan: Plan, driver: Driver, progress: Progress = Progress()) -> None:
+        self.cursor, self.turns, self.ahead = progress.cursor, progress.turns, progress.ahead
+        self._latest_turns = self.ahead.turns if self.ahead else self.turns
+        self._weights: Mapping[str, float] = {}
         self._plan, self._driver = plan, driver
         self._started: InFlight | None = None
         self._step = 0
@@ -54,10 +57,11 @@ class Scheduler:
             with self._driver.meters("publish"):
                 self._driver.engine.publish(policy, version)
 
-    def next_batch(self, step: int) -> Batch:
-        """Give a step's scored groups."""
+    def next_batch(self, step: int, weights: Mapping[str, float]) -> Batch:
+        """Give a step's scored groups. A mixture's draws from now on go by any `weights`."""
+        self._weights = weights
         batch, self.ahead = self.ahead or self._collect(step), None
-        self.cursor, self._step = batch.cursor, step
+        self.cursor, self.turns, self._step = batch.cursor, batch.turns, step
         if self._plan.config.rollout.max_staleness:
             self._started = self._start_round(self.cursor)
         return batch
@@ -89,14 +93,17 @@ class Scheduler:
                 if len(kept) >= wanted:
                     break
         # Rewards are reported over all that was drawn: the kept groups are a biased sample.
-        metrics = means(logged) | summarize(drawn)
+        metrics = means(logged) | summarize(drawn, self._plan.pass_reward)
         metrics["tokens/generated"] = sum(len(c.ids) for group in drawn for c in group.completions)
         if algorithm.dynamic_sampling:
             metrics |= self._sampling_metrics(len(drawn), len(kept))
-        return Batch(tuple(kept[:wanted]), self.cursor + len(drawn), metrics)
+        return Batch(tuple(kept[:wanted]), self.cursor + len(drawn), metrics, self._latest_turns)
 
     def _start_round(self, first: int) -> InFlight:
-        draws = [(n, self._plan.drawn_prompt(n)) for n in range(first, first + self._round)]
+        prompts, self._latest_turns = self._plan.data.draw(
+            first, self._round, self._latest_turns, self._weights
+        )
+        draws = list(enumerate(prompts, first))
         return self._driver.start(draws, self._plan.config.rollout.group_size, self._sampling)
 
     def _is_wanted(self, group: Group) -> bool:

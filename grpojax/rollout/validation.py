@@ -1,26 +1,19 @@
 """Scoring the held-out rows with the weights that the engine has."""
 
-from collections.abc import Iterable
+import statistics
 
 from grpojax.engines.engine import SamplingSettings
-from grpojax.metrics import means
+from grpojax.metrics import require
 from grpojax.planning.plan import Plan
 from grpojax.rewards.summary import summarize
 from grpojax.rollout.driver import Driver
 from grpojax.samples import Group
 
 
-def metric_names(plan: Plan, of_rewards: Iterable[str]) -> list[str]:
-    """List what a validation reports, given the names in a summary of rewards."""
-    sources = {row.columns.get("data_source") for row in plan.validation.rows}
-    names = [*of_rewards, *(f"{source}/reward" for source in sources if source)]
-    return [f"validation/{name}" for name in names if plan.validation]
-
-
 def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[str, float]]:
     """Sample each distinct validation row, with random keys that training never uses."""
     config = plan.config.validation
-    prompts = list({prompt.row.id: prompt for prompt in plan.validation}.values())
+    prompts = list({(p.row.source, p.row.id): p for p in plan.validation}.values())
     new_tokens = config.max_new_tokens or plan.config.rollout.max_new_tokens
     shape = new_tokens, max(len(prompt.ids) for prompt in prompts)
     wave = plan.memory_plan.wave(len(prompts), config.samples, *shape)
@@ -28,12 +21,14 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     with driver.engines_turn(), driver.meters("validation"):
         draws = [(-number, prompt) for number, prompt in enumerate(prompts, 1)]
         groups, logged = driver.finish(driver.start(draws, config.samples, sampling), step)
-    metrics = logged | summarize(groups)
-    metrics |= means(
-        (f"{source}/reward", completion.reward)
-        for group in groups
-        if (source := group.prompt.row.columns.get("data_source"))
-        for completion in group.completions
-    )
+    if config.pass_reward:
+        known = [{*c.rewards, *c.extras} for group in groups for c in group.completions]
+        require("validation.pass_reward", config.pass_reward, {"reward"}.union(*known))
+    metrics = logged | summarize(groups, plan.pass_reward)
+    weights = {f"{name}/reward": x for name, x in plan.data.validation_weights.items()}
+    if weights and weights.keys() <= metrics.keys():
+        metrics["reward"] = statistics.fmean(
+            [metrics[name] for name in weights], list(weights.values())
+        )
     named = {f"validation/{name}": value for name, value in metrics.items()}
     return groups, {"step": step, **named}

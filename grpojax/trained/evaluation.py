@@ -1,6 +1,7 @@
 """`grpojax eval`: mean reward with its interval, pass@k and maj@k, each over distinct rows."""
 
 import itertools
+import logging
 import math
 import random
 import statistics
@@ -10,61 +11,93 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from grpojax.config.functions import standing_for
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal, RunFailure
-from grpojax.metrics import require
+from grpojax.metrics import means
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
-from grpojax.planning import process
-from grpojax.planning.plan import ModelFiles, first_day, make_plan
+from grpojax.planning import process, stages
+from grpojax.planning.model_files import ModelFiles
+from grpojax.planning.plan import Plan, make_plan
+from grpojax.planning.python_objects import PythonObjects
+from grpojax.records import files
 from grpojax.records.folder import RunFolder
+from grpojax.records.journal import completion_lines
+from grpojax.rewards.assignment import reward_names
 from grpojax.rewards.builtin import given_answer
-from grpojax.rewards.runner import reward_names
+from grpojax.rewards.summary import PassReward, pass_at, passes
 from grpojax.rollout.launching import start_driver
 from grpojax.rollout.validation import validate
-from grpojax.samples import Completion, Group
+from grpojax.samples import Completion, Group, Row, digest
 from grpojax.trained.weights import with_trained
 
 _Z95 = 1.959964
 _VOTES = 200
+ReadVote = Callable[[str], Hashable]
+log = logging.getLogger(__name__)
 
 
-def evaluate(config: Config, folder: RunFolder | None, step: int) -> dict[str, Any]:
-    """Sample the validation rows from a config's initial model, or from a run's step."""
+def evaluate(
+    config: Config, folder: RunFolder | None, step: int, out: Path | None = None
+) -> dict[str, Any]:
+    """Sample the validation rows from a config's initial model, or from a run's step.
+
+    The completions go to `out`, or else under `eval/` in the run's folder.
+    """
     if not config.data.validation:
         raise Refusal("There is nothing to evaluate on. Add data.validation=FILE.")
     with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        place = Path(config.run.dir, "eval", f"step_{step:06}_{_settings_digest(config)}.jsonl")
+        given = PythonObjects.stored(folder, config) if folder else PythonObjects()
+        stack.enter_context(standing_for(given.others))
         config = config.changed("rollout", sleep=False, offload=False)
-        plan = make_plan(config, for_training=False, day=first_day(folder) if folder else None)
-        source = ModelFiles.find(plan.config, weights=True)
-        process.take_devices(plan.config, plan.memory_plan.placement, plan.hardware.hosts)
-        architecture, placement = plan.memory_plan.architecture, plan.memory_plan.placement
-        weights, mesh = source.weights(architecture), make_mesh(placement.fsdp, placement.tensor)
-        logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        driver = start_driver(plan, source, mesh, logs, lambda: None, stack)
-        params = load(architecture, weights, mesh, config.run.seed)
-        if folder:
-            params = with_trained(params, architecture, source, folder, step)
-        driver.engine.publish(architecture.policy(params), step)
-        groups, metrics = validate(plan, driver, step)
+        config = config.changed("algorithm", advantage=None, loss=None)
+        config = config.model_copy(update={"callbacks": []})
+        if not (folder or stages.kept_model(config)):
+            config = config.changed("run", dir=str(scratch))  # An earlier stage is exported there.
+        plan = make_plan(config, given, for_training=False, evaluated=folder)
+        groups, metrics = _sample(plan, folder, step, scratch, stack)
+    figures = metrics | summary(groups, plan.pass_reward, lambda row: _vote_reader(plan, row))
+    try:
+        files.replace(out or place, completion_lines(groups))
+    except RunFailure as failure:
+        log.warning("The completions are not kept. Name another place with --out. %s", failure)
+        return figures
+    return figures | {"completions": str(out or place)}
+
+
+def _settings_digest(config: Config) -> str:
+    parts = {"model", "data", "rewards", "rollout", "validation"}
+    return digest([config.run.seed, config.model_dump(mode="json", include=parts)])[:8]
+
+
+def _sample(
+    plan: Plan, folder: RunFolder | None, step: int, logs: Path, stack: ExitStack
+) -> tuple[list[Group], dict[str, float]]:
+    source = ModelFiles.find(plan.config, weights=True)
+    process.take_devices(plan.config, plan.memory_plan.placement, plan.hardware.hosts)
+    architecture, placement = plan.memory_plan.architecture, plan.memory_plan.placement
+    weights, mesh = source.weights(architecture), make_mesh(placement.fsdp, placement.tensor)
+    driver = start_driver(plan, source, mesh, logs, lambda: None, stack)
+    params = load(architecture, weights, mesh, plan.config.run.seed)
+    if folder:
+        params = with_trained(params, architecture, source, folder, step)
+    driver.engine.publish(architecture.policy(params), step)
+    return validate(plan, driver, step)
+
+
+def _vote_reader(plan: Plan, row: Row) -> ReadVote:
     functions = dict(zip(reward_names(plan.rewards), plan.rewards, strict=True))
-    decider = config.validation.pass_reward or next(iter(functions))
-    built_in = functions.get(decider, plan.rewards[0]).built_in
-    return metrics | summary(groups, built_in.read_vote if built_in else given_answer, decider)
+    reward = functions.get(plan.pass_reward(row))
+    return reward.built_in.read_vote if reward and reward.built_in else given_answer
 
 
 def summary(
-    groups: Sequence[Group], read_vote: Callable[[str], Hashable], decider: str | None = None
+    groups: Sequence[Group], pass_reward: PassReward, reader: Callable[[Row], ReadVote]
 ) -> dict[str, Any]:
-    """Summarize groups of one size. A sample passes if the reward `decider` gives it 1 or more."""
-    completions = [c for group in groups for c in group.completions]
-    name = decider or next(iter(completions[0].rewards))
-    known = {"reward"}.union(*({*c.rewards, *c.extras} for c in completions))
-    require("validation.pass_reward", name, known)
-
-    def passes(completion: Completion) -> bool:
-        return (completion.figure(name) or 0) >= 1
-
+    """Summarize groups of one size, together and for each source."""
     scored = [[c.reward for c in group.completions if c.reward is not None] for group in groups]
     if not (row_means := [statistics.fmean(rewards) for rewards in scored if rewards]):
         raise RunFailure("No reward function gave any completion a score.")
@@ -74,15 +107,17 @@ def summary(
         "samples": size,
         "reward": statistics.fmean(row_means),
         "interval": interval(row_means),
-        "pass_reward": name,
+        "pass_reward": ", ".join(dict.fromkeys(pass_reward(g.prompt.row) for g in groups)),
     }
-    votes = [[(_vote(c, read_vote), passes(c)) for c in group.completions] for group in groups]
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        figures[f"pass@{k}"] = statistics.fmean(
-            pass_at(k, size, sum(map(passes, g.completions))) for g in groups
-        )
-        figures[f"maj@{k}"] = statistics.fmean(majority_at(k, of_group) for of_group in votes)
-    return figures
+    pairs: list[tuple[str, float]] = []
+    for group in groups:
+        row, passed = group.prompt.row, passes(group, pass_reward)
+        votes = list(zip((_vote(c, reader(row)) for c in group.completions), passed, strict=True))
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+            own = {f"pass@{k}": pass_at(k, size, sum(passed)), f"maj@{k}": majority_at(k, votes)}
+            pairs += own.items()
+            pairs += [(f"{row.source}/{name}", x) for name, x in own.items() if row.source]
+    return figures | means(pairs)
 
 
 def interval(row_means: Sequence[float]) -> list[float] | None:
@@ -101,11 +136,6 @@ def interval(row_means: Sequence[float]) -> list[float] | None:
     return [mean - reach, mean + reach]
 
 
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """Give the chance that k of the samples include a passing one (arXiv 2107.03374)."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
 def majority_at(k: int, votes: Sequence[tuple[Hashable, bool]]) -> float:
     """Give the chance that the commonest answer among k samples passes. Ties share the credit."""
     draws = random.Random(0)
@@ -121,7 +151,7 @@ def majority_at(k: int, votes: Sequence[tuple[Hashable, bool]]) -> float:
     return statistics.fmean(map(credit, panels))
 
 
-def _vote(completion: Completion, read_vote: Callable[[str], Hashable]) -> str:
+def _vote(completion: Completion, read_vote: ReadVote) -> str:
     """Read the answer that a completion gives. One that gives none votes for its own text."""
     answer = read_vote(completion.text)
     return completion.text.strip() if answer is None else str(answer)

@@ -11,8 +11,9 @@ from grpojax.models import export
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.models.tensors import Architecture, Params
+from grpojax.planning import stages
 from grpojax.planning.hardware import architecture_of
-from grpojax.planning.plan import ModelFiles, read_model
+from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.records import checkpoints, files, retention
 from grpojax.records.folder import RunFolder, damage
 
@@ -73,16 +74,19 @@ def export_run(
         lambda name: tensors[name].trainable or not adapter,
     )
     params = with_trained(initial, architecture, source, folder, step)
+    start = folder.manifest()["starts"][-1]
     staging = out.absolute().with_name(f".{out.absolute().name}.partial")
     try:
         with files.writing(out):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             if adapter:
-                export.write_adapter(params, architecture, config.model.name, staging, dtype)
+                base = str(stages.kept_model(config) or config.model.name)
+                export.write_adapter(params, architecture, base, staging, dtype)
             else:
                 export.write_model(params, architecture, source.model, staging, dtype)
-                export.write_stop_ids(staging, folder.manifest()["starts"][-1]["stop_ids"])
+                export.write_stop_ids(staging, start["stop_ids"])
+            export.write_chat_template(staging, start.get("chat_template"))
             staging.replace(out.absolute())
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -7,10 +7,11 @@ from typing import Any
 
 from grpojax.config.functions import FROM_PYTHON
 from grpojax.config.loading import load
+from grpojax.config.mixture import sources_of
 from grpojax.config.paths import FUNCTION_KEYS
 from grpojax.config.schema import Config
 from grpojax.data import sources
-from grpojax.planning.plan import PythonObjects
+from grpojax.planning.python_objects import PythonObjects
 from grpojax.training.start import Result, start
 
 Rows = Iterable[Mapping[str, Any]]
@@ -27,6 +28,7 @@ def train(
     validation: Rows | None = None,
     advantage: Entry | None = None,
     loss: Entry | None = None,
+    callbacks: Sequence[Entry] | None = None,
 ) -> Result:
     """Train, or resume, as `grpojax train` does.
 
@@ -39,20 +41,27 @@ def train(
         validation: Validation rows in memory.
         advantage: Replaces `algorithm.advantage`, in the forms that a reward may take.
         loss: Replaces `algorithm.loss`, likewise.
+        callbacks: Replaces the config's, likewise.
 
     Raises:
         Refusal: The input cannot be used.
         RunFailure: The run could not go on.
     """
     started = time.monotonic()
-    own = {"rewards": rewards, "algorithm.advantage": advantage, "algorithm.loss": loss}
+    own = {
+        "rewards": rewards,
+        "algorithm.advantage": advantage,
+        "algorithm.loss": loss,
+        "callbacks": callbacks,
+    }
     rows = {"train": data, "validation": validation}
     changes = {**(overrides or {}), **{key: x for key, x in own.items() if x is not None}}
     changes |= {f"data.{key}": sources.IN_MEMORY for key in rows if rows[key] is not None}
     objects: dict[str, Callable[..., Any]] = {}
     loaded = load(_named(config, "", objects), _named(changes, "", objects))
     for key in rows:
-        if sources.holds_rows(named := getattr(loaded.data, key)):
+        named = getattr(loaded.data, key)
+        if any(sources.holds_rows(one.source) for one in sources_of(named, f"data.{key}")):
             rows[key] = named
         if rows[key] is not None:
             loaded = loaded.changed("data", **{key: sources.IN_MEMORY})
@@ -66,7 +75,9 @@ def train(
         name = _name_of(objects.pop(reward.function)) if reward.function in objects else None
         entries.append(reward.model_copy(update={"function": name or reward.function}))
     loaded = loaded.model_copy(update={"rewards": entries})
-    return start(loaded, PythonObjects(functions, objects, **rows), started)
+    return start(
+        loaded, PythonObjects(functions, objects, rows["train"], rows["validation"]), started
+    )
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -12,11 +12,13 @@ from grpojax.training.trainer import Trainer
 
 def run_steps(plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping) -> None:
     """Train from the last step on record. A step is recorded whole, or not at all."""
-    validate_if_due(plan, trainer, run)
+    follow_up(plan, trainer, run)
     for step in range(run.progress.step + 1, plan.last_step + 1):
+        if run.progress.steering.should_stop:
+            break
         stopping.between_steps(run.step_seconds, run.save_seconds)
         take_step(step, plan, trainer, run)
-        validate_if_due(plan, trainer, run)
+        follow_up(plan, trainer, run)
         with trainer.meters("checkpoint"):
             if run.wants_save():
                 run.save()
@@ -28,7 +30,7 @@ def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder) -> None:
     rate, began = learning_rate(plan.config.train, step, plan.steps), time.perf_counter()
 
     scheduler.publish(learner.policy, version=step - 1)
-    batch = scheduler.next_batch(step)
+    batch = scheduler.next_batch(step, run.progress.steering.weights)
     with trainer.meters("train"):
         credit = algorithm.credit(batch.groups)
         update = learner.update(
@@ -43,8 +45,10 @@ def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder) -> None:
     run.record(trainer.progress_after(run.progress, is_useful), batch, credit.samples, metrics)
 
 
-def validate_if_due(plan: Plan, trainer: Trainer, run: Recorder) -> None:
-    """Score the held-out rows with the current weights."""
+def follow_up(plan: Plan, trainer: Trainer, run: Recorder) -> None:
+    """Call back and validate, as far as that is due and has not been done for the last step."""
+    run.call_back(plan.callbacks, "step")
     if run.wants_validation():
         trainer.scheduler.publish(trainer.learner.policy, version=run.progress.step)
-        run.record_validation(validate(plan, trainer.driver, run.progress.step)[1])
+        run.record_validation(*validate(plan, trainer.driver, run.progress.step))
+    run.call_back(plan.callbacks, "validation")

@@ -9,17 +9,19 @@ from grpojax.metrics import require
 from grpojax.planning.plan import Plan
 from grpojax.records import recorder
 from grpojax.rewards import runner, summary
-from grpojax.rollout import scheduler, validation
+from grpojax.rewards.assignment import reward_names
+from grpojax.rollout import scheduler
 
 
 def metric_names(plan: Plan) -> list[str]:
     """Collect the names that each part declares. Users' reward functions may add their own."""
     config = plan.config
-    of_rewards = summary.metric_names(runner.reward_names(plan.rewards))
-    of_rewards += runner.metric_names(plan.rewards)
+    timeouts = runner.metric_names(plan.rewards)
+    held_out = summary.metric_names(plan.rewards, plan.validation.rows, config.validation.samples)
     return [
-        *of_rewards,
-        *validation.metric_names(plan, of_rewards),
+        *summary.metric_names(plan.rewards, plan.train.rows, config.rollout.group_size),
+        *timeouts,
+        *(f"validation/{name}" for name in held_out + timeouts if plan.validation),
         *scheduler.metric_names(config),
         *ALGORITHMS[config.algorithm.baseline].metric_names(config),
         *objective_of(config).metric_names(),
@@ -39,7 +41,7 @@ def check_metrics(plan: Plan) -> None:
         raise Refusal(f"checkpoint.metric is {metric}, but data.validation is not set.")
     if any(reward.may_report for reward in plan.rewards):
         return
-    filters = ["reward", *runner.reward_names(plan.rewards)]
+    filters = ["reward", *reward_names(plan.rewards)]
     require("algorithm.filter_metric", config.algorithm.filter_metric, filters)
     require("validation.pass_reward", config.validation.pass_reward or "reward", filters)
     if config.checkpoint.is_ranked:

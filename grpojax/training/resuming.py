@@ -86,7 +86,8 @@ def _check_none_is_missing(folder: RunFolder) -> None:
 
 def is_done(folder: RunFolder, origin: Origin, last_step: int, planned_steps: int) -> bool:
     """Tell whether there is no step left to take, and no final file to rebuild."""
-    if origin.step < last_step or origin.damaged or origin.is_fork:
+    has_ended = origin.step >= last_step or origin.stored.get("steering", {}).get("should_stop")
+    if not has_ended or origin.damaged or origin.is_fork:
         return False
     proof, ended = folder.read("proof.json"), ("finished", "stopped")
     is_current = (proof.get("completed_steps"), proof.get("planned_steps")) == (
@@ -152,6 +153,13 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
     stored["useful_updates"] = 0
     if changes:
         stored["ahead"] = None
+    stored["steering"].pop("should_stop", None)
+    if any(change.startswith("the training data") for change in changes):
+        stored |= {"cursor": 0, "turns": {}}
+    if any(
+        change.startswith(("the training data", "the sources", "callbacks")) for change in changes
+    ):
+        stored["steering"] = {}
     if any(change.startswith("algorithm.kl_") for change in changes):
         del stored["algorithm"]["kl_coef"]
     return checkpoint, stored

@@ -14,9 +14,12 @@ from grpojax.config.functions import standing_for
 from grpojax.config.schema import Config
 from grpojax.errors import Interrupted, Refusal, RunFailure
 from grpojax.models.unloading import fingerprints
-from grpojax.planning import process
+from grpojax.phases import phase
+from grpojax.planning import process, stages
 from grpojax.planning.identity import check_hosts_agree, describe_start
-from grpojax.planning.plan import ModelFiles, Plan, PythonObjects, find_hosts, make_plan
+from grpojax.planning.model_files import ModelFiles
+from grpojax.planning.plan import Plan, find_hosts, make_plan
+from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import console, files
 from grpojax.records.folder import RunFolder
 from grpojax.records.progress import Progress
@@ -60,17 +63,15 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
     with ExitStack() as stack:
         hosts, folder = find_hosts(config), RunFolder(Path(config.run.dir))
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
+        if hosts.index == 0:
+            stack.enter_context(console.naming_phases())
         stack.enter_context(standing_for(given.others))
-        plan = make_plan(config, given, hosts)
-        check_metrics(plan)
-        source = ModelFiles.find(plan.config, weights=True)
-        if not Path(config.model.name).is_dir():  # Its weights have only now been downloaded.
-            source.check(plan.memory_plan)
-        process.take_devices(plan.config, plan.memory_plan.placement, hosts)
-        check_hosts_agree(plan)
-        check_elementwise(plan.memory_plan.own_loss)
-        entry = describe_start(plan, source, given) if hosts.index == 0 else {}
-        hosts.lead(lambda: stack.enter_context(folder.locked()))
+        with phase("checking the config, the data and the rewards"):
+            plan = make_plan(config, given, hosts)
+            check_metrics(plan)
+        with phase("finding the model's weights"):
+            source = _take_weights_devices_and_folder(plan, folder, stack)
+            entry = describe_start(plan, source, given) if hosts.index == 0 else {}
         origin = hosts.lead(lambda: resuming.find_origin(folder, entry))
         if hosts.lead(lambda: resuming.is_done(folder, origin, plan.last_step, plan.steps)):
             result = Result(folder.path, _status(origin.step, plan), origin.step)
@@ -84,7 +85,24 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
         updates = config.train.passes * config.train.minibatches
         stopping = Stopping(config.run.time_limit_minutes, updates, hosts, started)
         stack.enter_context(stopping.listening())
+        hosts.lead(lambda: given.store(folder, plan.config, plan.validation.rows))
         return _train(plan, source, folder, origin, entry, stopping, stack)
+
+
+def _take_weights_devices_and_folder(plan: Plan, folder: RunFolder, stack: ExitStack) -> ModelFiles:
+    """A download comes before any GPU is taken, and an earlier stage's export under the lock."""
+    config, hosts = plan.config, plan.hardware.hosts
+    source = ModelFiles.find(config, weights=not stages.earlier_stage(config))
+    if not (source.scratch or source.is_at_hand(config)):
+        source.check(plan.memory_plan)
+    process.take_devices(config, plan.memory_plan.placement, hosts)
+    check_hosts_agree(plan)
+    check_elementwise(plan.memory_plan.own_loss)
+    hosts.lead(lambda: stack.enter_context(folder.locked()))
+    if source.scratch:
+        hosts.lead(lambda: stages.keep_model(config))
+        return ModelFiles.find(config, weights=True)
+    return source
 
 
 def _train(
@@ -115,22 +133,24 @@ def _train(
         log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)
 
     try:
-        trainer = Trainer(plan, source, logs, stopping.poll, stack)
+        with phase("loading the model"):
+            trainer = Trainer(plan, source, logs, stopping.poll, stack)
+            progress, before = _restore(plan, trainer, folder, origin)
         stopping.must_finish_step = lambda: trainer.learner.is_between_updates
         if heartbeat:
             heartbeat.worker_pids = trainer.driver.engine.pids
-        progress, before = _restore(plan, trainer, folder, origin)
         planned = Planned(plan.config, plan.steps, len(plan.train), len(plan.validation), hosts)
         run = Recorder(planned, folder, journal, heartbeat, trainer.learner, progress, stack)
         stop = _run_to_the_proof(plan, trainer, run, stopping, before)
-        step = run.progress.step
+        step, by_callback = run.progress.step, run.progress.steering.should_stop
     except Interrupted as before_any_step:
-        stop, step = before_any_step, origin.step
+        stop, step, by_callback = before_any_step, origin.step, False
     except (RunFailure, Refusal) as failure:
         ending = "failed", str(failure)
         log.debug("%s", failure, exc_info=True)
         raise
-    status, cause = ("interrupted", f" by {stop.reason}") if stop else (_status(step, plan), "")
+    status = "interrupted" if stop else _status(step, plan)
+    cause = f" by {stop.reason}" if stop else " by a callback" * (by_callback and step < plan.steps)
     ending = status, f"{status.capitalize()}{cause} after step {step} of {plan.steps}."
     result = Result(folder.path, status, step, stop.exit_status if stop else 0)
     _summarize(result, ending[1])
@@ -173,7 +193,7 @@ def _restore(
     if not before and not origin.is_fork:
         before = current()
     if origin.checkpoint:
-        progress = Progress.read(origin.checkpoint, origin.stored, plan.drawn_prompt)
+        progress = Progress.read(origin.checkpoint, origin.stored, plan.data.stored_prompt)
         trainer.restore(origin.checkpoint, progress)
     before = before or current()
     hosts.lead(lambda: files.replace_json(folder.path / name, before))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from grpojax.learner.kernels import choose_kernel
 from grpojax.learner.learner import Learner
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
-from grpojax.planning.plan import ModelFiles, Plan
+from grpojax.planning.model_files import ModelFiles
+from grpojax.planning.plan import Plan
 from grpojax.records import checkpoints
 from grpojax.records.progress import Progress
 from grpojax.rollout.launching import start_driver
@@ -56,11 +58,16 @@ class Trainer:
         self.learner.arrays = {}
         self.learner.arrays = checkpoints.restore(checkpoint, shapes)
         self.algorithm.restore(progress.algorithm)
-        self.scheduler = Scheduler(self._plan, self.driver, progress.cursor, progress.ahead)
+        self.scheduler = Scheduler(self._plan, self.driver, progress)
 
     def progress_after(self, before: Progress, was_useful: bool) -> Progress:
         """Say where the run stands after one more step."""
-        scheduler, useful = self.scheduler, before.useful_updates + was_useful
-        return Progress(
-            before.step + 1, scheduler.cursor, useful, scheduler.ahead, self.algorithm.state()
+        return replace(
+            before,
+            step=before.step + 1,
+            useful_updates=before.useful_updates + was_useful,
+            cursor=self.scheduler.cursor,
+            turns=self.scheduler.turns,
+            ahead=self.scheduler.ahead,
+            algorithm=self.algorithm.state(),
         )

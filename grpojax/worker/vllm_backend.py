@@ -24,18 +24,22 @@ class VllmBackend:
         stop_ids: list[int],
         lora: dict | None,
         options: dict[str, Any],
+        stop_strings: tuple[list[str], str] | None = None,
     ) -> None:
         self._stop_ids, self._lora = stop_ids, lora
         self._adapter: LoRARequest | None = None
         if lora:
             rank = next((rank for rank in _LORA_RANKS if rank >= lora["r"]), lora["r"])
             options = {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank, **options}
+        self._stop = stop_strings[0] if stop_strings else []
+        if stop_strings:
+            options = {"tokenizer": _bare_tokenizer(stop_strings[1]), **options}
         self._sleeps = options.get("enable_sleep_mode", False)
         vllm_plugin.register()
         self.llm = LLM(
             folder,
             load_format="dummy",
-            skip_tokenizer_init=True,
+            skip_tokenizer_init=not stop_strings,
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
             worker_extension_cls="grpojax.worker.vllm_extension.Extension",
@@ -70,7 +74,10 @@ class VllmBackend:
             "stop_token_ids": self._stop_ids,
             "logprobs": 0,
             "flat_logprobs": True,  # Lists of numbers, and not a dictionary for each token.
-            "detokenize": False,
+            "stop": self._stop,
+            "detokenize": bool(self._stop),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
         }
         outputs = self.llm.generate(
             [{"prompt_token_ids": np.asarray(prompt).tolist()} for prompt, _ in flat],
@@ -108,6 +115,15 @@ class VllmBackend:
     def _forget_prefixes(self) -> None:
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not drop its prefix cache.")
+
+
+def _bare_tokenizer(file: str) -> str:
+    """Show vLLM `tokenizer.json` alone, so that it adds no stop token and runs no model's code."""
+    folder = Path(tempfile.mkdtemp())
+    (folder / "tokenizer.json").symlink_to(file)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
 
 
 def _agreed(values: tuple[float | None, ...]) -> float | None:

@@ -9,7 +9,8 @@ import pytest
 
 from grpojax.cli.main import main
 from grpojax.environments.tokenizer import Tokenizer
-from grpojax.trained.evaluation import interval, majority_at, pass_at
+from grpojax.rewards.summary import pass_at
+from grpojax.trained.evaluation import interval, majority_at
 from grpojax.training import trainer
 from tests.tiny import edit_config
 

@@ -165,3 +165,42 @@ def test_a_gpu_rematerializes_long_rows_before_it_takes_short_ones():
         "gsm8k_qwen_gpu", "2x48GB", "model.name=Qwen/Qwen3-4B"
     ).choose()
     assert tokens >= 4096 and rematerializes
+
+
+def check_32b(job, capsys, *words, status=0):
+    sizes = {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600}
+    (folder := job.folder / "32b").mkdir(exist_ok=True)
+    model = LARGE | sizes | {"num_attention_heads": 64, "head_dim": 128}
+    (folder / "config.json").write_text(json.dumps(model))
+    keys = f"model.name={folder} model.dtype=auto rollout.engine=vllm train.mesh.fsdp=auto"
+    keys += " rollout.max_new_tokens=16384 rollout.prompts_per_step=64"
+    arguments = ["check", str(job.file), "--json", "--devices", "4x8xH100", *keys.split(), *words]
+    assert main(arguments) == status
+    out, err = capsys.readouterr()
+    return out and json.loads(out), err
+
+
+def test_tensor_parallelism_is_chosen_so_that_the_engines_cache_is_large_enough(job, capsys):
+    facts, warnings = check_32b(job, capsys)
+    assert (facts["hosts"], facts["trainer_gpus"], facts["tensor_parallel"]) == (4, 8, 2)
+    # A GPU has 85% less 12 bytes for each of 32.8e9 / 32 parameters, half of the weights, and 2 GiB
+    # of workspace. It holds half of 64 layers' 8 keys and values of 128, in two bytes each.
+    room = 0.85 * 81_559 * 2**20 - 12 * 32.8e9 / 32 - 32.8e9 - 2 * 2**30
+    wanted = room / ((16384 + 1024) * 64 * 8 * 2 * 128)
+    assert facts["cache_sequences"] == pytest.approx(wanted, abs=1) and not warnings
+    facts, warnings = check_32b(
+        job, capsys, "rollout.tensor_parallel=1", "rollout.max_new_tokens=4096"
+    )
+    assert f"holds only {facts['cache_sequences']} sequences" in warnings
+
+
+def test_a_plan_for_other_gpus_checks_rows_and_rewards_and_says_what_it_could_not(job, capsys):
+    facts, _ = check_32b(job, capsys)
+    assert facts["train_rows"] == 7
+    assert "chat template" in " ".join(facts["not_checked"])
+    assert (
+        "missing"
+        in check_32b(job, capsys, f"rewards=[{job.folder}/rewards.py:missing]", status=2)[1]
+    )
+    (job.folder / "rows.jsonl").write_text('{"prompt": "2 + 2?", "answer": "many"}')
+    assert "line 1" in check_32b(job, capsys, "rewards=[gsm8k]", status=2)[1]

@@ -1,9 +1,11 @@
 import json
+import re
 import shutil
 
 import pytest
 
 from grpojax.cli.main import main
+from grpojax.records import report
 
 HOSTILE = "</script><img src=x onerror='window.ran=1'><!-- RUNS_AS_JSON"
 
@@ -12,7 +14,12 @@ HOSTILE = "</script><img src=x onerror='window.ran=1'><!-- RUNS_AS_JSON"
 def test_the_page_works_offline_and_model_text_stays_text(job, browser_path):
     from playwright.sync_api import sync_playwright
 
-    job.train(data__validation=2, algorithm__kl_coef=0.1)
+    def own(completions, log_metric):
+        log_metric("my_count", 7)
+        return [0.5] * len(completions)
+
+    keys = {"data__validation": 2, "algorithm__kl_coef": 0.1, "validation__every_steps": 2}
+    job.train(rewards=[f"{job.folder}/rewards.py:digits", own], **keys)
     job.train("<b>other", train__steps=2)
     samples = [sample | {"completion": HOSTILE, "prompt": HOSTILE} for sample in job.samples(1)]
     job.run().samples(1).write_text("".join(json.dumps(sample) + "\n" for sample in samples))
@@ -29,19 +36,61 @@ def test_the_page_works_offline_and_model_text_stays_text(job, browser_path):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(out.as_uri())
-        assert page.locator("figure").count() == 9
+        visible = {one.get_attribute("data-metric") for one in page.locator("figure:visible").all()}
+        assert visible >= {"rewards/own/mean", "validation/rewards/digits/mean", "my_count", "kl"}
+        assert visible >= {"completions/clipped_ratio", "learning_rate"}
+        assert "tokens/computed" not in visible
         lines = page.locator("figure").first.locator("polyline").all()
         assert [len(line.get_attribute("points").split()) for line in lines] == [3, 2]
-        assert job.run().read("proof.json")["chain_head"] in page.inner_text("#proof")
+        head = job.run().read("proof.json")["chain_head"]
+        assert head in page.text_content("#hashes")
+        assert head not in page.inner_text("body")
+        differences = page.inner_text("#differences")
+        assert "train.steps\t3\t2" in differences
+        assert "rollout.group_size" not in differences
+        assert page.locator("#seconds .bar").count() == 2
+
+        page.select_option("#row", "1")
+        kept = [job.run().records(f"validation/step_00000{n}.jsonl")[1] for n in (0, 2, 3)]
+        assert page.locator("#answers td:first-child").all_text_contents() == ["0", "2", "3"]
+        assert page.locator("#answers pre").all_text_contents() == [
+            kept[0]["prompt"],
+            str(kept[0]["answer"]),
+            *(line["completion"] for line in kept),
+        ]
         page.select_option("#step", "1")
         assert page.locator("#groups pre").all_text_contents() == [HOSTILE] * 10
-        shown = page.locator("#groups details").first.locator("td:nth-child(2)").all_text_contents()
+        shown = page.locator("#groups details").first.locator("td:first-child").all_text_contents()
         assert list(map(float, shown)) == pytest.approx(
             [s["advantage"] for s in samples[:4]], abs=1e-3
         )
         page.select_option("#run", label="<b>other")
         assert page.input_value("#step") == "2"
         assert (page.locator("img").count(), errors, requests) == (0, [], [out.as_uri()])
+
+
+def test_a_long_run_is_thinned_to_a_small_page_that_keeps_its_ends_and_its_means(job):
+    [record, *_] = job.train(data__validation=2).metrics
+    run, [sample, *_], long = job.run(), job.samples(1), "é<" * 2000
+    lines = (json.dumps(record | {"step": n, "reward": n % 2}) + "\n" for n in range(1, 8001))
+    (run.path / "metrics.jsonl").write_text("".join(lines))
+    [held_out, *_] = run.records("validation/step_000000.jsonl")
+    for step in range(1, 101):
+        groups = (sample | {"group": n // 2, "completion": long} for n in range(8))
+        run.samples(step).write_text("".join(json.dumps(line) + "\n" for line in groups))
+        rows = (
+            held_out | {"row_id": n, "source": "ab"[n > 15], "completion": long} for n in range(20)
+        )
+        run.samples(step, "validation").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    page = report.page([run])
+    assert len(page.encode()) < 7e6
+    [shown] = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
+    assert shown["curves"]["reward"] == [[n, 0.5] for n in range(20, 8001, 20)]
+    assert {"1", "100"} < shown["samples"]["steps"].keys()
+    rows = shown["validation"]["rows"]
+    assert {row["source"] for row in rows} == {"a", "b"}
+    assert {len(row["steps"]) for row in rows} == {15}  # Step 0 had other rows.
 
 
 def test_tensorboard_has_each_step_once_after_a_resume_that_redoes_one(job):

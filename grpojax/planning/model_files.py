@@ -1,0 +1,109 @@
+"""Where the initial model's files are, and what their settings say."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpojax.config.loading import load
+from grpojax.config.schema import Config
+from grpojax.errors import Refusal
+from grpojax.models import export, fidelity
+from grpojax.models import folder as model_folder
+from grpojax.models.families import read_spec
+from grpojax.models.folder import Weights
+from grpojax.models.loading import check_weights
+from grpojax.models.spec import Spec
+from grpojax.models.tensors import Architecture
+from grpojax.planning import stages
+from grpojax.planning.memory import MemoryPlan
+from grpojax.records.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The folders of the initial model and of any initial adapter."""
+
+    model: Path
+    adapter: Path | None
+    scratch: "tempfile.TemporaryDirectory[str] | None" = None
+    """Keeps `model` in being, while that stands in for an earlier stage."""
+
+    @staticmethod
+    def find(config: Config, weights: bool) -> "ModelFiles":
+        """Locate the folders. From the hub or from a run, the weights come only if asked for."""
+        model, init = config.model, config.model.lora and config.model.lora.init
+        adapter = model_folder.find(init, None, "model.lora.init", True) if init else None
+        if weights:
+            stages.keep_model(config)
+        if stage := stages.earlier_stage(config):
+            scratch = _settings_of(stage[0])
+            return ModelFiles(Path(scratch.name), adapter, scratch)
+        kept = stages.kept_model(config)
+        found = kept or model_folder.find(model.name, model.revision, "model.name", weights)
+        return ModelFiles(found, adapter)
+
+    def is_at_hand(self, config: Config) -> bool:
+        """Tell whether the weights need no download and no export."""
+        return not self.scratch and Path(config.model.name).is_dir()
+
+    def weight_files(self) -> list[Path]:
+        """List the model's files and the adapter's."""
+        adapter = [self.adapter / "adapter_model.safetensors"] if self.adapter else []
+        return model_folder.weight_files(self.model) + adapter
+
+    def weights(self, architecture: Architecture) -> Weights:
+        """Open the files, and check their tensors' names and shapes."""
+        weights = Weights(self.weight_files())
+        if architecture.spec.tied:
+            weights.stand_in("model.embed_tokens.weight", "lm_head.weight")
+        check_weights(architecture, weights, self.adapter is not None)
+        return weights
+
+    def check(self, memory_plan: MemoryPlan) -> None:
+        """Refuse files that mean another model. A run that has begun on them goes on, warned."""
+        architecture, run = memory_plan.architecture, memory_plan.config.run
+        is_new_run = memory_plan.trains and not (
+            run.resume_from or RunFolder(Path(run.dir)).has_trained()
+        )
+        found = architecture, self.weights(architecture), self.model, self.adapter
+        faults = list(fidelity.misreadings(*found))
+        if faults and is_new_run:
+            raise Refusal(faults[0])
+        for message in (*faults, *fidelity.cautions(*found)):
+            log.warning("%s", message)
+
+
+def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
+    """Read the model's settings, and let an initial adapter set the adapters' shape."""
+    source = ModelFiles.find(config, weights=False)
+    settings = model_folder.read_config(source.model)
+    spec = read_spec(settings, config.model.loops)
+    if model_folder.is_nf4(settings):
+        if not config.model.lora:
+            raise Refusal(
+                "This model is stored in 4 bits, so only adapters can learn. Set model.lora."
+            )
+        config = config.changed("model", quantize="nf4")
+    if source.adapter and config.model.lora:
+        found = model_folder.read_adapter(source.adapter, spec)
+        shape = {"rank": found.rank, "alpha": float(found.alpha), "targets": list(found.targets)}
+        config = config.changed("model", lora=config.model.lora.model_copy(update=shape))
+    if config.algorithm.objective == "rltt" and not spec.looped:
+        raise Refusal(
+            "algorithm.objective: rltt shares credit among loops, so it needs a looped model "
+            "(Ouro)."
+        )
+    return config, source, spec
+
+
+def _settings_of(earlier: RunFolder) -> "tempfile.TemporaryDirectory[str]":
+    """Write what an export of a run would have beside its weights."""
+    start, scratch = earlier.manifest()["starts"][-1], tempfile.TemporaryDirectory()
+    _, source, spec = read_model(load(start["config"], {"run.dir": earlier.path}))
+    export.write_settings(Architecture(spec), source.model, out := Path(scratch.name), "float32")
+    export.write_stop_ids(out, start["stop_ids"])
+    export.write_chat_template(out, start.get("chat_template"))
+    return scratch

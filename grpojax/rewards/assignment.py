@@ -1,0 +1,54 @@
+"""Which reward functions a row gets, what they are called, and which of them decides a pass."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from grpojax.errors import Refusal
+from grpojax.rewards.conventions import Reward
+from grpojax.samples import Row
+
+
+def reward_names(rewards: Sequence[Reward]) -> list[str]:
+    """Name each function, numbering those that share a name."""
+    seen: Counter[str] = Counter()
+    names = []
+    for reward in rewards:
+        seen[reward.name] += 1
+        names.append(
+            reward.name if seen[reward.name] == 1 else f"{reward.name}_{seen[reward.name]}"
+        )
+    return names
+
+
+def names_for(rewards: Sequence[Reward], row: Row) -> list[str]:
+    """Name the functions that score a row."""
+    named = zip(reward_names(rewards), rewards, strict=True)
+    return [name for name, reward in named if reward.applies_to(row)]
+
+
+def pass_reward(rewards: Sequence[Reward], chosen: str | None, row: Row) -> str:
+    """Give the `chosen` name, unless that function leaves the row out. Then give its first."""
+    own = names_for(rewards, row)
+    return chosen if chosen and (chosen in own or chosen not in reward_names(rewards)) else own[0]
+
+
+def check_rewards(
+    rewards: Sequence[Reward], rows: Sequence[Row], has_all_rows: bool = True
+) -> None:
+    """Refuse a source that is named in vain, a row that nothing scores, or a function's misfit."""
+    examples = {row.source: row for row in reversed(rows)}
+    for reward in rewards:
+        unknown = [name for name in reward.config.sources or () if name not in examples]
+        if unknown and has_all_rows:
+            raise Refusal(
+                f"rewards: {reward.name} is for the source {unknown[0]!r}, but the data has "
+                f"{', '.join(sorted(filter(None, examples))) or 'no named source'}."
+            )
+        if own := list(filter(reward.applies_to, rows)):
+            reward.check(own)
+    for source, row in examples.items():
+        if not names_for(rewards, row):
+            raise Refusal(
+                f"{row.origin}: no reward is for this row, whose source is {source or 'unnamed'}. "
+                "Add the source's name to a reward's `sources`."
+            )
