@@ -10,11 +10,11 @@ listeners: list[Callable[[], None]] = []
 
 
 @contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Name what is done in this block."""
+def phase(name: str, is_announced: bool = True) -> Iterator[None]:
+    """Name what is done in this block. Unless it `is_announced`, that shows only if it is slow."""
     _running.append(entry := (name, time.monotonic()))
     try:
-        for listener in listeners:
+        for listener in listeners * is_announced:
             listener()
         yield
     finally:

@@ -33,9 +33,11 @@ def lines() -> Iterator[str]:
     yield INTRODUCTION
     for key, field in schema_keys():
         section = section_of(field)
-        if key.rpartition(".")[0] in ("algorithm.advantage", "algorithm.loss"):
+        if key.rpartition(".")[0] in ("algorithm.advantage", "algorithm.loss", "callbacks"):
             continue
-        if section and "." not in key:
+        if key == "callbacks":
+            yield f"\n## {key}\n\n{field.description}"
+        elif section and "." not in key:
             yield (
                 f"\n## {key}\n\n{section.__doc__}\n\n| Key | Default | Meaning |\n| --- | --- | "
                 "--- |"

@@ -1,4 +1,7 @@
-"""The manual's `bash` and `python` blocks run, in order, on a small model."""
+"""The manual's `bash` and `python` blocks run, in order, on a small model.
+
+A block whose first line names a file becomes that file. A config is laid over the small job's.
+"""
 
 import re
 import runpy
@@ -20,15 +23,26 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "examples"))
+        for page in PAGES
+        if blocks(page)
+    ],
 )
 def test_the_examples_run(page, job, monkeypatch):
     monkeypatch.chdir(job.folder)
     job.file.write_text(job.file.read_text().replace("run:\n  dir: run\n", ""))
     for language, code in blocks(page):
-        if language == "yaml":
+        name = re.match(r"\{?# (\w+\.(?:py|yaml|jinja))\b", code)
+        if language == "yaml" and name:
+            config = yaml_text.parse(job.file.read_text(), "job")
+            for key, value in yaml_text.parse(code, page.name).items():
+                config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+            (job.folder / name[1]).write_text(yaml_text.write(config))
+        elif language == "yaml":
             load(job.file, yaml_text.parse(code, page.name))
-        elif language == "python" and (name := re.match(r"# (\w+\.py)", code)):
+        elif name:
             (job.folder / name[1]).write_text(code)
         elif language == "python":
             exec(code, {})

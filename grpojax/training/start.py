@@ -66,10 +66,10 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
         if hosts.index == 0:
             stack.enter_context(console.naming_phases())
         stack.enter_context(standing_for(given.others))
-        with phase("checking the config, the data and the rewards"):
+        with phase("checking the config, the data and the rewards", is_announced=False):
             plan = make_plan(config, given, hosts)
             check_metrics(plan)
-        with phase("finding the model's weights"):
+        with phase("finding the model's weights", is_announced=False):
             source = _take_weights_devices_and_folder(plan, folder, stack)
             entry = describe_start(plan, source, given) if hosts.index == 0 else {}
         origin = hosts.lead(lambda: resuming.find_origin(folder, entry))

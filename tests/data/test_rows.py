@@ -190,13 +190,13 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, name, content, message):
         read(written(tmp_path, name, content))
 
 
-def test_a_transform_maps_each_row_and_cannot_drop_one(tmp_path):
+def test_a_transform_maps_each_row_and_one_that_forgets_to_return_is_named(tmp_path):
     code = written(
         tmp_path, "t.py", "def ask(row): return {'prompt': row['q'] + '!'}\ndef drop(row): pass\n"
     )
     rows = written(tmp_path, "a.csv", "Title\nq,answer\nx,1\n")
     assert read(rows, transform=f"{code}:ask") == [("x!", "1")]
-    with pytest.raises(Refusal, match=r"line 3: data\.transform must return a dict"):
+    with pytest.raises(Refusal, match=r"data\.transform returned None for all"):
         read(rows, transform=f"{code}:drop")
 
 

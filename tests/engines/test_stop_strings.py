@@ -23,7 +23,7 @@ def test_a_stop_string_is_found_however_it_is_split(stop):
     "engine", ["jax", pytest.param("vllm", marks=[pytest.mark.slow, pytest.mark.vllm])]
 )
 def test_a_completion_ends_with_its_first_stop_string(job, engine, request):
-    stops = ["7", "ab", "<|im_start|>", *(f"{a}{b}" for a in "xyz" for b in "0123456")]
+    stops = ["7", "<|im_start|>", *(a + b for a in tiny.LETTERS[::4] for b in tiny.LETTERS[::5])]
     keys = {
         "train__steps": 1,
         "rollout": {"max_new_tokens": 40, "group_size": 16, "engine": engine},

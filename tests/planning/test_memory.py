@@ -185,9 +185,10 @@ def test_tensor_parallelism_is_chosen_so_that_the_engines_cache_is_large_enough(
     assert (facts["hosts"], facts["trainer_gpus"], facts["tensor_parallel"]) == (4, 8, 2)
     # A GPU has 85% less 12 bytes for each of 32.8e9 / 32 parameters, half of the weights, and 2 GiB
     # of workspace. It holds half of 64 layers' 8 keys and values of 128, in two bytes each.
-    room = 0.85 * 81_559 * 2**20 - 12 * 32.8e9 / 32 - 32.8e9 - 2 * 2**30
+    size = 81_559 * 2**20
+    room = int(85 - 100 * 12 * 32.8e9 / 32 / size) / 100 * size - 32.8e9 - 2 * 2**30
     wanted = room / ((16384 + 1024) * 64 * 8 * 2 * 128)
-    assert facts["cache_sequences"] == pytest.approx(wanted, abs=1) and not warnings
+    assert facts["cache_sequences"] == int(wanted) and not warnings
     facts, warnings = check_32b(
         job, capsys, "rollout.tensor_parallel=1", "rollout.max_new_tokens=4096"
     )
