@@ -39,12 +39,12 @@ def audit(folder: Path) -> str:
     record, costs = Recorder.record, []
     Recorder.record = lambda *arguments: costs.append(seconds(record, *arguments))  # type: ignore[method-assign]
     try:
-        overrides = {"run.dir": folder / "run", "train.steps": 4, "data.validation": None}
+        overrides = {"run.dir": folder / "run", "train.steps": 5, "data.validation": None}
         metrics = grpojax.train("quickstart", rewards=[noise], overrides=overrides).metrics
     finally:
         Recorder.record = record  # type: ignore[method-assign]
-    cost = statistics.median(costs[1:])
-    step = statistics.median(m["step_time"] for m in metrics[1:])
+    cost = statistics.median(costs[2:])
+    step = statistics.median(m["step_time"] for m in metrics[2:])
     return f"recording {cost:.3f} s, a step {step:.2f} s: {cost / step:.1%}"
 
 
@@ -79,13 +79,13 @@ def batch(folder: Path) -> str:
             "rollout.group_size=8",
             "rollout.max_new_tokens=32",
         ]
-        words += ["train.steps=4", f"run.dir={folder}/{prompts}"]
+        words += ["train.steps=5", f"run.dir={folder}/{prompts}"]
         process = subprocess.Popen(
             [sys.executable, "-m", "grpojax", "train", folder / "job.yaml", *words]
         )
         peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1e6
         metrics = RunFolder.open(folder / str(prompts)).records("metrics.jsonl")
-        found.append((statistics.median(record["step_time"] for record in metrics[1:]), peak))
+        found.append((statistics.median(record["step_time"] for record in metrics[2:]), peak))
     (time_1, peak_1), (time_10, peak_10) = found
     times = f"{time_1:.2f} s and {time_10:.2f} s: {time_10 / time_1:.1f} ×"
     return f"{times}; {peak_1:.2f} GB and {peak_10:.2f} GB: {peak_10 / peak_1:.2f} ×"

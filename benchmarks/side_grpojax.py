@@ -53,6 +53,7 @@ def main() -> None:
     job = driver.job
 
     def held_step(step: int, plan: Plan, *rest: Any) -> None:
+        rest[0].learner._has_stepped = True  # The step that is left out then does all compiling.
         driver.wait()
         rate, began = matmul_rate(job.dtype), time.perf_counter()
         take_step(step, plan, *rest)
@@ -73,7 +74,7 @@ def main() -> None:
     loop.take_step = held_step  # type: ignore[assignment]
     if job.model != MODEL:
         # A random model's steps are all alike, so the first compiles every row size in use.
-        Passes.compile_all = lambda *_: None  # type: ignore[method-assign]
+        Passes.compile_the_rest = lambda *_: None  # type: ignore[method-assign]
     grpojax.train(job.config(), rewards=[REWARDS[job.reward]], overrides=job.options)
 
 

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from benchmarks.sides import ROOT
 
 
 def measure(checkout: Path, steps: int) -> dict[str, float]:
@@ -37,7 +38,7 @@ def measure(checkout: Path, steps: int) -> dict[str, float]:
         "step 2": ends[1] - ends[0],
         "a later step": (ends[-1] - ends[1]) / (steps - 2),
         "until the last step ends": ends[-1],
-        "longest silence": max(b - a for a, b in zip(spoke, spoke[1:], strict=False)),
+        "longest silence": max(b - a for a, b in pairwise(spoke)),
     }
 
 

@@ -33,7 +33,7 @@ class Config(Section):
         [RewardConfig(function="gsm8k")]
     )
     callbacks: list[str | FunctionConfig] = Field([])
-    """Functions to call after each step and validation: `file.py:function` or `{function, args}`."""
+    """Functions called after each step and validation: `file.py:function` or `{function, args}`."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -10,6 +11,7 @@ from pathlib import Path
 from grpojax.errors import Refusal
 
 _HEADER_SEARCH_LINES = 20
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +37,7 @@ def read_table(
     if repeated := [name for name, n in Counter(filter(None, header)).items() if n > 1]:
         raise Refusal(f"{path}, line {first}: two columns are named {repeated[0]!r}. Rename one.")
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    line, cells = 0, []
     for line, cells in rows:
         if cells == header:
             log.warning("%s, line %d repeats the header and is not data.", path, line)
@@ -46,6 +49,8 @@ def read_table(
         else:
             named = zip(header, cells, strict=False)
             yield f"{path}, line {line}", Cells((name, cell) for name, cell in named if name)
+    if _TOTAL.fullmatch(next(filter(None, cells), "")):
+        log.warning("%s, line %d is read as a row. If it holds totals, remove it.", path, line)
 
 
 def _find_header(top: Sequence[str], delimiters: str, known: Collection[str]) -> tuple[str, int]:

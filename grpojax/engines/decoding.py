@@ -4,8 +4,7 @@ Axes: W groups of a wave, G completions of a group, C new tokens, N key-value he
 cache block, E a head's features. A prompt's keys and values are stored once for its group.
 """
 
-from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,6 @@ from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.token_choice import draw
 from grpojax.models.decoder import Decoder
 from grpojax.models.ops.attention import Softmax
-from grpojax.models.ops.backend import COMPILER_OPTIONS
 from grpojax.models.ops.products import linear
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
@@ -33,45 +31,54 @@ class Wave(NamedTuple):
     done_WG: jax.Array
 
 
-@dataclass(frozen=True)
 class Decoding:
-    """All that is static in the programs."""
+    """The programs `prefill` and `decode`. Prompts come in `blocks` of `block` tokens."""
 
-    architecture: Architecture
-    mesh: Mesh
-    stop_ids: tuple[int, ...]
-    sampling: SamplingSettings
+    def __init__(
+        self,
+        architecture: Architecture,
+        mesh: Mesh,
+        stop_ids: tuple[int, ...],
+        sampling: SamplingSettings,
+    ) -> None:
+        self.architecture, self.mesh = architecture, mesh
+        self.stop_ids, self.sampling = stop_ids, sampling
+        self.blocks = blocks_for(sampling.prompt_tokens)
+        self.block = min(BLOCK, sampling.prompt_tokens)
+        options = architecture.backend.compiler_options
+        self.prefill = jax.jit(self._prefill, compiler_options=options)
+        self.decode = jax.jit(
+            self._decode, donate_argnames=("own", "wave"), compiler_options=options
+        )
 
-    @partial(jax.jit, static_argnums=0, compiler_options=COMPILER_OPTIONS)
-    def prefill(
+    def _prefill(
         self,
         params: Params,
-        layers: list[Params],
         prompts_WP: jax.Array,
         length_W: jax.Array,
         seeds_WG: jax.Array,
     ) -> tuple[Cache, Cache, Wave]:
         """Read the prompts block by block, and draw each first token. Length 0 marks padding."""
-        decoder = Decoder(self.architecture, params, self.mesh, layers)
+        decoder = Decoder(self.architecture, params, self.mesh)
         spec, limit = self.architecture.spec, self.sampling.max_new_tokens
-        (groups, size), width = seeds_WG.shape, prompts_WP.shape[1]
-        cache = jax.tree.map(jax.new_ref, self._empty(width // BLOCK, groups, BLOCK))
-        cos, sin = spec.rope.rotation(jnp.arange(width).reshape(-1, 1, BLOCK))
+        (groups, size), block = seeds_WG.shape, self.block
+        cache = jax.tree.map(jax.new_ref, self._empty(self.blocks, groups, block))
+        cos, sin = spec.rope.rotation(jnp.arange(self.blocks * block).reshape(-1, 1, block))
 
         def read_block(n: jax.Array, last_WD: jax.Array) -> jax.Array:
-            positions_WB = jnp.broadcast_to(n * BLOCK + jnp.arange(BLOCK), (groups, BLOCK))
+            positions_WB = jnp.broadcast_to(n * block + jnp.arange(block), (groups, block))
 
             def attend(depth: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
-                cache.write(depth, n * BLOCK, k.swapaxes(1, 2), v.swapaxes(1, 2))
+                cache.write(depth, n * block, k.swapaxes(1, 2), v.swapaxes(1, 2))
                 q = _by_head(q, spec.kv_heads)
                 flat, visible = _asking(q, positions_WB, length_W, window)
-                seen = cache.see(depth, Softmax.empty(flat), flat, (n + 1) * BLOCK, visible)
+                seen = cache.see(depth, Softmax.empty(flat), flat, (n + 1) * block, visible)
                 return _by_token(seen, q)
 
-            tokens_WB = jax.lax.dynamic_slice_in_dim(prompts_WP, n * BLOCK, BLOCK, axis=1)
+            tokens_WB = jax.lax.dynamic_slice_in_dim(prompts_WP, n * block, block, axis=1)
             hidden = decoder(tokens_WB, (cos[n], sin[n]), attend)
-            found_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % BLOCK]
-            return jnp.where(((length_W - 1) // BLOCK == n)[:, None], found_WD, last_WD)
+            found_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % block]
+            return jnp.where(((length_W - 1) // block == n)[:, None], found_WD, last_WD)
 
         nothing_WD = jnp.zeros((groups, spec.hidden), self.architecture.backend.carried)
         last_WD = jax.lax.fori_loop(0, blocks_for(length_W.max()), read_block, nothing_WD)
@@ -89,13 +96,7 @@ class Decoding:
         own = self._empty(blocks_for(limit), groups, size, min(BLOCK, limit))
         return prompts, self._settled(own, limit), wave
 
-    @partial(
-        jax.jit,
-        static_argnums=0,
-        donate_argnames=("own", "wave"),
-        compiler_options=COMPILER_OPTIONS,
-    )
-    def decode(
+    def _decode(
         self,
         params: Params,
         layers: list[Params],
@@ -170,6 +171,10 @@ class Decoding:
 
     def _shared(self, wave: Wave) -> Any:
         return jax.tree.map(lambda x: constrain(x, self.mesh), wave)
+
+
+decoding_for = lru_cache(maxsize=16)(Decoding)
+"""Equal settings share their compiled programs."""
 
 
 def _by_head(q: jax.Array, kv_heads: int) -> jax.Array:

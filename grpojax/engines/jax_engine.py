@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from grpojax.engines.cache import BLOCK
-from grpojax.engines.decoding import Decoding, Wave
+from grpojax.engines.decoding import Decoding, Wave, decoding_for
 from grpojax.engines.engine import Future, Request, SamplingSettings, completions
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
@@ -47,7 +46,7 @@ class JaxEngine:
 
     def sample(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Output]]:
         """Sample wave by wave. Prompts of like length share a wave, which shortens its prefill."""
-        decoding = Decoding(self._architecture, self._mesh, self._stop_ids, sampling)
+        decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
         architecture = self._architecture
         params = {
             name: array
@@ -68,9 +67,7 @@ class JaxEngine:
         self, decoding: Decoding, params: Params, layers: list[Params], requests: list[Request]
     ) -> list[list[Output]]:
         sampling = decoding.sampling
-        prompts_WP = np.zeros(
-            (sampling.wave, sampling.prompt_tokens + -sampling.prompt_tokens % BLOCK), np.int32
-        )
+        prompts_WP = np.zeros((sampling.wave, decoding.blocks * decoding.block), np.int32)
         length_W = np.zeros(sampling.wave, np.int32)
         seeds_WG = np.zeros((sampling.wave, len(requests[0].seeds)), np.uint32)
         for w, request in enumerate(requests):
@@ -81,7 +78,7 @@ class JaxEngine:
         )
 
         self._poll()
-        prompts, own, wave = decoding.prefill(params, layers, tokens, *given)
+        prompts, own, wave = decoding.prefill(params, tokens, *given)
         ends_WG, checked = np.zeros(seeds_WG.shape, np.int32), 0
         for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
             until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)

@@ -68,7 +68,7 @@ class Learner:
         poll: Callable[[], None] = lambda: None,
     ) -> None:
         self.architecture, self.objective, self.settings = forward.architecture, objective, settings
-        self.is_between_updates = False
+        self.is_between_updates = self._has_stepped = False
         self._programs = programs_for(forward, objective, settings.optimizer)
         self._passes = Passes(forward, shapes, objective, self._programs, poll)
         self._last_update: tuple[Params, jax.Array, float] | None = None
@@ -115,7 +115,9 @@ class Learner:
         the mean difference from the engine's log-probabilities.
         """
         settings, self._last_update = self.settings, None
-        self._passes.compile_all(self.arrays["params"], self.frozen, self._reference)
+        if self._has_stepped:  # The first step compiles only what it needs.
+            self._passes.compile_the_rest(self.arrays["params"], self.frozen, self._reference)
+        self._has_stepped = True
         sums: Counter[str] = Counter()
         norms: list[float] = []
         for minibatch in _minibatches(samples, settings.minibatches) * settings.passes:

@@ -21,6 +21,8 @@ from grpojax.models.ops.tiles import Kernel, Piece
 
 _CALL_COST = 64
 """What one more micro-batch costs beside its tokens, in tokens."""
+_SIZE_GAP = 128
+"""A size that is closer to the one below would seldom earn back its compiling."""
 
 PackedRow = Sequence[TrainingSample]
 
@@ -32,7 +34,7 @@ def round_up(number: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Shapes:
-    """The micro-batch shapes of a run: `rows` by one of `sizes`, all compiled before step 1 ends.
+    """The micro-batch shapes of a run: `rows` by one of `sizes`, all compiled before step 2 ends.
 
     With a `kernel`, each row comes with the table of its attention's tiles. A row holds at most
     `sequences` samples, if that is set.
@@ -48,8 +50,12 @@ class Shapes:
         """Choose up to seven sizes, the largest of `top`, for prompts of up to `prompt` tokens."""
         # Long rows are mostly full if repeating a prompt is cheap. Others vary as their pieces do.
         is_full = top >= max(8192, 8 * prompt)
-        unit, shares = (512, (0.5, 0.75, 0.875)) if is_full else (64, np.geomspace(0.5, 1, 7))
-        smaller = {round_up(int(top * share), unit) for share in shares} if top > 256 else ()
+        if is_full:
+            smaller = {round_up(int(top * share), 512) for share in (0.5, 0.75, 0.875)}
+        else:
+            half = round_up(top // 2, 64)
+            more = (max(int(top * share) - half, 0) for share in np.geomspace(0.5, 1, 7))
+            smaller = {half + round_up(tokens, _SIZE_GAP) for tokens in more if top > 256}
         sizes = tuple(sorted({top, *(size for size in smaller if size < top)}))
         return Shapes(rows, sizes, kernel)
 

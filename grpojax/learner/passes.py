@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import needed_work
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Params
+from grpojax.phases import phase
 
 
 class TokenScores(NamedTuple):
@@ -37,14 +39,17 @@ class Passes:
     ) -> None:
         self._architecture, self._mesh, self._shapes = forward.architecture, forward.mesh, shapes
         self._objective, self._programs, self._poll = objective, programs, poll
-        self._computed, self._operations, self._is_compiled = 0, 0, False
+        self._computed, self._operations = 0, 0
+        self._trained_sizes: set[int] = set()
+        self._scored_sizes: set[int] = set()
 
     def score(self, params: Params, samples: Sequence[TrainingSample]) -> list[TokenScores]:
         """Score samples without a gradient."""
         self._operations += sum(needed_work(self._architecture.spec, samples))
         found: dict[TrainingSample, TokenScores] = {}
         for rows, batch in self._microbatches(samples):
-            scores = self._programs.score(params, place_batch(batch, self._put))
+            with self._compiling(batch.tokens.shape[1], self._scored_sizes):
+                scores = self._programs.score(params, place_batch(batch, self._put))
             logprobs, values = jax.tree.map(to_host, scores)
             for sample, slots in sample_slots(rows):
                 found[sample] = TokenScores(
@@ -69,29 +74,42 @@ class Passes:
         for rows, batch in self._microbatches(list(weights)):
             # The host stays one micro-batch ahead: enough to keep devices busy, and to stop soon.
             finished, inputs = running, self._inputs(rows, batch, weights)
-            gradient, running = self._programs.accumulate(
-                gradient, trainable, frozen, *inputs, kl_coef
-            )
+            with self._compiling(batch.tokens.shape[1], self._trained_sizes):
+                gradient, running = self._programs.accumulate(
+                    gradient, trainable, frozen, *inputs, kl_coef
+                )
             sums.update({name: float(to_host(total)) for name, total in finished.items()})
         sums.update({name: float(to_host(total)) for name, total in running.items()})
         return gradient
 
-    def compile_all(self, trainable: Params, frozen: Params, reference: Params) -> None:
-        """Compile for every size once, so that no later step has to."""
+    def compile_the_rest(self, trainable: Params, frozen: Params, reference: Params) -> None:
+        """Compile for every size that has not come up yet, so that no later step has to."""
         scored = [trainable] * self._objective.needs_old_logprobs + [reference] * bool(reference)
-        for size in () if self._is_compiled else self._shapes.sizes:
+        for size in self._shapes.sizes:
+            if size in self._trained_sizes and (size in self._scored_sizes or not scored):
+                continue
             self._poll()
             batch, targets = self._inputs([], lay_out([], size, self._shapes), {})
-            arguments = trainable, trainable, frozen, batch, targets, 0.0
-            self._programs.accumulate.lower(*arguments).compile()
+            with self._compiling(size, self._trained_sizes):
+                arguments = trainable, trainable, frozen, batch, targets, 0.0
+                self._programs.accumulate.lower(*arguments).compile()
             for params in scored:
-                self._programs.score.lower(frozen | params, batch).compile()
-        self._is_compiled = True
+                with self._compiling(size, self._scored_sizes):
+                    self._programs.score.lower(frozen | params, batch).compile()
 
     def take_counts(self) -> tuple[int, int]:
         """Give the tokens computed and the operations needed since the last call."""
         counts, self._computed, self._operations = (self._computed, self._operations), 0, 0
         return counts
+
+    def _compiling(self, size: int, done: set[int]) -> AbstractContextManager[None]:
+        """Name the phase, if this is a program's first use at this size."""
+        if size in done:
+            return nullcontext()
+        done.add(size)
+        count = len(self._trained_sizes) + len(self._scored_sizes)
+        scores = self._objective.needs_old_logprobs or self._objective.needs_reference
+        return phase(f"compiling {count} of {len(self._shapes.sizes) * (1 + scores)}")
 
     def _microbatches(
         self, samples: Sequence[TrainingSample]

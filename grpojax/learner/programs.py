@@ -13,7 +13,6 @@ from grpojax.learner.head import Part
 from grpojax.learner.objective import Objective, Targets
 from grpojax.learner.optimizer import AdamW, adamw, fresh_adam
 from grpojax.learner.packing import Microbatch
-from grpojax.models.ops.backend import COMPILER_OPTIONS
 from grpojax.models.sharding import replicated, shardings
 from grpojax.models.tensors import Params
 
@@ -37,12 +36,13 @@ class Programs:
         trained = {name: places[name] for name, tensor in tensors.items() if tensor.trainable}
         adam = {"count": everywhere, "mu": trained, "nu": trained}
 
-        self.score = jax.jit(self._score, out_shardings=everywhere)
+        options = forward.architecture.backend.compiler_options
+        self.score = jax.jit(self._score, out_shardings=everywhere, compiler_options=options)
         self.accumulate = jax.jit(
             self._accumulate,
             donate_argnums=0,
             out_shardings=(trained, everywhere),
-            compiler_options=COMPILER_OPTIONS,
+            compiler_options=options,
         )
         self.zeros = jax.jit(optax.tree.zeros_like, out_shardings=trained)
         self.norm = jax.jit(optax.tree.norm, out_shardings=everywhere)

@@ -158,13 +158,17 @@ class Decoder(nnx.Module):
         return jnp.stack(hidden)
 
 
-@partial(jax.jit, static_argnums=0)
 def unstack(architecture: Architecture, params: Params) -> list[Params]:
     """Copy each layer's tensors into a dictionary of its own."""
     stacks = {
         name: array for name, array in params.items() if architecture.tensors[name].is_stacked
     }
-    return [dict(zip(stacks, layer, strict=True)) for layer in zip(*stacks.values(), strict=True)]
+    return [_layer_of(stacks, number) for number in range(architecture.spec.layers)]
+
+
+@jax.jit
+def _layer_of(stacks: Params, number: int) -> Params:
+    return {name: stack[number] for name, stack in stacks.items()}
 
 
 def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:

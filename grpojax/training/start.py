@@ -162,7 +162,8 @@ def _run_to_the_proof(
 ) -> Interrupted | None:
     """Train, then save and write the proof, however it ends. Give any interruption."""
     try:
-        run_steps(plan, trainer, run, stopping)
+        with phase("recording the step", is_announced=False):
+            run_steps(plan, trainer, run, stopping)
     except Interrupted as stop:
         run.finish("interrupted", before)
         return stop

@@ -200,6 +200,13 @@ def test_a_transform_maps_each_row_and_one_that_forgets_to_return_is_named(tmp_p
         read(rows, transform=f"{code}:drop")
 
 
+def test_a_last_row_of_totals_is_kept_with_a_warning(tmp_path, caplog):
+    assert len(read(written(tmp_path, "a.csv", "prompt,answer\nTotal,1\nx,2\n"))) == 2
+    assert not caplog.text
+    assert len(read(written(tmp_path, "a.csv", "prompt,answer\nx,1\ny,2\nTotal,3\n"))) == 3
+    assert "line 4 is read as a row" in caplog.text
+
+
 def test_a_hold_out_goes_by_identity_and_not_by_order():
     rows = read_rows([{"prompt": str(n % 10)} for n in range(30)], "", DataConfig(train=""))
     (train, held), (_, again) = hold_out(rows, 3), hold_out(rows[::-1], 3)

@@ -1,4 +1,5 @@
 import statistics
+import time
 
 import numpy as np
 import pytest
@@ -141,3 +142,22 @@ def test_ppo_with_4_bit_lora_on_36_layers_changes_all_506_tensors_and_no_other(
         506,
     ]
     assert fingerprints(frozen[1].architecture, frozen[1].frozen) == frozen[0]
+
+
+def test_the_terminal_and_the_status_name_each_phase_and_the_eta_leaves_out_compiling(job, capsys):
+    seen = []
+
+    def waits_for_the_status(completions):
+        while (phase := job.run().read("status.json")["phase"]) not in ("validating", "scoring"):
+            time.sleep(0.05)
+        seen.append(phase)
+        return [len(text) for text in completions]
+
+    reward = {"function": waits_for_the_status, "timeout_seconds": 60}
+    keys = {"data__validation": 1, "rollout__max_new_tokens": 61, "train__steps": 101}
+    [first] = job.train(rewards=[reward], run__stop_after=1, **keys).metrics
+    said = capsys.readouterr().out.splitlines()
+    assert {"loading the model", "validating", "sampling", "compiling 1 of 3"} <= set(said)
+    assert "compiling 3 of 3" not in said and seen[0] == "validating"
+    assert first["time/compile"] > 0
+    assert first["eta_seconds"] == pytest.approx(100 * (first["step_time"] - first["time/compile"]))

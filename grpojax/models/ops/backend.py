@@ -12,9 +12,6 @@ from pathlib import Path
 
 import jax
 
-COMPILER_OPTIONS = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-"""Has a CPU slice each layer's weights just before their use, and not all ahead."""
-
 
 @dataclass(frozen=True)
 class Backend:
@@ -27,6 +24,20 @@ class Backend:
     def carried(self) -> str:
         """The type of the values between products, and so of the KV cache."""
         return "float32" if self.on_cpus else self.dtype
+
+    @property
+    def compiler_options(self) -> dict[str, bool | int]:
+        """XLA's options for the large programs."""
+        if not self.on_cpus:
+            return {}
+        return {
+            # Each layer's weights are then sliced just before their use, and not all ahead.
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
+            # The products are a library's. LLVM's further passes take long and gain nothing.
+            "xla_backend_optimization_level": int(
+                not jax.config.values["jax_disable_most_optimizations"]
+            ),
+        }
 
     def head_chunk(self, tokens: int) -> int:
         """Give the tokens of a packed row for which logits exist at one time.
