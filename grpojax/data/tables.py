@@ -37,7 +37,7 @@ def read_table(
     if repeated := [name for name, n in Counter(filter(None, header)).items() if n > 1]:
         raise Refusal(f"{path}, line {first}: two columns are named {repeated[0]!r}. Rename one.")
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    line, cells = 0, []
+    line, cells = 0, list[str]()
     for line, cells in rows:
         if cells == header:
             log.warning("%s, line %d repeats the header and is not data.", path, line)

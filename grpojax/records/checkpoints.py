@@ -1,7 +1,9 @@
 """orbax checkpoints, written in the background and visible only once they are whole and sealed."""
 
+import logging
 import shutil
 import time
+import warnings
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -139,7 +141,16 @@ def clear_leftovers(folder: RunFolder) -> None:
 
 
 def _failure(step: int, error: Exception) -> RunFailure:
+    # The save's other writes are left behind, and each reports the same when it is collected.
+    logging.getLogger("asyncio").addFilter(_is_not_of_a_save)
+    warnings.filterwarnings("ignore", ".*async_serialize.* was never awaited")
+    if isinstance(error, RunFailure):
+        return error
     return RunFailure(
         f"The checkpoint of step {step} could not be saved: {error!s:.500}\nEarlier checkpoints "
         "are intact; make room or mend the disk, then run the same command again."
     )
+
+
+def _is_not_of_a_save(record: logging.LogRecord) -> bool:
+    return "orbax" not in f"{record.getMessage()} {record.exc_info}"

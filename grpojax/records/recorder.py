@@ -172,11 +172,13 @@ class Recorder:
     def finish(self, status: str, before: Mapping[str, str]) -> None:
         """Save, wait for the disk, and write the proof, unless the weights are past the logs."""
         if self._learner.updates != self._recorded_updates:
+            self._checkpoints.close()  # A save that is under way may fail as this step did.
+            saved = self._folder.saved_steps()
             log.warning(
                 "Step %d changed the weights but did not end, so they are not saved. The same "
                 "command goes back to %s.",
                 self.progress.step + 1,
-                f"the checkpoint of step {self._saved_step}" if self._saved_step else "the start",
+                f"the checkpoint of step {saved[-1]}" if saved else "its last checkpoint, if any",
             )
             return
         self.save()
