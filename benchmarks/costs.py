@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,6 @@ from typing import Any
 import grpojax
 from benchmarks.job import noise, seconds
 from benchmarks.publication import publication, reload
-from grpojax.cli.main import main as command
 from grpojax.doctor import random_model
 from grpojax.records.folder import RunFolder
 from grpojax.records.recorder import Recorder
@@ -120,9 +120,9 @@ def overlap(folder: Path) -> str:
 
 
 def check(folder: Path) -> str:
-    """`grpojax check` on 100,000 rows against 10,000, with imports already done."""
+    """`grpojax check` on a million rows against 100,000, in new processes."""
     times = []
-    for rows in (100, 10_000, 100_000):
+    for rows in (100_000, 1_000_000):
         path = folder / f"{rows}.jsonl"
         path.write_text(
             "".join(
@@ -138,8 +138,9 @@ def check(folder: Path) -> str:
             f"run.dir={folder}/run",
             "--json",
         ]
-        times.append(seconds(command, words))
-    return f"{times[1]:.1f} s and {times[2]:.1f} s: {times[2] / times[1]:.1f} ×"
+        times.append(seconds(subprocess.check_output, [sys.executable, "-m", "grpojax", *words]))
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+    return f"{times[0]:.1f} s and {times[1]:.1f} s: {times[1] / times[0]:.1f} ×; {peak:.2f} GB"
 
 
 MEASUREMENTS = {

@@ -53,6 +53,7 @@ def model_of(recipe, folder):
 
 COMPILED = {
     ("dapo_8gpu", "8xH100"): (63.1, 42.5),
+    ("dapo_8gpu", "4x8xH100"): (63.1, 42.5),  # A replica's program has one host's devices.
     ("gsm8k_lora_1gpu", "1xH100"): (13.0, 0),
     ("gsm8k_lora_1gpu", "1xL4"): (13.0, 0),
     ("gsm8k_overlap_2gpu", "2xH100"): (47.1, 0),

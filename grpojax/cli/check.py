@@ -45,6 +45,8 @@ def check_command(args: Namespace) -> int:
                 f"{part.replace('_', ' ')} {size / GIB:.2f} GB" for part, size in value.items()
             )
             value = ", ".join(sizes)
+        elif name == "mesh":
+            value = ", ".join(f"{axis} {size}" for axis, size in value.items())
         elif name == "not_checked":
             value = "".join(f"\n  {what}" for what in value) or "nothing"
         elif name == "sources":
@@ -146,6 +148,8 @@ def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
         "layout": placement.layout,
         "hosts": placement.hosts,
         "trainer_gpus": len(placement.trainer),
+        "mesh": dict(zip(("fsdp", "tensor", "replica"), placement.mesh, strict=True)),
+        "whole_base": memory_plan.architecture.whole_base,
         "engine_gpus": sum(map(len, placement.replicas or [placement.trainer])),
         "tensor_parallel": memory_plan.config.rollout.width,
         "cache_sequences": memory_plan.cached_sequences(),

@@ -258,7 +258,7 @@ class RolloutConfig(Section):
     max_logprob_gap: Positive | Auto = "auto"
     """Stop if engine and learner differ by more, on average. `auto`: 0.01, or 0.15 in bfloat16."""
     timeout_seconds: Positive = 1800
-    """A worker that takes longer over one request counts as hung."""
+    """A worker that neither answers nor samples a token for this long counts as hung."""
     max_restarts: Natural = 3
     """Restarts of a dead or hung worker for one request, before the run saves and stops."""
     vllm: dict[str, Any] = {}
@@ -273,10 +273,17 @@ class RolloutConfig(Section):
 class MeshConfig(Section):
     """How the trainer's devices are arranged."""
 
+    replica: Count | Auto = "auto"
+    """Copies of the weights. With `fsdp` also `auto`, each host gets one if that fits."""
     fsdp: Count | Auto = "auto"
     """Devices that split the weights and the batch; `auto` takes all that are left."""
     tensor: Count = 1
     """Devices that split each layer's heads and MLP."""
+
+    @property
+    def copies(self) -> int:
+        """The replicas, of which there is one until a plan decides otherwise."""
+        return 1 if self.replica == "auto" else self.replica
 
 
 class TrainConfig(Section):

@@ -13,6 +13,7 @@ from grpojax.models.loading import load
 from grpojax.models.ops.backend import keep_compilations
 from grpojax.models.sharding import make_mesh
 from grpojax.models.tensors import Architecture
+from grpojax.worker import progress
 from grpojax.worker.server import Output, Probes
 
 
@@ -28,7 +29,7 @@ class JaxBackend:
     ) -> None:
         keep_compilations()
         self._architecture, self._mesh = architecture, make_mesh(1, tensor_parallel)
-        self._engine = JaxEngine(architecture, self._mesh, stop_ids, stop_strings=stop_strings)
+        self._engine = JaxEngine(architecture, self._mesh, stop_ids, progress.note, stop_strings)
 
     def load(self, kind: str, path: str) -> None:
         """Replace the published tensors one at a time, so that there is never a second model."""

@@ -54,7 +54,9 @@ class JaxEngine:
             else array.astype(architecture.dtype)
             for name, array in self.params.items()
         }
-        layers = unstack(architecture, params) if sampling.unstacked else []
+        layers: list[Params] = []
+        if sampling.unstacked:
+            params, layers = unstack(architecture, params, self._mesh)
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         groups: dict[int, list[Output]] = {}
         for start in range(0, len(order), sampling.wave):

@@ -12,7 +12,9 @@ from grpojax.errors import RunFailure
 from grpojax.hosts import ALONE, Hosts
 from grpojax.models.tensors import Params
 from grpojax.samples import Completion
+from grpojax.worker import progress
 from grpojax.worker.process import Worker, WorkerError, WorkerLost
+from grpojax.worker.segment import Segment
 
 T = TypeVar("T")
 _LEAST_START_SECONDS = 900
@@ -53,6 +55,7 @@ class WorkerEngine:
         self._launches, self._hosts, self._poll = launches, hosts, poll
         self._timeout, self._max_restarts = timeout_seconds, max_restarts
         self._wants_sleep = self._is_generating = False
+        self._counters = [Segment(progress.LAYOUT) for _ in launches]
         self._start()
 
     def publish(self, params: Params, version: int) -> None:
@@ -98,17 +101,20 @@ class WorkerEngine:
         """End the workers and free the segments."""
         self._stop()
         self.publisher.close()
+        while self._counters:
+            self._counters.pop().close()
 
     def _start(self) -> None:
         self.epoch += 1
         self._is_built = self._is_asleep = False
         self._held: dict[str, Publication] = {}
         self._is_generating = False
-        for launch in self._launches:
+        for launch, counter in zip(self._launches, self._counters, strict=True):
             settings: dict[str, Any] = {
                 "backend": launch.backend,
                 "settings": launch.settings,
                 "cores": launch.cores,
+                "counter": counter.path,
             }
             settings |= {"layouts": self.publisher.layouts, "epoch": self.epoch}
             server = "grpojax.worker.server:EngineServer"
@@ -191,4 +197,5 @@ class WorkerEngine:
         return self._answers(self._timeout)
 
     def _answers(self, seconds: float) -> list[Any]:
-        return [worker.receive(seconds) for worker in self.workers]
+        pairs = zip(self.workers, self._counters, strict=True)
+        return [worker.receive(seconds, counter.tensors["count"].item) for worker, counter in pairs]

@@ -18,7 +18,7 @@ from grpojax.models.ops.attention import packed_attention
 from grpojax.models.ops.fused_attention import fused_attention
 from grpojax.models.ops.lookup import look_up
 from grpojax.models.ops.tiles import Kernel
-from grpojax.models.sharding import constrain
+from grpojax.models.sharding import MESH_AXES, constrain
 from grpojax.models.tensors import Architecture, Params
 
 
@@ -111,8 +111,8 @@ class ForwardPass:
         def local(window: jax.Array, *rows: Any) -> jax.Array:
             return attention(*jax.tree.map(lambda x: x[0], rows), window)[None]
 
-        heads = PartitionSpec("fsdp", None, "tensor")
-        places = PartitionSpec(), heads, heads, heads, PartitionSpec("fsdp")
+        heads = PartitionSpec(MESH_AXES["rows"], None, "tensor")
+        places = PartitionSpec(), heads, heads, heads, PartitionSpec(MESH_AXES["rows"])
         split = jax.shard_map(
             local, mesh=self.mesh, in_specs=places, out_specs=heads, check_vma=False
         )

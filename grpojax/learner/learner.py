@@ -70,7 +70,7 @@ class Learner:
         self.architecture, self.objective, self.settings = forward.architecture, objective, settings
         self.is_between_updates = self._has_stepped = False
         self._programs = programs_for(forward, objective, settings.optimizer)
-        self._passes = Passes(forward, shapes, objective, self._programs, poll)
+        self._passes = Passes(forward, shapes, objective, settings.optimizer, poll)
         self._last_update: tuple[Params, jax.Array, float] | None = None
 
         tensors, dtype = self.architecture.tensors, self.architecture.dtype

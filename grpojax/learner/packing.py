@@ -34,7 +34,7 @@ def round_up(number: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Shapes:
-    """The micro-batch shapes of a run: `rows` by one of `sizes`, all compiled before step 2 ends.
+    """A replica's micro-batches: `rows` by one of `sizes`, all compiled before step 2 ends.
 
     With a `kernel`, each row comes with the table of its attention's tiles. A row holds at most
     `sequences` samples, if that is set.
@@ -78,9 +78,9 @@ class Microbatch(NamedTuple):
 
 
 def pack(
-    samples: Sequence[TrainingSample], shapes: Shapes
+    samples: Sequence[TrainingSample], shapes: Shapes, replica: int = 0, replicas: int = 1
 ) -> Iterator[tuple[list[PackedRow], Microbatch]]:
-    """Yield the micro-batches that cost least, one at a time, each with its rows' samples."""
+    """Yield one replica's part of the micro-batches that cost least, each with its samples."""
     sharing: dict[tuple[int, bytes], list[int]] = {}
     for index, sample in enumerate(samples):
         sharing.setdefault(sample.prefix_key, []).append(index)
@@ -94,8 +94,9 @@ def pack(
         )
         for indices in sharing.values()
     )
-    for size, indices_by_row in _plan(bundles, shapes.rows, shapes.sizes):
-        rows: list[PackedRow] = [[samples[n] for n in indices] for indices in indices_by_row]
+    for size, indices_by_row in _plan(bundles, shapes.rows * replicas, shapes.sizes):
+        own = indices_by_row[replica::replicas]
+        rows: list[PackedRow] = [[samples[n] for n in indices] for indices in own]
         yield rows, lay_out(rows, size, shapes)
 
 

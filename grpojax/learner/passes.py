@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,18 @@ import numpy as np
 
 from grpojax.learner.forward import ForwardPass
 from grpojax.learner.objective import Objective
+from grpojax.learner.optimizer import AdamW
 from grpojax.learner.packing import Microbatch, PackedRow, Shapes, lay_out, pack, sample_slots
-from grpojax.learner.programs import Programs, place_batch
+from grpojax.learner.programs import place_batch, programs_for
+from grpojax.learner.replicas import Replica, added_up, from_every_replica, local_meshes
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import needed_work
-from grpojax.models.sharding import from_host, to_host
+from grpojax.models.sharding import to_host
 from grpojax.models.tensors import Params
 from grpojax.phases import phase
+
+_Part = tuple[list[PackedRow], Microbatch]
+"""One replica's rows of a micro-batch."""
 
 
 class TokenScores(NamedTuple):
@@ -34,11 +40,15 @@ class Passes:
         forward: ForwardPass,
         shapes: Shapes,
         objective: Objective,
-        programs: Programs,
+        optimizer: AdamW,
         poll: Callable[[], None],
     ) -> None:
-        self._architecture, self._mesh, self._shapes = forward.architecture, forward.mesh, shapes
-        self._objective, self._programs, self._poll = objective, programs, poll
+        self._architecture, self._mesh = forward.architecture, forward.mesh
+        self._shapes, self._objective, self._poll = shapes, objective, poll
+        self._replicas = [
+            Replica(number, mesh, programs_for(replace(forward, mesh=mesh), objective, optimizer))
+            for number, mesh in local_meshes(forward.mesh).items()
+        ]
         self._computed, self._operations = 0, 0
         self._trained_sizes: set[int] = set()
         self._scored_sizes: set[int] = set()
@@ -46,16 +56,23 @@ class Passes:
     def score(self, params: Params, samples: Sequence[TrainingSample]) -> list[TokenScores]:
         """Score samples without a gradient."""
         self._operations += sum(needed_work(self._architecture.spec, samples))
-        found: dict[TrainingSample, TokenScores] = {}
-        for rows, batch in self._microbatches(samples):
-            with self._compiling(batch.tokens.shape[1], self._scored_sizes):
-                scores = self._programs.score(params, place_batch(batch, self._put))
-            logprobs, values = jax.tree.map(to_host, scores)
-            for sample, slots in sample_slots(rows):
-                found[sample] = TokenScores(
-                    logprobs[slots], None if values is None else values[slots]
-                )
-        return [found[sample] for sample in samples]
+        places = {sample: place for place, sample in enumerate(samples)}
+        views = [replica.view(params) for replica in self._replicas]
+        found: dict[int, dict[int, TokenScores]] = {r.number: {} for r in self._replicas}
+        for parts in self._microbatches(samples):
+            with self._compiling(parts[0][1].tokens.shape[1], self._scored_sizes):
+                running = [
+                    replica.programs.score(view, place_batch(batch, replica.put))
+                    for replica, view, (_, batch) in zip(self._replicas, views, parts, strict=True)
+                ]
+            for own, scores, (rows, _) in zip(found.values(), running, parts, strict=True):
+                logprobs, values = jax.tree.map(to_host, scores)
+                for sample, slots in sample_slots(rows):
+                    own[places[sample]] = TokenScores(
+                        logprobs[slots], None if values is None else values[slots]
+                    )
+        merged = {n: x for own in from_every_replica(found, self._mesh) for n, x in own.items()}
+        return [merged[places[sample]] for sample in samples]
 
     def gradient(
         self,
@@ -68,19 +85,19 @@ class Passes:
         """Give the gradient over samples, each with its tokens' weight, and add to `sums`."""
         work = needed_work(self._architecture.spec, list(weights))
         self._operations += work.with_gradient(frozen=bool(self._architecture.lora))
-        gradient = self._programs.zeros(trainable)
+        summing = {r.number: _Sum(r, trainable, frozen, kl_coef) for r in self._replicas}
         self._architecture.backend.make_room()
-        running: dict[str, jax.Array] = {}
-        for rows, batch in self._microbatches(list(weights)):
+        for parts in self._microbatches(list(weights)):
+            for one, (rows, batch) in zip(summing.values(), parts, strict=True):
+                inputs = self._inputs(one.replica, rows, batch, weights)
+                with self._compiling(batch.tokens.shape[1], self._trained_sizes):
+                    one.start(*inputs)
             # The host stays one micro-batch ahead: enough to keep devices busy, and to stop soon.
-            finished, inputs = running, self._inputs(rows, batch, weights)
-            with self._compiling(batch.tokens.shape[1], self._trained_sizes):
-                gradient, running = self._programs.accumulate(
-                    gradient, trainable, frozen, *inputs, kl_coef
-                )
-            sums.update({name: float(to_host(total)) for name, total in finished.items()})
-        sums.update({name: float(to_host(total)) for name, total in running.items()})
-        return gradient
+            for one in summing.values():
+                one.wait(but=1)
+        for own in from_every_replica({n: one.wait() for n, one in summing.items()}, self._mesh):
+            sums.update(own)
+        return added_up([one.gradient for one in summing.values()], self._mesh)
 
     def compile_the_rest(self, trainable: Params, frozen: Params, reference: Params) -> None:
         """Compile for every size that has not come up yet, so that no later step has to."""
@@ -89,13 +106,14 @@ class Passes:
             if size in self._trained_sizes and (size in self._scored_sizes or not scored):
                 continue
             self._poll()
-            batch, targets = self._inputs([], lay_out([], size, self._shapes), {})
-            with self._compiling(size, self._trained_sizes):
-                arguments = trainable, trainable, frozen, batch, targets, 0.0
-                self._programs.accumulate.lower(*arguments).compile()
-            for params in scored:
-                with self._compiling(size, self._scored_sizes):
-                    self._programs.score.lower(frozen | params, batch).compile()
+            for replica in self._replicas:
+                batch, targets = self._inputs(replica, [], lay_out([], size, self._shapes), {})
+                own, base = replica.view(trainable), replica.view(frozen)
+                with self._compiling(size, self._trained_sizes):
+                    replica.programs.accumulate.lower(own, own, base, batch, targets, 0.0).compile()
+                for params in scored:
+                    with self._compiling(size, self._scored_sizes):
+                        replica.programs.score.lower(base | replica.view(params), batch).compile()
 
     def take_counts(self) -> tuple[int, int]:
         """Give the tokens computed and the operations needed since the last call."""
@@ -111,19 +129,43 @@ class Passes:
         scores = self._objective.needs_old_logprobs or self._objective.needs_reference
         return phase(f"compiling {count} of {len(self._shapes.sizes) * (1 + scores)}")
 
-    def _microbatches(
-        self, samples: Sequence[TrainingSample]
-    ) -> Iterator[tuple[list[PackedRow], Microbatch]]:
-        for rows, batch in pack(samples, self._shapes):
+    def _microbatches(self, samples: Sequence[TrainingSample]) -> Iterator[tuple[_Part, ...]]:
+        count = self._mesh.shape["replica"]
+        streams = (pack(samples, self._shapes, replica.number, count) for replica in self._replicas)
+        for parts in zip(*streams, strict=True):
             self._poll()
-            self._computed += batch.tokens.size
-            yield rows, batch
+            self._computed += parts[0][1].tokens.size * count
+            yield parts
 
     def _inputs(
-        self, rows: Sequence[PackedRow], batch: Microbatch, weights: Mapping[TrainingSample, float]
+        self,
+        replica: Replica,
+        rows: Sequence[PackedRow],
+        batch: Microbatch,
+        weights: Mapping[TrainingSample, float],
     ) -> tuple[Any, Any]:
         targets = self._objective.targets(rows, batch.used.shape, weights)
-        return place_batch(batch, self._put), jax.tree.map(lambda x: self._put(x, "rows"), targets)
+        placed = jax.tree.map(lambda array: replica.put(array, "rows"), targets)
+        return place_batch(batch, replica.put), placed
 
-    def _put(self, array: np.ndarray, *axes: str) -> jax.Array:
-        return from_host(array, self._mesh, *axes)
+
+class _Sum:
+    """One replica's gradient and sums for the log, as they add up over its micro-batches."""
+
+    def __init__(self, replica: Replica, trainable: Params, frozen: Params, kl_coef: float) -> None:
+        self.replica, self._kl_coef = replica, kl_coef
+        self._params = replica.view(trainable), replica.view(frozen)
+        self.gradient: Params = replica.programs.zeros(self._params[0])
+        self._running: list[dict[str, jax.Array]] = []
+        self._sums: Counter[str] = Counter()
+
+    def start(self, batch: Microbatch, targets: Any) -> None:
+        self.gradient, sums = self.replica.programs.accumulate(
+            self.gradient, *self._params, batch, targets, self._kl_coef
+        )
+        self._running.append(sums)
+
+    def wait(self, but: int = 0) -> Counter[str]:
+        while len(self._running) > but:
+            self._sums.update({name: float(to_host(x)) for name, x in self._running.pop(0).items()})
+        return self._sums

@@ -81,5 +81,5 @@ class Programs:
         return jax.tree.map(jax.freeze, accumulators), sums
 
 
-programs_for = lru_cache(maxsize=4)(Programs)
+programs_for = lru_cache(maxsize=16)(Programs)
 """A later run in this process reuses the programs, if only its schedule differs."""

@@ -158,17 +158,26 @@ class Decoder(nnx.Module):
         return jnp.stack(hidden)
 
 
-def unstack(architecture: Architecture, params: Params) -> list[Params]:
-    """Copy each layer's tensors into a dictionary of its own."""
+def unstack(architecture: Architecture, params: Params, mesh: Mesh) -> tuple[Params, list[Params]]:
+    """Copy each layer's tensors into a dictionary of its own, and gather all along `fsdp`."""
     stacks = {
         name: array for name, array in params.items() if architecture.tensors[name].is_stacked
     }
-    return [_layer_of(stacks, number) for number in range(architecture.spec.layers)]
+    layers = [_gathered(architecture, mesh, stacks, n) for n in range(architecture.spec.layers)]
+    if mesh.shape["fsdp"] > 1:
+        others = {name: array for name, array in params.items() if name not in stacks}
+        params = params | _gathered(architecture, mesh, others, None)
+    return params, layers
 
 
-@jax.jit
-def _layer_of(stacks: Params, number: int) -> Params:
-    return {name: stack[number] for name, stack in stacks.items()}
+@partial(jax.jit, static_argnums=(0, 1))
+def _gathered(architecture: Architecture, mesh: Mesh, params: Params, layer: int | None) -> Params:
+    def one(name: str, array: jax.Array) -> jax.Array:
+        axes = architecture.tensors[name].axes
+        array, axes = (array, axes) if layer is None else (array[layer], axes[1:])
+        return constrain(array, mesh, *axes, whole=["fsdp"])
+
+    return {name: one(name, array) for name, array in params.items()}
 
 
 def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:

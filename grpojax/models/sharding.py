@@ -1,5 +1,6 @@
 """One table from logical axes to the mesh."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,42 +8,52 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from grpojax.models.tensors import Architecture
+from grpojax.models.tensors import Architecture, Tensor
 
 MESH_AXES = {
-    "hidden": "fsdp",
-    "blocks": "fsdp",
-    "rows": "fsdp",
-    "heads": "tensor",
-    "kv_heads": "tensor",
-    "mlp": "tensor",
-    "vocabulary": "tensor",
+    "hidden": ("fsdp",),
+    "blocks": ("fsdp",),
+    "rows": ("replica", "fsdp"),
+    "heads": ("tensor",),
+    "kv_heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocabulary": ("tensor",),
 }
 
 
-def make_mesh(fsdp: int, tensor: int, devices: Sequence[Any] | None = None) -> Mesh:
-    """Arrange the first devices so that neighbours share a layer."""
-    chosen = np.array((devices or jax.devices())[: fsdp * tensor])
-    return Mesh(chosen.reshape(fsdp, tensor), ("fsdp", "tensor"))
+def make_mesh(
+    fsdp: int, tensor: int, replica: int = 1, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """Arrange the first devices so that neighbours share a layer, and hosts differ by replica."""
+    chosen = np.array((devices or jax.devices())[: replica * fsdp * tensor])
+    return Mesh(chosen.reshape(replica, fsdp, tensor), ("replica", "fsdp", "tensor"))
 
 
 def partition(
     axes: Sequence[str], shape: Sequence[int], sizes: Mapping[str, int], whole: Collection[str] = ()
 ) -> PartitionSpec:
-    """Split each axis over its mesh axis, unless that is in `whole` or does not divide it."""
-    names = (MESH_AXES.get(axis, "") for axis in axes)
+    """Split each axis over its mesh axes, but not over those in `whole`, nor unevenly."""
+    splits = ([name for name in MESH_AXES.get(axis, ()) if name not in whole] for axis in axes)
     return PartitionSpec(
         *(
-            name if name and name not in whole and length % sizes[name] == 0 else None
-            for name, length in zip(names, shape, strict=True)
+            tuple(names) if names and length % math.prod(sizes[n] for n in names) == 0 else None
+            for names, length in zip(splits, shape, strict=True)
         )
     )
+
+
+def stored_as(
+    architecture: Architecture, tensor: Tensor, sizes: Mapping[str, int]
+) -> PartitionSpec:
+    """Say how a tensor is split among a replica's devices."""
+    is_whole = architecture.whole_base and not tensor.trainable
+    return partition(tensor.axes, tensor.shape, sizes, ["fsdp"] * is_whole)
 
 
 def shardings(architecture: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
     """Say where each tensor is stored."""
     return {
-        name: NamedSharding(mesh, partition(tensor.axes, tensor.shape, mesh.shape))
+        name: NamedSharding(mesh, stored_as(architecture, tensor, mesh.shape))
         for name, tensor in architecture.tensors.items()
     }
 

@@ -93,6 +93,8 @@ class Architecture:
     lora: Lora | None = None
     quantized: bool = False
     value_head: bool = False
+    whole_base: bool = False
+    """Whether frozen tensors are kept unsplit along `fsdp`, so that no pass gathers them."""
 
     @property
     def dtype(self) -> str:

@@ -33,7 +33,7 @@ gpu_device_info {{
 
 @dataclass(frozen=True)
 class Compiled:
-    """The gradient of one micro-batch of the largest size.
+    """One replica's gradient of one micro-batch of the largest size.
 
     `bytes_per_device` is the trainer's peak: the compiler's count, with Adam's moments, any
     reference model, and our estimate of cuDNN's workspace, which the compiler counts only on a GPU.
@@ -51,7 +51,7 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
         memory_plan.placement,
         memory_plan.architecture.spec,
     )
-    mesh = make_mesh(placement.fsdp, placement.tensor, _absent_devices(memory_plan))
+    mesh = make_mesh(placement.fsdp, placement.tensor, devices=_absent_devices(memory_plan))
     kernel = next(iter(memory_plan.kernels()), None)
     forward, shapes = memory_plan.forward(mesh, kernel), memory_plan.shapes(kernel)
     tokens, places = shapes.sizes[-1], shardings(memory_plan.architecture, mesh)

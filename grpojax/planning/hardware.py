@@ -10,7 +10,7 @@ import jax
 
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
-from grpojax.config.sections import LoraConfig
+from grpojax.config.sections import LoraConfig, MeshConfig
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
 from grpojax.models.ops.backend import Backend
@@ -20,6 +20,7 @@ from grpojax.planning import cuda, installs, process
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.layouts import Placement, placements
 from grpojax.planning.memory import MemoryPlan
+from grpojax.planning.traffic import with_less_traffic
 
 _OWN_VLLM_OPTIONS = (
     *("model", "dtype", "load_format", "skip_tokenizer_init", "generation_config"),
@@ -128,7 +129,7 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
     # The row size is a function of the devices and the config, but another release's may differ.
     if (
         earlier.get("devices") == hardware.describe()
-        and earlier["config"]["train"]["mesh"] == config.train.mesh.model_dump()
+        and MeshConfig(**earlier["config"]["train"]["mesh"]) == config.train.mesh
     ):
         keys += [("train", "microbatch_tokens"), ("train", "rematerialize")]
     for section, key in keys if earlier else []:
@@ -172,7 +173,9 @@ def _placed_as_stated(
     offloaded = [plan for plan in fitting if plan.placement.offloads]
     if offloaded and fitting[0].gains_by_offload():
         return offloaded[0]
-    return fitting[0] if fitting else max(plans, key=lambda plan: plan.placement.fsdp)
+    if not fitting:
+        return max(plans, key=lambda plan: plan.placement.fsdp)
+    return with_less_traffic(fitting[0])
 
 
 def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:

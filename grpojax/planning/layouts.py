@@ -35,6 +35,18 @@ class Placement:
     cache_bytes: int = 2 * GIB
     """What a KV cache may take on CPUs."""
     hosts: int = 1
+    copies: int = 1
+    """The size of the mesh's replica axis."""
+
+    @property
+    def mesh(self) -> tuple[int, int, int]:
+        """The arguments of `make_mesh`."""
+        return self.fsdp, self.tensor, self.copies
+
+    @property
+    def rows(self) -> int:
+        """The packed rows that the whole mesh computes at once."""
+        return self.copies * self.fsdp
 
     def __str__(self) -> str:
         kind = f"{self.trainer[0].name} GPUs" if self.trainer else "CPU"
@@ -44,7 +56,7 @@ class Placement:
         engines += f" on {width} GPUs each" * (width > 1)
         turns = ", asleep during training" * self.sleeps
         turns += ", with the trainer's state offloaded during rollouts" * self.offloads
-        mesh = f"{self.fsdp} × {self.tensor}"
+        mesh = f"{self.copies} copies of " * (self.copies > 1) + f"{self.fsdp} × {self.tensor}"
         return f"{self.layout} layout on {kind}: trainer {mesh}, engine {engines}{turns}"
 
     def beside(self, trainer_bytes: float) -> "Placement":
@@ -114,7 +126,7 @@ def _candidates(
 def _splits_gpus(config: Config, gpus: int, hosts: int) -> bool:
     """Tell whether the config itself gives the engines or the trainer only some of the GPUs."""
     mesh = config.train.mesh
-    is_smaller = mesh.fsdp != "auto" and mesh.fsdp * mesh.tensor < gpus * hosts
+    is_smaller = mesh.fsdp != "auto" and mesh.copies * mesh.fsdp * mesh.tensor < gpus * hosts
     return is_smaller or config.rollout.devices != "auto"
 
 
@@ -148,8 +160,9 @@ def _arrange(
         tuple(gpus[n] for n in chosen[start : start + width] if gpus)
         for start in range(0, len(chosen) * (layout != "inline"), width)
     )
-    used = tuple(trainer[: fsdp * tensor // hosts])
-    return Placement(engine, layout, used, replicas, fsdp, tensor, hosts=hosts)
+    copies = config.train.mesh.copies
+    used = tuple(trainer[: copies * fsdp * tensor // hosts])
+    return Placement(engine, layout, used, replicas, fsdp, tensor, hosts=hosts, copies=copies)
 
 
 def _objections(
@@ -192,11 +205,17 @@ def _objections(
 
 def _mesh(config: Config, devices: int, hosts: int) -> tuple[int, int]:
     mesh, total = config.train.mesh, devices * hosts
-    fsdp = total // mesh.tensor if mesh.fsdp == "auto" else mesh.fsdp
+    others = mesh.copies * mesh.tensor
+    fsdp = total // others if mesh.fsdp == "auto" else mesh.fsdp
     must_use_all = mesh.fsdp == "auto" or hosts > 1
-    if fsdp * mesh.tensor > total or (must_use_all and fsdp * mesh.tensor != total):
+    if fsdp * others > total or (must_use_all and fsdp * others != total):
         raise Refusal(
-            f"train.mesh is {mesh.fsdp} × {mesh.tensor} (fsdp × tensor), which does not match the "
-            f"trainer's {total} devices."
+            f"train.mesh is {mesh.copies} × {mesh.fsdp} × {mesh.tensor} (replica × fsdp × tensor), "
+            f"which does not match the trainer's {total} devices."
+        )
+    if mesh.copies % hosts and hosts % mesh.copies:
+        raise Refusal(
+            f"train.mesh.replica is {mesh.copies}, which must divide the {hosts} hosts or be a "
+            "multiple of them."
         )
     return fsdp, mesh.tensor

@@ -15,7 +15,7 @@ from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.tiles import Kernel, kernels_for
-from grpojax.models.sharding import partition
+from grpojax.models.sharding import stored_as
 from grpojax.models.tensors import Architecture, Tensor
 from grpojax.planning.gpus import GIB
 from grpojax.planning.layouts import SHARED_GPU, Placement
@@ -80,7 +80,7 @@ class MemoryPlan:
         placement = self.placement
         if not (placement.trainer and (kind := placement.trainer[0].kind) and self._width == 2):
             return None
-        return kind.peak * placement.fsdp * placement.tensor
+        return kind.peak * placement.rows * placement.tensor
 
     def kernels(self) -> list[Kernel]:
         """List the fused attention kernels to try, the fastest first."""
@@ -186,7 +186,7 @@ class MemoryPlan:
 
         # The host holds a checkpoint being saved, any state that is parked, and the segment.
         held = 3 * trained + (weights + 2 * trained) * placement.offloads
-        local = len(placement.trainer) or placement.fsdp * placement.tensor
+        local = len(placement.trainer) or placement.rows * placement.tensor
         host = local * held + policy * (placement.layout != "inline")
         # Under LoRA, each sleeping replica keeps its base there too.
         host += policy * len(placement.replicas) * (placement.sleeps and bool(config.model.lora))
@@ -260,11 +260,11 @@ class MemoryPlan:
     @property
     def _wave_devices(self) -> int:
         """The devices among which a wave's groups are shared."""
-        return 1 if self.placement.replicas else self.placement.fsdp
+        return 1 if self.placement.replicas else self.placement.rows
 
     def _shard(self, tensor: Tensor) -> int:
         sizes = {"fsdp": self.placement.fsdp, "tensor": self.placement.tensor}
-        axes = filter(None, partition(tensor.axes, tensor.shape, sizes))
+        axes = filter(None, stored_as(self.architecture, tensor, sizes))
         return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
 
     def _cache_per_token(self) -> int:
@@ -335,7 +335,7 @@ class MemoryPlan:
         group = self.prompt_tokens + size * limit
         # A device's share of an update. A group that is split repeats its prompt.
         groups = math.ceil(rollout.prompts_per_step / train.minibatches)
-        completions = math.ceil(groups * size / self.placement.fsdp)
+        completions = math.ceil(groups * size / self.placement.rows)
         straddles = completions % size > 0 and size % completions > 0
         share = (
             completions * limit + (math.ceil(completions / size) + straddles) * self.prompt_tokens

@@ -79,7 +79,7 @@ def _sample(
     source = ModelFiles.find(plan.config, weights=True)
     process.take_devices(plan.config, plan.memory_plan.placement, plan.hardware.hosts)
     architecture, placement = plan.memory_plan.architecture, plan.memory_plan.placement
-    weights, mesh = source.weights(architecture), make_mesh(placement.fsdp, placement.tensor)
+    weights, mesh = source.weights(architecture), make_mesh(*placement.mesh)
     driver = start_driver(plan, source, mesh, logs, lambda: None, stack)
     params = load(architecture, weights, mesh, plan.config.run.seed)
     if folder:

@@ -65,7 +65,7 @@ def export_run(
     config, _, spec = read_model(config)
     source = ModelFiles.find(config, weights=True)
     architecture = architecture_of(config.changed("model", dtype="float32"), spec)
-    tensors, mesh = architecture.tensors, make_mesh(1, 1, jax.devices("cpu"))
+    tensors, mesh = architecture.tensors, make_mesh(1, 1, devices=jax.devices("cpu"))
     initial = load(
         architecture,
         source.weights(architecture),

@@ -29,7 +29,7 @@ class Trainer:
     ) -> None:
         config, memory, hosts = plan.config, plan.memory_plan, plan.hardware.hosts
         architecture, placement = memory.architecture, memory.placement
-        mesh = make_mesh(placement.fsdp, placement.tensor)
+        mesh = make_mesh(*placement.mesh)
         self._plan, self.driver = plan, start_driver(plan, files, mesh, logs, poll, stack)
         self.meters, engine = self.driver.meters, self.driver.engine
         if placement.sleeps:

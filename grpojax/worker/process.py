@@ -69,9 +69,9 @@ class Worker:
         with self._watching(seconds) as waiting:
             self._channel.send((method, arguments), waiting)
 
-    def receive(self, seconds: float) -> Any:
-        """Wait for the result of the oldest call."""
-        with self._watching(seconds) as waiting:
+    def receive(self, seconds: float, count: Callable[[], int] = int) -> Any:
+        """Wait for the result of the oldest call. The seconds start anew when `count` changes."""
+        with self._watching(seconds, count) as waiting:
             if self.pid is None:
                 _, self.pid = self._channel.receive(waiting)
             succeeded, result = self._channel.receive(waiting)
@@ -96,15 +96,20 @@ class Worker:
         self._channel.end.close()
 
     @contextmanager
-    def _watching(self, seconds: float) -> Iterator[Callable[[], None]]:
-        deadline = time.monotonic() + seconds
+    def _watching(
+        self, seconds: float, count: Callable[[], int] = int
+    ) -> Iterator[Callable[[], None]]:
+        seen, deadline = count(), time.monotonic() + seconds
 
         def waiting() -> None:
+            nonlocal seen, deadline
+            if (now := count()) != seen:
+                seen, deadline = now, time.monotonic() + seconds
             self._poll()
             if self._guard.poll() is not None:
                 raise EOFError
             if time.monotonic() > deadline:
-                raise WorkerLost(f"gave no answer in {seconds:g} s")
+                raise WorkerLost(f"gave no answer, and got no further, in {seconds:g} s")
 
         try:
             yield waiting

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from grpojax.worker import segment
+from grpojax.worker import progress, segment
 from grpojax.worker.main import build
 
 Probes = Mapping[str, list[tuple[int, int]]]
@@ -34,7 +34,7 @@ class Backend(Protocol):
         """Read values from the parameters that generation uses."""
 
     def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
-        """Sample one completion for each seed of each request."""
+        """Sample one completion for each seed of each request, and `progress.note` on the way."""
 
     def sleep(self) -> bool:
         """Give the device's memory back, and tell whether the weights will return on waking."""
@@ -46,7 +46,8 @@ class Backend(Protocol):
 class EngineServer:
     """Generates only from weights that arrived whole.
 
-    `layouts` lists the tensors of each kind of publication that this run makes.
+    `layouts` lists the tensors of each kind of publication that this run makes. `counter` is the
+    path of the segment in which the engine shows its progress.
     """
 
     def __init__(
@@ -56,7 +57,10 @@ class EngineServer:
         layouts: Mapping[str, segment.Layout],
         epoch: int,
         cores: list[int] | None = None,
+        counter: str | None = None,
     ) -> None:
+        if counter:
+            progress.attach(counter)
         if cores:
             os.sched_setaffinity(0, cores)
         self._summing_threads = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)

@@ -9,7 +9,7 @@ import numpy as np
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
-from grpojax.worker import vllm_plugin
+from grpojax.worker import progress, vllm_plugin
 from grpojax.worker.server import Output, Probes
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -45,6 +45,7 @@ class VllmBackend:
             worker_extension_cls="grpojax.worker.vllm_extension.Extension",
             **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
         )
+        _note_new_tokens(self.llm.llm_engine.output_processor)
 
     def load(self, kind: str, path: str) -> None:
         """Reload the weights in place, or replace the adapter."""
@@ -115,6 +116,18 @@ class VllmBackend:
     def _forget_prefixes(self) -> None:
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not drop its prefix cache.")
+
+
+def _note_new_tokens(processor: Any) -> None:
+    """Each of vLLM's steps hands its new tokens to this object. Only tokens are progress."""
+    process = processor.process_outputs
+
+    def noting(outputs: list[Any], *rest: Any, **named: Any) -> Any:
+        if outputs:
+            progress.note()
+        return process(outputs, *rest, **named)
+
+    processor.process_outputs = noting
 
 
 def _bare_tokenizer(file: str) -> str:

@@ -8,6 +8,7 @@ from grpojax.engines.cache import SHORT
 from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.engines.jax_engine import JaxEngine
 from grpojax.engines.token_choice import draw
+from grpojax.models.decoder import unstack
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from tests import naive
@@ -39,7 +40,9 @@ def assert_samples_from(model, engine, unstacked, tolerance=2e-4, **limits):
         )
 
 
-@pytest.mark.parametrize(("mesh", "unstacked"), [((1, 1), True), ((2, 2), True), ((2, 2), False)])
+@pytest.mark.parametrize(
+    ("mesh", "unstacked"), [((1, 1), True), ((2, 2), True), ((1, 2, 2), False), ((2, 2), False)]
+)
 def test_cached_decoding_matches_transformers_across_blocks_waves_and_windows(
     models, mesh, unstacked
 ):
@@ -113,3 +116,11 @@ def test_log_probabilities_are_taken_after_the_temperature():
         jax.random.key(0), jax.numpy.array([2.0, 0.0]), replace(SAMPLING, temperature=0.5)
     )
     assert (token, logprob) == (0, pytest.approx(-0.01815, abs=1e-5))
+
+
+def test_with_room_for_a_copy_no_weight_is_gathered_while_decoding(models):
+    _, architecture, weights = open_model(models())
+    mesh = make_mesh(4, 1)
+    params, layers = unstack(architecture, load(architecture, weights, mesh), mesh)
+    read = [x for name, x in params.items() if not architecture.tensors[name].is_stacked]
+    assert len(layers) == 2 and all(x.is_fully_replicated for x in jax.tree.leaves([read, layers]))

@@ -69,6 +69,18 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
     print(gaps(job))
 
 
+def test_vllm_shows_its_progress_token_by_token(job, vllm, monkeypatch):
+    counts, close = [], WorkerEngine.close
+
+    def spy(self):
+        counts.extend(counter.tensors["count"].item() for counter in self._counters)
+        close(self)
+
+    monkeypatch.setattr(WorkerEngine, "close", spy)
+    job.train(train__steps=1, **vllm)
+    assert counts[0] >= max(len(sample["completion_ids"]) for sample in job.samples(1)) > 1
+
+
 def test_a_withheld_publication_shows_in_the_gap_and_addresses_never_move(
     models, tmp_path, vllm, probed
 ):

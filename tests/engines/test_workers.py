@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -124,6 +126,19 @@ def test_a_dead_hung_or_sleeping_engine_comes_back_with_the_latest_weights(start
         os.kill(pid, number)
         np.testing.assert_array_equal(sampled(engine), wanted)
         assert (engine.epoch, engine.version, is_alive(pid)) == (epoch, 1, False)
+
+
+def test_a_request_may_outlast_the_timeout_while_tokens_come(start):
+    engine, _, _ = start(restarts=0)
+    waves = ASK[0][:1] * 4, replace(ASK[1], wave=1)
+    engine.submit(*waves).result()  # It compiles.
+    engine._timeout, requests = 2, waves[0]
+    while True:
+        began = time.monotonic()
+        assert len(engine.submit(requests, waves[1]).result()) == len(requests)
+        if time.monotonic() - began > 3:
+            break
+        requests = requests * 2
 
 
 def test_restarts_are_bounded_and_end_with_the_last_log_lines(start):

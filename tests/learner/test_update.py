@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from grpojax.errors import RunFailure
+from grpojax.learner import passes, replicas
 from grpojax.models.ops.backend import Backend
 from grpojax.models.ops.tiles import Kernel
-from tests import naive
+from grpojax.planning.hardware import architecture_of
+from tests import naive, parts
 from tests.parts import make_algorithm, make_groups, state_of, train_on
 from tests.tiny import assert_close
 
@@ -132,6 +134,38 @@ def test_a_mesh_matches_one_device_and_splits_the_state(models, mesh):
         for device in range(8):
             held = sum(array.addressable_shards[device].data.nbytes for array in arrays)
             assert held / sum(array.nbytes for array in arrays) == pytest.approx(1 / 8, rel=0.01)
+
+
+@pytest.mark.parametrize("mesh", [(2, 2, 2), (1, 1, 4)])
+def test_replicas_match_one_device_and_meet_once_an_update(models, mesh, monkeypatch):
+    used, summed = [], []
+    start, add = passes._Sum.start, replicas._sum
+
+    def spy(self, *inputs):
+        start(self, *inputs)
+        used.append(frozenset(self.gradient["norm.weight"].sharding.device_set))
+
+    monkeypatch.setattr(passes._Sum, "start", spy)
+    monkeypatch.setattr(replicas, "_sum", lambda *given: summed.append(1) or add(*given))
+    keys = {"algorithm__name": "ppo", "train__passes": 2}
+    layout, batches = {"mesh": mesh, "tokens": 64}, [make_groups(prompt_lengths=(45, 41, 47))]
+    learner = assert_matches_naive(models(), naive.load(models()), batches, layout, **keys).learner
+    assert sorted(map(len, set(used))) == [mesh[0] * mesh[1]] * mesh[2]
+    assert len(used) > 2 * mesh[2]
+    assert len(summed) == 2 * len(learner.arrays["params"])
+
+
+def test_a_base_that_is_kept_whole_gives_the_same_update(models, monkeypatch):
+    settings = {"mesh": (4, 1), "tokens": 64, "model__lora": {}, **OPTIMIZER}
+    split = make_algorithm(models(), **settings)
+    whole_base = lambda *given: replace(architecture_of(*given), whole_base=True)  # noqa: E731
+    monkeypatch.setattr(parts, "architecture_of", whole_base)
+    whole = make_algorithm(models(), **settings)
+    for algorithm in (split, whole):
+        train_on(algorithm, make_groups(), RATE)
+        is_whole = all(x.is_fully_replicated for x in algorithm.learner.frozen.values())
+        assert is_whole == (algorithm is whole)
+    assert_close(state_of(whole, "mu"), state_of(split, "mu"), 1e-4)
 
 
 def test_flat_groups_are_skipped_but_stay_in_the_denominator(models):

@@ -8,6 +8,7 @@ from benchmarks.models import MODELS
 from grpojax import Refusal
 from grpojax.cli.main import main
 from grpojax.config.loading import RECIPES, load, parse_overrides
+from grpojax.hosts import Hosts
 from grpojax.models.families import read_spec
 from grpojax.models.ops.tiles import Kernel
 from grpojax.planning.gpus import imagined
@@ -205,3 +206,20 @@ def test_a_plan_for_other_gpus_checks_rows_and_rewards_and_says_what_it_could_no
     )
     (job.folder / "rows.jsonl").write_text('{"prompt": "2 + 2?", "answer": "many"}')
     assert "line 1" in check_32b(job, capsys, "rewards=[gsm8k]", status=2)[1]
+
+
+def test_each_host_gets_a_copy_of_the_weights_if_that_fits(job, capsys):
+    config, spec = load("dapo_8gpu"), read_spec(LARGE)
+    hardware = Hardware(imagined("8xH100"), True, hosts=Hosts(0, 4))
+    assert fit(config, spec, 200, hardware, {}).placement.mesh == (8, 1, 4)
+    stated = load("dapo_8gpu", {"train.mesh.replica": 2})
+    assert fit(stated, spec, 200, hardware, {}).placement.mesh == (16, 1, 2)
+    assert check_32b(job, capsys)[0]["mesh"] == {"replica": 1, "fsdp": 32, "tensor": 1}
+    with pytest.raises(Refusal, match=r"is 3 × auto × 1 \(replica"):
+        fit(load("dapo_8gpu", {"train.mesh.replica": 3}), spec, 200, hardware, {})
+
+
+def test_a_frozen_base_stays_whole_if_that_fits():
+    lora = "model.lora.rank=16"
+    assert planned("dapo_8gpu", "8xH100", lora).architecture.whole_base
+    assert not planned("dapo_8gpu", "8xA100-40GB", lora).architecture.whole_base

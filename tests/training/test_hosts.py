@@ -25,16 +25,19 @@ def start_pair(job, name, *words):
 def train_pair(job, name, *words):
     pair = start_pair(job, name, *words)
     try:
-        list(map(finish, pair))
+        return "".join(map(finish, pair))
     finally:
         pair[1].kill()
 
 
 def test_they_match_one_process_and_resume_exactly(job):
-    job.train("alone", train__mesh={"fsdp": 4}, train__epsilon=1e-4, data__validation=2)
-    words = "rollout.layout=separate", "data.validation=2"
-    train_pair(job, "other", *words)
-    assert_close(job.arrays("other"), job.arrays("alone"), 1e-3)
+    keys = {"train__epsilon": 1e-4, "data__validation": 2, "algorithm__kl_coef": 0.1}
+    job.train("alone", train__mesh={"fsdp": 4}, **keys)
+    words = "rollout.layout=separate", "data.validation=2", "algorithm.kl_coef=0.1"
+    assert "2 copies of 2 × 1" in train_pair(job, "other", *words)
+    train_pair(job, "sharded", "train.mesh.replica=1", *words[1:])
+    for name in ("other", "sharded"):
+        assert_close(job.arrays(name), job.arrays("alone"), 1e-3)
     assert sorted(path.name for path in (job.folder / "other/logs").glob("worker*")) == [
         "worker_0.log",
         "worker_1.log",
