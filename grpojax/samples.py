@@ -6,7 +6,7 @@ tens of millions of tokens, and as Python objects each would cost eight times th
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,6 +73,10 @@ class Completion:
     `sampled` marks the tokens that the policy chose; only those are trained on. `reward` is the
     weighted sum of `rewards`, and None if no function gave a number. `extras` holds whatever else
     the reward functions reported.
+
+    `finish_reason` is empty while it is still being sampled. `policy_version` is that of its first
+    token, and `later_versions` has the position and the version wherever newer weights took over.
+    Its first `stale_tokens` are from older weights than those that train on it.
     """
 
     ids: np.ndarray
@@ -85,6 +89,15 @@ class Completion:
     reward: float | None = None
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     extras: Mapping[str, Any] = field(default_factory=dict)
+    later_versions: Sequence[Sequence[int]] = ()
+    stale_tokens: int = 0
+
+    def token_versions(self) -> np.ndarray:
+        """Give the policy version of each token."""
+        versions = np.full(len(self.ids), self.policy_version, np.int32)
+        for position, version in self.later_versions:
+            versions[position:] = version
+        return versions
 
     def figure(self, name: str) -> float | None:
         """Look up `reward`, one function's reward, or an extra number."""
@@ -98,7 +111,12 @@ class Group:
 
     draw: int
     prompt: Prompt
-    completions: tuple[Completion, ...]
+    completions: tuple[Completion, ...] = ()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has been started, and every completion has ended."""
+        return bool(self.completions) and all(c.finish_reason for c in self.completions)
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,4 +129,5 @@ class Algorithm(ABC):
             trained=trained,
             engine_logprobs=completion.logprobs,
             skipped=not trained.any(),
+            stale_tokens=completion.stale_tokens,
         )

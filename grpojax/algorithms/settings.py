@@ -31,6 +31,7 @@ def objective_of(config: Config) -> Objective:
         loop_weights=algorithm.loop_weights,
         loop_alpha=algorithm.loop_alpha,
         needs_old_logprobs=has_critic or train.passes * train.minibatches > 1,
+        may_be_stale=config.rollout.max_staleness > 0,
     )
 
 

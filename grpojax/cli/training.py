@@ -80,6 +80,7 @@ def _config_of(folder: RunFolder, overrides: list[str]) -> Config:
             "layout": "auto",
             "devices": "auto",
             "max_staleness": 0,
+            "slice_tokens": None,
             "memory_share": "auto",
             "sleep": "auto",
             "offload": "auto",

@@ -1,5 +1,6 @@
 """Combinations of keys that make no sense, each with its reason."""
 
+import math
 from collections.abc import Iterator
 
 from grpojax.config.sections import (
@@ -23,6 +24,13 @@ def of_the_rest(
         yield (
             f"train.minibatches is {train.minibatches}, but a minibatch holds whole groups and a "
             f"step has {rollout.prompts_per_step} (rollout.prompts_per_step)."
+        )
+    rounds = math.ceil(rollout.max_new_tokens / rollout.round_tokens)
+    if rounds > rollout.max_staleness + 1:
+        yield (
+            f"A completion of {rollout.max_new_tokens} tokens takes {rounds} slices, so its first "
+            f"would be older than rollout.max_staleness allows. Set rollout.max_staleness="
+            f"{rounds - 1} or rollout.slice_tokens={rollout.least_slice}."
         )
     if rollout.offload is True and rollout.sleep is False:
         yield "rollout.offload makes room for an engine that sleeps, so leave rollout.sleep on."
@@ -77,6 +85,5 @@ def of_algorithm(
         yield "algorithm.overlong_buffer cannot exceed rollout.max_new_tokens."
     if rollout.max_staleness and algorithm.importance_cap is None:
         yield (
-            "rollout.max_staleness: 1 needs importance correction; leave "
-            "algorithm.importance_cap on."
+            "rollout.max_staleness needs importance correction; leave algorithm.importance_cap on."
         )

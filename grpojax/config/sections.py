@@ -199,9 +199,9 @@ class AlgorithmConfig(Section):
     dynamic_sampling: bool = False
     """Replace groups whose rewards are all equal."""
     prompts_per_round: Count | None = None
-    """Prompts that each round of dynamic sampling draws; `prompts_per_step` by default."""
+    """Prompts that each round of dynamic sampling draws; by default, as many as it has needed."""
     max_sampling_rounds: Count = 10
-    """After so many rounds, train on the informative groups that there are."""
+    """A step draws at most so many times `prompts_per_round`, or else `prompts_per_step`."""
     filter_metric: str = "reward"
     """What must differ in a group: `reward`, a function's name, or a number that one reports."""
     gamma: Share = 1.0
@@ -253,8 +253,10 @@ class RolloutConfig(Section):
     """Strings that end a completion, which keeps the token that completes one."""
     temperature: Positive = 1.0
     """Logits are divided by this, in the engine and in the learner."""
-    max_staleness: Annotated[int, Field(ge=0, le=1), _Number] = 0
-    """1 generates the next batch while this one trains."""
+    max_staleness: Natural = 0
+    """The most policy versions by which a trained token may lag."""
+    slice_tokens: Count | Auto | None = None
+    """The most that a completion grows in one round. `auto`: the least that staleness allows."""
     max_logprob_gap: Positive | Auto = "auto"
     """Stop if engine and learner differ by more, on average. `auto`: 0.01, or 0.15 in bfloat16."""
     timeout_seconds: Positive = 1800
@@ -263,6 +265,23 @@ class RolloutConfig(Section):
     """Restarts of a dead or hung worker for one request, before the run saves and stops."""
     vllm: dict[str, Any] = {}
     """Passed to `vllm.LLM`."""
+
+    @property
+    def round_tokens(self) -> int:
+        """The most that a completion grows in one round."""
+        if self.slice_tokens == "auto":
+            return self.least_slice
+        return min(self.slice_tokens or self.max_new_tokens, self.max_new_tokens)
+
+    @property
+    def least_slice(self) -> int:
+        """The shortest slices in which the longest completion ends before it is too stale."""
+        return -(-self.max_new_tokens // (self.max_staleness + 1))
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether a completion may take several rounds."""
+        return self.round_tokens < self.max_new_tokens
 
     @property
     def width(self) -> int:

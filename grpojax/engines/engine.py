@@ -14,10 +14,14 @@ from grpojax.worker.server import Output
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One prompt, and a seed for each completion wanted of it."""
+    """One prompt, and a seed for each completion wanted of it.
+
+    If it `is_continued`, the prompt ends with the earlier slices of its one completion.
+    """
 
     prompt: np.ndarray
     seeds: tuple[int, ...]
+    is_continued: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class SamplingSettings:
 
     `prompt_tokens` bounds the prompts' lengths, and `wave` is how many groups fit memory at once.
     `unstacked` says that there is room for a second copy of the layers, from which it reads faster.
+    `continued` has the `prompt_tokens` and the `wave` for requests that are continued.
     """
 
     max_new_tokens: int
@@ -35,6 +40,7 @@ class SamplingSettings:
     top_p: float = 1.0
     top_k: int | None = None
     unstacked: bool = False
+    continued: tuple[int, int] = (0, 0)
 
 
 class Future:

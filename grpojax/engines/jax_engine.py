@@ -1,6 +1,8 @@
 """The embedded engine: the trainer's own Flax model, with a KV cache."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 from jax.sharding import Mesh
@@ -46,7 +48,6 @@ class JaxEngine:
 
     def sample(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Output]]:
         """Sample wave by wave. Prompts of like length share a wave, which shortens its prefill."""
-        decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
         architecture = self._architecture
         params = {
             name: array
@@ -57,12 +58,18 @@ class JaxEngine:
         layers: list[Params] = []
         if sampling.unstacked:
             params, layers = unstack(architecture, params, self._mesh)
-        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        kinds = [(request.is_continued, len(request.prompt)) for request in requests]
+        order = sorted(range(len(requests)), key=kinds.__getitem__)
         groups: dict[int, list[Output]] = {}
-        for start in range(0, len(order), sampling.wave):
-            wave = order[start : start + sampling.wave]
-            sampled = self._wave(decoding, params, layers, [requests[index] for index in wave])
-            groups.update(zip(wave, sampled, strict=True))
+        prompt_tokens, width = sampling.continued
+        later = replace(sampling, prompt_tokens=prompt_tokens, wave=width)
+        for is_continued, indices in groupby(order, lambda index: requests[index].is_continued):
+            settings, waiting = later if is_continued else sampling, list(indices)
+            decoding = decoding_for(architecture, self._mesh, self._stop_ids, settings)
+            for start in range(0, len(waiting), settings.wave):
+                wave = waiting[start : start + settings.wave]
+                sampled = self._wave(decoding, params, layers, [requests[index] for index in wave])
+                groups.update(zip(wave, sampled, strict=True))
         return [groups[index] for index in range(len(requests))]
 
     def _wave(

@@ -112,7 +112,7 @@ class Learner:
         """Train on one step's samples, all but the last optimizer update, which `commit` makes.
 
         Until then, a step of one update has changed nothing and can be abandoned. `max_gap` bounds
-        the mean difference from the engine's log-probabilities.
+        the mean difference from the engine's log-probabilities, over tokens that are not stale.
         """
         settings, self._last_update = self.settings, None
         if self._has_stepped:  # The first step compiles only what it needs.
@@ -135,9 +135,12 @@ class Learner:
             self._last_update = gradient, norm, rate
             del gradient
 
+        gap = _engines_gap(sums)
+        del sums["fresh_tokens"], sums["fresh_gap"]
         tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
         computed, operations = self._passes.take_counts()
         metrics = {name: total / tokens for name, total in sums.items()} | {"loss": loss}
+        metrics |= {} if gap is None else {"sampling/logprob_gap": gap}
         metrics |= dict(zip(METRICS, (float(np.mean(norms)), rate, computed), strict=True))
         return Update(metrics, operations)
 
@@ -174,6 +177,15 @@ def _minibatches(samples: Sequence[TrainingSample], count: int) -> list[list[Tra
     return [[sample for prefix_id in part for sample in sharing[prefix_id]] for part in parts]
 
 
+def _engines_gap(sums: Counter[str]) -> float | None:
+    """Average over the tokens that the learner's own weights sampled, if there are any."""
+    names = (
+        ("fresh_gap", "fresh_tokens") if "fresh_gap" in sums else ("sampling/logprob_gap", "tokens")
+    )
+    total, tokens = (sums[name] for name in names)
+    return total / tokens if tokens else None
+
+
 def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
     """Stop before a bad gradient reaches the weights."""
     if not all(map(math.isfinite, (norm, *sums.values()))):
@@ -181,7 +193,7 @@ def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
             "The gradient or the loss is not finite, so it was kept from the weights. Look for "
             "huge rewards, a custom loss that divides by zero, or too high a train.learning_rate."
         )
-    if (gap := sums["sampling/logprob_gap"] / max(sums["tokens"], 1)) > max_gap:
+    if (gap := _engines_gap(sums) or 0) > max_gap:
         raise PolicyMismatch(
             f"The engine's log-probabilities differ from the learner's by {gap:.4g} on average, "
             f"past rollout.max_logprob_gap ({max_gap}). The engine is not sampling the learner's "

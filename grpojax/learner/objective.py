@@ -33,6 +33,7 @@ class Targets(NamedTuple):
     old_value: Any = None
     returns: Any = None
     used: Any = None
+    fresh: Any = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Objective:
     `kind` is the policy loss, unless the user's `custom` one replaces it. With a `kl_estimator`, KL
     to the reference is measured, and added to the loss if `kl_in_loss`. With a `value_coef`, the
     value head learns too. Unless it `needs_old_logprobs`, the ratio is 1 by construction.
+
+    The ratio is always to the learner's own policy before the step. Stale tokens are corrected by
+    the importance weight alone, which is AReaL's decoupled loss (arXiv 2505.24298).
     """
 
     kind: str
@@ -58,6 +62,7 @@ class Objective:
     loop_weights: str
     loop_alpha: float
     needs_old_logprobs: bool
+    may_be_stale: bool = False
 
     @property
     def by_token(self) -> bool:
@@ -108,6 +113,7 @@ class Objective:
             old_value=laid_out(lambda s: s.old_values) if has_critic else None,
             returns=laid_out(lambda s: s.returns) if has_critic else None,
             used=laid_out(lambda s: True, bool) if self.custom else None,
+            fresh=laid_out(_is_fresh, bool) if self.may_be_stale else None,
         )
 
     def __call__(
@@ -148,6 +154,9 @@ class Objective:
             "sampling/logprob_gap": jnp.abs(old - engine),
             **dict(zip(_CLIP_METRICS, (low, high, low | high), strict=True)),
         }
+        if self.may_be_stale:
+            figures["fresh_tokens"] = targets.fresh
+            figures["fresh_gap"] = figures["sampling/logprob_gap"] * targets.fresh
         if self.kl_estimator:
             figures["kl"] = losses.KL_ESTIMATORS[self.kl_estimator](logprobs, reference)
             if self.kl_in_loss:
@@ -172,6 +181,10 @@ class Objective:
         power = self.loop_alpha if self.loop_weights == "progressive" else 0.0
         loops = len(scores.logprobs_KRT)
         return jax.nn.softmax(power * jnp.log(jnp.arange(1, loops + 1)))[:, None, None]
+
+
+def _is_fresh(sample: TrainingSample) -> np.ndarray:
+    return np.arange(len(sample.ids)) >= sample.stale_tokens
 
 
 def token_weights(lengths: np.ndarray, aggregation: str, max_tokens: int) -> np.ndarray:

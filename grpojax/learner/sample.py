@@ -15,7 +15,7 @@ class TrainingSample:
     computed, because its loss is known to be zero, but its tokens still count in the loss's mean.
 
     The optional arrays are those that the `Objective` asks for. `old_logprobs` and `old_values` are
-    from before the step's first update.
+    from before the step's first update. The first `stale_tokens` were sampled by older weights.
     """
 
     prefix_id: int
@@ -29,6 +29,7 @@ class TrainingSample:
     old_values: np.ndarray | None = None
     returns: np.ndarray | None = None
     skipped: bool = False
+    stale_tokens: int = 0
 
     @property
     def prefix_key(self) -> tuple[int, bytes]:

@@ -96,14 +96,16 @@ def _candidates(
 ) -> Iterator[tuple[str, Sequence[int]]]:
     """Yield each layout in order of preference, with the numbers of the engines' devices."""
     rollout, width = config.rollout, config.rollout.width
-    wants_worker = rollout.max_staleness or rollout.python or rollout.cpu_cores or width > 1
+    # Slices keep an engine busy without devices of its own. Staleness alone is of use only there.
+    overlaps = rollout.max_staleness and not rollout.is_sliced
+    wants_worker = overlaps or rollout.python or rollout.cpu_cores or width > 1
     if rollout.layout != "auto":
         layouts = [rollout.layout]
     elif True in (rollout.offload, rollout.sleep):
         layouts = ["resident"]
     elif engine == "jax" and rollout.devices == "auto" and not wants_worker:
         layouts = ["inline"]
-    elif gpus and not rollout.max_staleness and not _splits_gpus(config, gpus, hosts):
+    elif gpus and not overlaps and not _splits_gpus(config, gpus, hosts):
         layouts = ["resident", "separate"]  # Without overlap, separate sides wait for each other.
     else:
         layouts = ["separate", "resident"]
@@ -175,11 +177,6 @@ def _objections(
         yield (
             "rollout.layout: inline has no devices of its own; leave rollout.devices and "
             "rollout.tensor_parallel unset."
-        )
-    if rollout.max_staleness and layout != "separate":
-        yield (
-            "rollout.max_staleness: 1 generates while the trainer works, so it needs "
-            "rollout.layout: separate, and on GPUs at least two."
         )
     for key in (key for key in ("offload", "sleep") if getattr(rollout, key) is True):
         if layout != "resident":

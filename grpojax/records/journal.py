@@ -105,6 +105,8 @@ class Journal:
                     "prompt_ids": group.prompt.ids.tolist(),
                     "completion_ids": completion.ids.tolist(),
                     "logprobs": completion.logprobs.tolist(),
+                    "sampled": completion.sampled.tolist(),
+                    "token_versions": completion.token_versions().tolist(),
                     "finish_reason": completion.finish_reason,
                     "policy_version": completion.policy_version,
                     "engine_epoch": completion.engine_epoch,

@@ -1,6 +1,6 @@
 """Where a run stands, apart from its weights, and how a checkpoint stores that.
 
-Most of it is JSON. The token data of a batch that was sampled ahead lie beside that, in one file of
+Most of it is JSON. The token data of the groups in flight lie beside that, in one file of
 arrays. Format 1 had them in the JSON, and had the KL coefficient at its top level.
 """
 
@@ -17,7 +17,11 @@ from grpojax.steering import Steering
 
 _TOKENS = "ahead.npz"
 _ARRAYS: dict[str, type] = {"ids": np.int32, "logprobs": np.float32, "sampled": bool}
-_PLAIN = ("finish_reason", "policy_version", "engine_epoch", "text", "reward", "rewards", "extras")
+_PLAIN = (
+    *("finish_reason", "policy_version", "later_versions", "engine_epoch"),
+    *("text", "reward", "rewards", "extras"),
+)
+_AS_STORED = "step", "cursor", "useful_updates", "algorithm", "turns", "share"
 
 
 def read_stored(checkpoint: Path) -> dict[str, Any]:
@@ -25,12 +29,18 @@ def read_stored(checkpoint: Path) -> dict[str, Any]:
     stored = dict(json.loads((checkpoint / "progress" / "metadata").read_bytes()))
     if "algorithm" not in stored:
         stored["algorithm"] = {"kl_coef": stored.pop("kl_coef")}
-    return {"turns": {}, "steering": {}} | stored
+    return {"turns": {}, "steering": {}, "pending": [], "share": None} | stored
 
 
 @dataclass(frozen=True)
 class Progress:
-    """`cursor`, `turns` and `ahead` are the scheduler's state, and `steering` the callbacks'."""
+    """The counts, the scheduler's state, the algorithm's, and the callbacks' (`steering`).
+
+    `cursor` is the first draw that had not been made when the last step's batch was complete, and
+    `turns` is where a mixture stood then. `ahead` is the next batch, if it has been sampled.
+    `pending` has the groups that have been started for later ones. `share` is the recent share of
+    informative groups.
+    """
 
     step: int = 0
     cursor: int = 0
@@ -39,18 +49,13 @@ class Progress:
     algorithm: Mapping[str, float] = field(default_factory=dict)
     turns: Turns = field(default_factory=dict)
     steering: Steering = Steering()
+    pending: tuple[Group, ...] = ()
+    share: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Give the plain values. Of a prompt, only its place among the rows is stored."""
         ahead = self.ahead and {
-            "groups": [
-                {
-                    "draw": group.draw,
-                    "row": group.prompt.index,
-                    "completions": list(map(_plain, group.completions)),
-                }
-                for group in self.ahead.groups
-            ],
+            "groups": list(map(_outline, self.ahead.groups)),
             "cursor": self.ahead.cursor,
             "metrics": self.ahead.metrics,
             "turns": self.ahead.turns,
@@ -61,12 +66,14 @@ class Progress:
             "ahead": ahead,
             "turns": self.turns,
             "steering": asdict(self.steering),
+            "pending": list(map(_outline, self.pending)),
+            "share": self.share,
         }
 
     def write_tokens(self, checkpoint: Path) -> None:
-        """Store the token data of any batch sampled ahead, one completion after another."""
-        if self.ahead:
-            completions = [c for group in self.ahead.groups for c in group.completions]
+        """Store the token data of the groups in flight, one completion after another."""
+        if groups := (*(self.ahead.groups if self.ahead else ()), *self.pending):
+            completions = [c for group in groups for c in group.completions]
             arrays: dict[str, Any] = {
                 name: np.concatenate([getattr(c, name) for c in completions], dtype=dtype)
                 for name, dtype in _ARRAYS.items()
@@ -78,26 +85,34 @@ class Progress:
         checkpoint: Path, stored: Mapping[str, Any], prompt_of: Callable[[int, Any], Prompt]
     ) -> "Progress":
         """Undo `to_json` and `write_tokens`. `prompt_of` gives the prompt of a draw and its row."""
-        ahead = None
-        if batch := stored["ahead"]:
-            entries = [entry for group in batch["groups"] for entry in group["completions"]]
-            completions = iter(_completions(checkpoint, entries))
-            groups = (
-                Group(
-                    g["draw"],
-                    prompt_of(g["draw"], g.get("row")),
-                    tuple(next(completions) for _ in g["completions"]),
-                )
-                for g in batch["groups"]
+        batch = stored["ahead"]
+        outlines = [*(batch["groups"] if batch else ()), *stored["pending"]]
+        entries = [entry for outline in outlines for entry in outline["completions"]]
+        completions = iter(_completions(checkpoint, entries) if entries else ())
+        groups = tuple(
+            Group(
+                outline["draw"],
+                prompt_of(outline["draw"], outline.get("row")),
+                tuple(next(completions) for _ in outline["completions"]),
             )
-            ahead = Batch(tuple(groups), batch["cursor"], batch["metrics"], batch.get("turns", {}))
-        step, cursor, useful = (stored[name] for name in ("step", "cursor", "useful_updates"))
-        steering = Steering(**stored["steering"])
-        return Progress(step, cursor, useful, ahead, stored["algorithm"], stored["turns"], steering)
+            for outline in outlines
+        )
+        first = len(groups) - len(stored["pending"])
+        return Progress(
+            **{name: stored[name] for name in _AS_STORED},
+            ahead=batch
+            and Batch(groups[:first], batch["cursor"], batch["metrics"], batch.get("turns", {})),
+            steering=Steering(**stored["steering"]),
+            pending=groups[first:],
+        )
 
 
-def _plain(completion: Completion) -> dict[str, Any]:
-    return {"length": len(completion.ids), **{name: getattr(completion, name) for name in _PLAIN}}
+def _outline(group: Group) -> dict[str, Any]:
+    completions = [
+        {"length": len(one.ids), **{name: getattr(one, name) for name in _PLAIN}}
+        for one in group.completions
+    ]
+    return {"draw": group.draw, "row": group.prompt.index, "completions": completions}
 
 
 def _completions(checkpoint: Path, entries: list[dict[str, Any]]) -> list[Completion]:
@@ -109,6 +124,8 @@ def _completions(checkpoint: Path, entries: list[dict[str, Any]]) -> list[Comple
         with np.load(checkpoint / _TOKENS) as arrays:
             columns = {name: np.split(arrays[name], ends) for name in _ARRAYS}
     return [
-        Completion(**{n: columns[n][index] for n in _ARRAYS}, **{n: entry[n] for n in _PLAIN})
+        Completion(
+            **{n: columns[n][index] for n in _ARRAYS}, **{n: entry[n] for n in _PLAIN if n in entry}
+        )
         for index, entry in enumerate(entries)
     ]

@@ -7,23 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from grpojax.engines.engine import Engine, Future, Request, SamplingSettings
+from grpojax.engines.stop_strings import StopStrings
 from grpojax.environments.environment import Environment, SingleTurn
 from grpojax.meters import Meters
 from grpojax.planning.plan import Plan
 from grpojax.rewards.runner import RewardRunner, with_scores
 from grpojax.samples import Completion, Group, Prompt, digest
 
-Draw = tuple[int, Prompt]
-"""A prompt with the number of its draw. Validation counts down from −1."""
-
 
 @dataclass(frozen=True)
 class InFlight:
-    """Groups whose first turns the engine has been asked for."""
+    """Groups whose first turns the engine is sampling: all of them, or their next slice."""
 
-    draws: Sequence[Draw]
-    sampling: SamplingSettings
-    first_turns: Future
+    groups: Sequence[Group]
+    answers: Future
 
 
 @dataclass
@@ -38,41 +35,83 @@ class _Episode:
 
 
 class Driver:
-    """Turns draws into scored groups. Each episode's random key comes from its draw and the seed.
+    """Turns draws into scored groups. A random key comes from the seed, the draw and the place.
 
-    Where the engine and the learner share devices, use it inside `with driver.engines_turn()`.
+    Validation's draws count down from −1. Where the engine and the learner share devices, use it
+    inside `with driver.engines_turn()`.
     """
 
-    def __init__(self, plan: Plan, engine: Engine, rewards: RewardRunner, meters: Meters) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        rewards: RewardRunner,
+        meters: Meters,
+        stop_strings: StopStrings | None,
+    ) -> None:
         self.engine, self.meters = engine, meters
         self.engines_turn: Callable[[], AbstractContextManager[None]] = nullcontext
         self.environment: type[Environment] = SingleTurn
-        self._plan, self._rewards = plan, rewards
+        self._plan, self._rewards, self._stop_strings = plan, rewards, stop_strings
 
-    def start(self, draws: Sequence[Draw], size: int, sampling: SamplingSettings) -> InFlight:
-        """Ask the engine for the first turns of `size` episodes of each draw."""
-        requests = [
-            Request(prompt.ids, tuple(self._seed(number, index) for index in range(size)))
-            for number, prompt in draws
-        ]
+    def start(self, groups: Sequence[Group], size: int, sampling: SamplingSettings) -> InFlight:
+        """Ask for `size` completions of each new group, and for more of each unfinished one."""
+        requests = []
+        for group in groups:
+            if not group.completions:
+                seeds = tuple(self._seed(group.draw, index) for index in range(size))
+                requests.append(Request(group.prompt.ids, seeds))
+            for index, so_far in enumerate(group.completions):
+                if not so_far.finish_reason:
+                    seed = self._seed(group.draw, index, 0, len(so_far.ids))
+                    ids = np.concatenate([group.prompt.ids, so_far.ids])
+                    requests.append(Request(ids, (seed,), is_continued=True))
         with self.meters("rollout"):
-            return InFlight(draws, sampling, self.engine.submit(requests, sampling))
+            return InFlight(groups, self.engine.submit(requests, sampling))
 
-    def finish(self, started: InFlight, steps_done: int) -> tuple[list[Group], dict[str, float]]:
-        """Play the episodes to their ends. Give their groups, and what the rewards logged."""
+    def grown(self, started: InFlight, limit: int) -> list[Group]:
+        """Wait for the engine. A completion that it cut off short of `limit` is unfinished."""
         with self.meters("rollout"):
-            first_turns = started.first_turns.result()
+            answers = iter(started.answers.result())
+
+        def grown(so_far: Completion) -> Completion:
+            if so_far.finish_reason:
+                return so_far
+            [more] = next(answers)
+            joined = _joined(so_far, more, limit)
+            # The engine cannot see a stop string that began in the slice before.
+            if end := self._stop_strings and self._stop_strings.end(joined.ids, len(so_far.ids)):
+                return replace(_joined(so_far, more, end), finish_reason="stop")
+            return joined
+
+        def marked(one: Completion) -> Completion:
+            goes_on = one.finish_reason == "length" and len(one.ids) < limit
+            return replace(one, finish_reason="") if goes_on else one
+
+        groups = []
+        for group in started.groups:
+            completions = list(map(grown, group.completions)) or next(answers)
+            groups.append(replace(group, completions=tuple(map(marked, completions))))
+        return groups
+
+    def finish(
+        self, groups: Sequence[Group], sampling: SamplingSettings, steps_done: int
+    ) -> tuple[list[Group], dict[str, float]]:
+        """Play on from finished first turns. Give the scored groups, and what rewards logged."""
+        with self.meters("rollout"):
             episodes = [
                 [
-                    _Episode((number, index), prompt, self.environment(prompt.row), turn, turn.text)
-                    for index, turn in enumerate(self._with_text(turns))
+                    _Episode(
+                        (g.draw, index), g.prompt, self.environment(g.prompt.row), turn, turn.text
+                    )
+                    for index, turn in enumerate(self._with_text(g.completions))
                 ]
-                for (number, prompt), turns in zip(started.draws, first_turns, strict=True)
+                for g in groups
             ]
-            self._play([episode for group in episodes for episode in group], started.sampling)
+            self._play([episode for group in episodes for episode in group], sampling)
         groups = [
-            Group(*draw, tuple(episode.completion for episode in group))
-            for draw, group in zip(started.draws, episodes, strict=True)
+            replace(group, completions=tuple(episode.completion for episode in own))
+            for group, own in zip(groups, episodes, strict=True)
         ]
         epoch_steps = len(self._plan.train) / self._plan.config.rollout.prompts_per_step
         with self.meters("reward"):
@@ -113,15 +152,7 @@ class Driver:
         return len(episode.completion.ids) < limit
 
     def _extended(self, before: Completion, more: Completion, limit: int) -> Completion:
-        fits = len(before.ids) + len(more.ids) <= limit
-        joined = replace(
-            before,
-            ids=np.concatenate([before.ids, more.ids])[:limit],
-            logprobs=np.concatenate([before.logprobs, more.logprobs])[:limit],
-            sampled=np.concatenate([before.sampled, more.sampled])[:limit],
-            finish_reason=more.finish_reason if fits else "length",
-        )
-        return self._with_text([joined])[0]
+        return self._with_text([_joined(before, more, limit)])[0]
 
     def _with_text(self, completions: Sequence[Completion]) -> list[Completion]:
         stops = self._plan.stop_ids
@@ -134,3 +165,20 @@ class Driver:
 
     def _seed(self, *key: int) -> int:
         return int(digest([self._plan.config.run.seed, *key])[:8], 16)
+
+
+def _joined(before: Completion, more: Completion, limit: int) -> Completion:
+    """Append as much as fits. Note where newer weights took over."""
+    versions = before.later_versions
+    is_newer = more.policy_version > (versions[-1][1] if versions else before.policy_version)
+    fits = len(before.ids) + len(more.ids) <= limit
+    return replace(
+        before,
+        ids=np.concatenate([before.ids, more.ids])[:limit],
+        logprobs=np.concatenate([before.logprobs, more.logprobs])[:limit],
+        sampled=np.concatenate([before.sampled, more.sampled])[:limit],
+        finish_reason=more.finish_reason if fits else "length",
+        later_versions=(*versions, (len(before.ids), more.policy_version))
+        if is_newer
+        else versions,
+    )

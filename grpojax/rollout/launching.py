@@ -14,6 +14,7 @@ from grpojax.config.schema import Config
 from grpojax.engines.engine import Engine
 from grpojax.engines.jax_engine import JaxEngine
 from grpojax.engines.publisher import Publisher, engine_architecture
+from grpojax.engines.stop_strings import StopStrings
 from grpojax.engines.workers import Launch, WorkerEngine
 from grpojax.meters import Meters
 from grpojax.models.export import dense_config
@@ -42,7 +43,12 @@ def start_driver(
     rewards = stack.enter_context(closing(RewardRunner(plan.rewards, logs, poll)))
     if plan.memory_plan.placement.layout == "resident":
         engine.wake()  # vLLM measures the GPU as it starts, and would count our arrays as its own.
-    return Driver(plan, engine, rewards, meters)
+    stops = _stop_strings(plan.config, files.model)
+    return Driver(plan, engine, rewards, meters, StopStrings(*stops) if stops else None)
+
+
+def _stop_strings(config: Config, source: Path) -> tuple[list[str], str] | None:
+    return (config.rollout.stop, str(source / "tokenizer.json")) if config.rollout.stop else None
 
 
 def _start_engine(
@@ -51,9 +57,7 @@ def _start_engine(
     """Workers come up in the background, while the trainer loads its weights."""
     config, stop_ids, hosts = plan.config, plan.stop_ids, plan.hardware.hosts
     placement, architecture = plan.memory_plan.placement, plan.memory_plan.architecture
-    stop_strings = (
-        (config.rollout.stop, str(source / "tokenizer.json")) if config.rollout.stop else None
-    )
+    stop_strings = _stop_strings(config, source)
     if placement.layout == "inline":
         return JaxEngine(architecture, mesh, stop_ids, poll, stop_strings)
     rollout, held = config.rollout, engine_architecture(architecture)

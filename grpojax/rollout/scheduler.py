@@ -2,7 +2,10 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from grpojax.config.schema import Config
 from grpojax.engines.engine import SamplingSettings
@@ -12,43 +15,65 @@ from grpojax.models.tensors import Params
 from grpojax.planning.plan import Plan
 from grpojax.records.progress import Progress
 from grpojax.rewards.summary import summarize
+from grpojax.rollout import quotas
 from grpojax.rollout.driver import Driver, InFlight
 from grpojax.samples import Batch, Group
 
 _OF_DYNAMIC_SAMPLING = ("sampling/rounds", "sampling/dropped_groups", "sampling/surplus_groups")
+_OF_STALENESS = ("sampling/staleness_mean", "sampling/staleness_max")
 log = logging.getLogger(__name__)
 
 
 def metric_names(config: Config) -> list[str]:
     """List what a batch reports beside the summary of its rewards."""
-    return ["tokens/generated", *_OF_DYNAMIC_SAMPLING * config.algorithm.dynamic_sampling]
+    dynamic = _OF_DYNAMIC_SAMPLING * config.algorithm.dynamic_sampling
+    return ["tokens/generated", *_OF_STALENESS, *dynamic]
+
+
+@dataclass
+class _Tally:
+    """What the rounds for one step's batch have come to."""
+
+    rounds: int = 0
+    drawn: int = 0
+    tokens: int = 0
+    finished: int = 0
+    dropped: list[Group] = field(default_factory=list)
+    logged: list[tuple[str, float]] = field(default_factory=list)
 
 
 class Scheduler:
-    """Gives the loop one batch for each step.
+    """Gives the loop one batch for each step, which it samples in rounds.
 
-    With `rollout.max_staleness`, the engine samples the next batch while this one trains. After
-    `catch_up`, all that is in flight is data for a checkpoint: `cursor` is the first draw after the
-    batch last given out, `turns` is where a mixture stands there, and `ahead` is the next batch,
-    if it has been sampled.
+    A round starts new groups and, with `rollout.slice_tokens`, adds a slice to the unfinished ones.
+    Only counts of tokens and groups decide what happens, and never the time, so a run repeats. An
+    engine with devices of its own begins the next batch while this one trains, if staleness allows.
+
+    After `catch_up`, all that is in flight is data for a checkpoint, as `state_in` gives it.
     """
 
     def __init__(self, plan: Plan, driver: Driver, progress: Progress = Progress()) -> None:
-        self.cursor, self.turns, self.ahead = progress.cursor, progress.turns, progress.ahead
-        self._latest_turns = self.ahead.turns if self.ahead else self.turns
+        self._plan, self._driver, self._rollout = plan, driver, plan.config.rollout
+        self._given = progress.cursor, progress.turns
+        self._ahead, self._pending, self._share = progress.ahead, progress.pending, progress.share
+        latest = progress.ahead or progress
+        self._cursor, self._turns = latest.cursor, latest.turns
         self._weights: Mapping[str, float] = {}
-        self._plan, self._driver = plan, driver
         self._started: InFlight | None = None
-        self._step = 0
-        rollout, algorithm = plan.config.rollout, plan.config.algorithm
-        self._round = rollout.prompts_per_step
-        if algorithm.dynamic_sampling and algorithm.prompts_per_round:
-            self._round = algorithm.prompts_per_round
-        memory = plan.memory_plan
-        shape = rollout.max_new_tokens, memory.prompt_tokens
-        wave = memory.wave(self._round, rollout.group_size, *shape)
+        self._step, self._tally = 0, _Tally()
+
+        rollout, algorithm, memory = self._rollout, plan.config.algorithm, plan.memory_plan
+        self._overlaps = rollout.max_staleness and memory.placement.layout == "separate"
+        self._round = algorithm.prompts_per_round if algorithm.dynamic_sampling else None
+        groups, size = self._round or rollout.prompts_per_step, rollout.group_size
+        self._most_draws = groups * algorithm.max_sampling_rounds
+        shape, longest = (rollout.round_tokens, memory.prompt_tokens), memory.longest
         self._sampling = SamplingSettings(
-            *shape, wave, rollout.temperature, unstacked=memory.unstacks()
+            *shape,
+            memory.wave(groups, size, *shape),
+            rollout.temperature,
+            unstacked=memory.unstacks(),
+            continued=(longest, memory.wave(math.ceil(groups * size / 2), 1, shape[0], longest)),
         )
 
     def publish(self, policy: Params, version: int) -> None:
@@ -59,52 +84,99 @@ class Scheduler:
 
     def next_batch(self, step: int, weights: Mapping[str, float]) -> Batch:
         """Give a step's scored groups. A mixture's draws from now on go by any `weights`."""
-        self._weights = weights
-        batch, self.ahead = self.ahead or self._collect(step), None
-        self.cursor, self.turns, self._step = batch.cursor, batch.turns, step
-        if self._plan.config.rollout.max_staleness:
-            self._started = self._start_round(self.cursor)
-        return batch
+        self._weights, self._step = weights, step
+        batch, self._ahead = self._ahead or self._collect(step), None
+        self._given = batch.cursor, batch.turns
+        if self._overlaps:
+            self._started = self._start_round(step + 1)
+        return _with_staleness(batch, step - 1)
 
     def catch_up(self) -> None:
         """Wait for what the engine has been sampling meanwhile, and score it."""
         if self._started:
-            self.ahead = self._collect(self._step + 1)
+            self._ahead = self._collect(self._step + 1)
 
-    def allowed_gap(self, batch: Batch) -> float:
-        """Bound the engine's difference from the learner, if the batch is from the same weights."""
-        is_stale = batch.groups[0].completions[0].policy_version < self._step - 1
-        return math.inf if is_stale else float(self._plan.config.rollout.max_logprob_gap)
+    def state_in(self, progress: Progress) -> Progress:
+        """Fill in the scheduler's part of a checkpoint."""
+        cursor, turns = self._given
+        in_flight = {"ahead": self._ahead, "pending": self._pending, "share": self._share}
+        return replace(progress, cursor=cursor, turns=turns, **in_flight)  # type: ignore[arg-type]
 
     def _collect(self, step: int) -> Batch:
-        """Sample rounds from the cursor on, until a step has its groups."""
-        wanted, algorithm = self._plan.config.rollout.prompts_per_step, self._plan.config.algorithm
-        drawn: list[Group] = []
-        kept: list[Group] = []
-        logged: list[tuple[str, float]] = []
+        """Sample rounds until a step has its groups, or nothing more may be drawn."""
         with self._driver.engines_turn():
-            for _ in range(algorithm.max_sampling_rounds):
-                started = self._started or self._start_round(self.cursor + len(drawn))
-                self._started = None
-                groups, metrics = self._driver.finish(started, step - 1)
-                drawn += groups
-                logged += metrics.items()
-                kept += filter(self._is_wanted, groups)
-                if len(kept) >= wanted:
-                    break
-        # Rewards are reported over all that was drawn: the kept groups are a biased sample.
-        metrics = means(logged) | summarize(drawn, self._plan.pass_reward)
-        metrics["tokens/generated"] = sum(len(c.ids) for group in drawn for c in group.completions)
-        if algorithm.dynamic_sampling:
-            metrics |= self._sampling_metrics(len(drawn), len(kept))
-        return Batch(tuple(kept[:wanted]), self.cursor + len(drawn), metrics, self._latest_turns)
+            while True:
+                started, self._started = self._started or self._start_round(step), None
+                self._end_round(started, step)
+                taken = self._ready()[: self._rollout.prompts_per_step]
+                if self._is_enough(taken, step):
+                    return self._batch(taken)
 
-    def _start_round(self, first: int) -> InFlight:
-        prompts, self._latest_turns = self._plan.data.draw(
-            first, self._round, self._latest_turns, self._weights
-        )
-        draws = list(enumerate(prompts, first))
-        return self._driver.start(draws, self._plan.config.rollout.group_size, self._sampling)
+    def _ready(self) -> list[Group]:
+        return [group for group in self._pending if group.is_finished]
+
+    def _is_enough(self, taken: Sequence[Group], step: int) -> bool:
+        wanted, bound = self._rollout.prompts_per_step, self._rollout.max_staleness
+        rest = [group for group in self._pending if group not in taken]
+        if len(taken) < wanted:
+            return not rest and self._tally.drawn >= self._most_draws
+        due = [quotas.due_step(group.completions[0].policy_version, bound) for group in rest]
+        return not self._rollout.is_sliced or quotas.can_wait(due, step, wanted)
+
+    def _draws(self, step: int) -> int:
+        """Say how many new groups the next round starts."""
+        wanted, ready, share = self._rollout.prompts_per_step, len(self._ready()), self._share
+        most = self._most_draws - self._tally.drawn
+        if not self._rollout.is_sliced:
+            count = wanted if share is None else quotas.draws_for(wanted - ready, share)
+            return min(self._round or count, most)
+        # A step's worth in each round keeps the engine as full as the completions are long.
+        count = self._round or math.ceil(wanted / (share or 1))
+        due = quotas.due_step(self._driver.engine.version or 0, self._rollout.max_staleness)
+        room = wanted * (due - step + 1) - len(self._pending)
+        return max(min(count - max(ready - wanted, 0), room, most), 0)
+
+    def _start_round(self, step: int) -> InFlight:
+        count = self._draws(step)
+        prompts, self._turns = self._plan.data.draw(self._cursor, count, self._turns, self._weights)
+        groups = [group for group in self._pending if not group.is_finished]
+        groups += [Group(number, prompt) for number, prompt in enumerate(prompts, self._cursor)]
+        self._cursor += count
+        self._tally.drawn += count
+        return self._driver.start(groups, self._rollout.group_size, self._sampling)
+
+    def _end_round(self, started: InFlight, step: int) -> None:
+        """Take the engine's tokens, and score the groups that they finish."""
+        limit, tally = self._rollout.max_new_tokens, self._tally
+        grown = self._driver.grown(started, limit)
+        growing = [group for group in grown if not group.is_finished]
+        if finished := [group for group in grown if group.is_finished]:
+            whole = replace(self._sampling, max_new_tokens=limit)
+            finished, logged = self._driver.finish(finished, whole, step - 1)
+            tally.logged += logged.items()
+        kept = list(filter(self._is_wanted, finished))
+        self._pending = tuple(sorted([*self._ready(), *growing, *kept], key=_draw))
+        tally.dropped += [group for group in finished if group not in kept]
+        tally.rounds += 1
+        tally.finished += len(finished)
+        tally.tokens += _tokens([*growing, *finished]) - _tokens(started.groups)
+
+    def _batch(self, taken: Sequence[Group]) -> Batch:
+        """Close the tally. Without slices, what is left over is dropped, as DAPO does."""
+        tally, self._tally = self._tally, _Tally()
+        rest = tuple(group for group in self._pending if group not in taken)
+        self._pending, surplus = (rest, ()) if self._rollout.is_sliced else ((), rest)
+        # Rewards are reported over the dropped groups too: the kept ones are a biased sample.
+        seen = sorted([*taken, *tally.dropped, *surplus], key=_draw)
+        metrics = means(tally.logged) | summarize(seen, self._plan.pass_reward)
+        metrics["tokens/generated"] = tally.tokens
+        if self._plan.config.algorithm.dynamic_sampling:
+            self._check_informative(len(taken), tally)
+            counts = tally.rounds, len(tally.dropped), len(surplus)
+            metrics |= dict(zip(_OF_DYNAMIC_SAMPLING, counts, strict=True))
+            informative = tally.finished - len(tally.dropped)
+            self._share = quotas.updated_share(self._share, informative, tally.finished)
+        return Batch(tuple(taken), self._cursor, metrics, self._turns)
 
     def _is_wanted(self, group: Group) -> bool:
         """Keep every group or, under DAPO's dynamic sampling, those whose rewards differ."""
@@ -118,20 +190,40 @@ class Scheduler:
         figures = {completion.figure(algorithm.filter_metric) for completion in valid}
         return len(figures - {None}) > 1
 
-    def _sampling_metrics(self, drawn: int, informative: int) -> dict[str, float]:
-        wanted, rounds = self._plan.config.rollout.prompts_per_step, drawn // self._round
+    def _check_informative(self, informative: int, tally: _Tally) -> None:
         if not informative:
             raise RunFailure(
-                f"Dynamic sampling found no group with differing rewards among {drawn} prompts. "
-                "The task is too hard or too easy for this model; check the reward with `grpojax "
-                "score`, or raise rollout.group_size or algorithm.max_sampling_rounds."
+                f"Dynamic sampling found no group with differing rewards among {tally.finished} "
+                "prompts. The task is too hard or too easy for this model; check the reward with "
+                "`grpojax score`, or raise rollout.group_size or algorithm.max_sampling_rounds."
             )
-        if informative < wanted:
+        if informative < (wanted := self._rollout.prompts_per_step):
             log.warning(
-                "After %d rounds only %d of %d groups are informative; training on those.",
-                rounds,
+                "After %d prompts only %d of %d groups are informative; training on those.",
+                tally.drawn,
                 informative,
                 wanted,
             )
-        counts = rounds, drawn - informative, max(informative - wanted, 0)
-        return dict(zip(_OF_DYNAMIC_SAMPLING, counts, strict=True))
+
+
+def _draw(group: Group) -> int:
+    return group.draw
+
+
+def _tokens(groups: Sequence[Group]) -> int:
+    return sum(len(completion.ids) for group in groups for completion in group.completions)
+
+
+def _with_staleness(batch: Batch, version: int) -> Batch:
+    """Mark the tokens that older weights than `version` sampled, and report their lag."""
+    groups, lag, tokens, oldest = [], 0, 0, version
+    for group in batch.groups:
+        completions = []
+        for completion in group.completions:
+            lags = version - completion.token_versions()
+            completions.append(replace(completion, stale_tokens=int(np.count_nonzero(lags))))
+            lag, tokens = lag + int(lags.sum()), tokens + len(lags)
+            oldest = min(oldest, completion.policy_version)
+        groups.append(replace(group, completions=tuple(completions)))
+    figures = dict(zip(_OF_STALENESS, (lag / tokens, version - oldest), strict=True))
+    return replace(batch, groups=tuple(groups), metrics={**batch.metrics, **figures})

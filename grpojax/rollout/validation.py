@@ -19,8 +19,9 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     wave = plan.memory_plan.wave(len(prompts), config.samples, *shape)
     sampling = SamplingSettings(*shape, wave, config.temperature, config.top_p, config.top_k)
     with driver.engines_turn(), driver.meters("validation"):
-        draws = [(-number, prompt) for number, prompt in enumerate(prompts, 1)]
-        groups, logged = driver.finish(driver.start(draws, config.samples, sampling), step)
+        groups = [Group(-number, prompt) for number, prompt in enumerate(prompts, 1)]
+        groups = driver.grown(driver.start(groups, config.samples, sampling), new_tokens)
+        groups, logged = driver.finish(groups, sampling, step)
     if config.pass_reward:
         known = [{*c.rewards, *c.extras} for group in groups for c in group.completions]
         require("validation.pass_reward", config.pass_reward, {"reward"}.union(*known))

@@ -28,14 +28,13 @@ def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder) -> None:
     """Publish, sample, give credit, update, record."""
     scheduler, algorithm, learner = trainer.scheduler, trainer.algorithm, trainer.learner
     rate, began = learning_rate(plan.config.train, step, plan.steps), time.perf_counter()
+    max_gap = float(plan.config.rollout.max_logprob_gap)
 
     scheduler.publish(learner.policy, version=step - 1)
     batch = scheduler.next_batch(step, run.progress.steering.weights)
     with trainer.meters("train"):
         credit = algorithm.credit(batch.groups)
-        update = learner.update(
-            credit.samples, rate, algorithm.kl_coef, scheduler.allowed_gap(batch)
-        )
+        update = learner.update(credit.samples, rate, algorithm.kl_coef, max_gap)
         scheduler.catch_up()  # If this fails, the weights have not changed yet.
         learner.commit()
 

@@ -152,7 +152,9 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
         )
     stored["useful_updates"] = 0
     if changes:
-        stored["ahead"] = None
+        waiting = [group["draw"] for group in stored["pending"]]
+        stored |= {"ahead": None, "pending": [], "share": None}
+        stored["cursor"] = min([stored["cursor"], *waiting])
     stored["steering"].pop("should_stop", None)
     if any(change.startswith("the training data") for change in changes):
         stored |= {"cursor": 0, "turns": {}}

@@ -63,11 +63,8 @@ class Trainer:
     def progress_after(self, before: Progress, was_useful: bool) -> Progress:
         """Say where the run stands after one more step."""
         return replace(
-            before,
+            self.scheduler.state_in(before),
             step=before.step + 1,
             useful_updates=before.useful_updates + was_useful,
-            cursor=self.scheduler.cursor,
-            turns=self.scheduler.turns,
-            ahead=self.scheduler.ahead,
             algorithm=self.algorithm.state(),
         )
