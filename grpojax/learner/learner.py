@@ -24,6 +24,7 @@ from grpojax.models.tensors import Params
 
 METRICS = ("grad_norm", "learning_rate", "tokens/computed")
 """What an update reports beside its objective's metrics."""
+_ENOUGH_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,9 @@ def _check(norm: float, sums: Counter[str], max_gap: float) -> None:
             "The gradient or the loss is not finite, so it was kept from the weights. Look for "
             "huge rewards, a custom loss that divides by zero, or too high a train.learning_rate."
         )
-    if (gap := _engines_gap(sums) or 0) > max_gap:
+    # A mean over a few tokens is noisy, and most of a stale batch's cannot be judged.
+    slack = math.sqrt(max(_ENOUGH_TOKENS / (sums["fresh_tokens"] or math.inf), 1))
+    if (gap := _engines_gap(sums) or 0) > max_gap * slack:
         raise PolicyMismatch(
             f"The engine's log-probabilities differ from the learner's by {gap:.4g} on average, "
             f"past rollout.max_logprob_gap ({max_gap}). The engine is not sampling the learner's "
