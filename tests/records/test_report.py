@@ -39,7 +39,7 @@ def test_the_page_works_offline_and_model_text_stays_text(job, browser_path):
         visible = {one.get_attribute("data-metric") for one in page.locator("figure:visible").all()}
         assert visible >= {"rewards/own/mean", "validation/rewards/digits/mean", "my_count", "kl"}
         assert visible >= {"completions/clipped_ratio", "learning_rate"}
-        assert "tokens/computed" not in visible
+        assert not visible & {"tokens/computed", "time/reward"}
         lines = page.locator("figure").first.locator("polyline").all()
         assert [len(line.get_attribute("points").split()) for line in lines] == [3, 2]
         head = job.run().read("proof.json")["chain_head"]
