@@ -17,9 +17,10 @@ from grpojax.samples import Completion, Group, Prompt, digest
 
 @dataclass(frozen=True)
 class InFlight:
-    """Groups whose first turns the engine is sampling: all of them, or their next slice."""
+    """Groups whose first turns the engine is sampling: all, or a slice of so many `tokens`."""
 
     groups: Sequence[Group]
+    tokens: int
     answers: Future
 
 
@@ -67,7 +68,7 @@ class Driver:
                     ids = np.concatenate([group.prompt.ids, so_far.ids])
                     requests.append(Request(ids, (seed,), is_continued=True))
         with self.meters("rollout"):
-            return InFlight(groups, self.engine.submit(requests, sampling))
+            return InFlight(groups, sampling.max_new_tokens, self.engine.submit(requests, sampling))
 
     def grown(self, started: InFlight, limit: int) -> list[Group]:
         """Wait for the engine. A completion that it cut off short of `limit` is unfinished."""
@@ -85,7 +86,9 @@ class Driver:
             return joined
 
         def marked(one: Completion) -> Completion:
-            goes_on = one.finish_reason == "length" and len(one.ids) < limit
+            # An engine that stops inside a slice has reached a limit of its own.
+            is_at_an_edge = len(one.ids) < limit and len(one.ids) % started.tokens == 0
+            goes_on = one.finish_reason == "length" and is_at_an_edge
             return replace(one, finish_reason="") if goes_on else one
 
         groups = []
