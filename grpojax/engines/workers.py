@@ -55,7 +55,7 @@ class WorkerEngine:
         self._launches, self._hosts, self._poll = launches, hosts, poll
         self._timeout, self._max_restarts = timeout_seconds, max_restarts
         self._wants_sleep = self._is_generating = False
-        self._counters = [Segment(progress.LAYOUT) for _ in launches]
+        self._counters = [Segment(progress.LAYOUT, "progress") for _ in launches]
         self._start()
 
     def publish(self, params: Params, version: int) -> None:

@@ -42,7 +42,7 @@ def attach(path: str) -> mmap.mmap:
 class Segment:
     """The trainer's end. /dev/shm's size does not bound it, and it dies with its last holder."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, purpose: str = "weights") -> None:
         entries, end = {}, 0
         for name, (dtype, shape) in layout.items():
             code, word = _TYPES[dtype]
@@ -50,7 +50,7 @@ class Segment:
             entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
         header = json.dumps(entries).encode()
         header += b" " * (-(8 + len(header)) % 64)
-        self._descriptor = os.memfd_create("grpojax-weights")
+        self._descriptor = os.memfd_create(f"grpojax-{purpose}")
         os.ftruncate(self._descriptor, 8 + len(header) + end)
         # vLLM's ranks are grandchildren and inherit no descriptor, so all open it by this path.
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"

@@ -159,7 +159,9 @@ def test_a_save_that_does_not_fit_gives_one_message(job):
     )
     cache = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONDONTWRITEBYTECODE": "1"}
     said = finish(job.start("run", "train.steps=1", program=("-c", limited), env=cache), 1)
-    assert "could not be saved" in said and len(said.splitlines()) < 8, said
+    from_saving = said[said.index("\nsaving\n") + 1 :]  # Before that, it names its phases.
+    assert "could not be saved" in from_saving and len(from_saving.splitlines()) < 8, said
+    assert "Traceback" not in said
 
 
 def test_a_template_with_a_date_keeps_its_first_day(job, monkeypatch):
