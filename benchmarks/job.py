@@ -17,6 +17,7 @@ from typing import Any
 from grpojax.rewards.numbers import last_number
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,19 @@ class Job:
     model: str = MODEL
     lora_rank: int = 0
 
+    @property
+    def revision(self) -> str | None:
+        """The commit of the model, unless that is a folder."""
+        return REVISION if self.model == MODEL else None
+
     def config(self) -> dict[str, Any]:
         """Give grpojax's config, without `options`."""
         lora = {"rank": self.lora_rank, "alpha": 2 * self.lora_rank} if self.lora_rank else None
+        model = {"name": self.model, "revision": self.revision, "dtype": self.dtype}
         shape = "prompts_per_step", "group_size", "max_new_tokens"
         return {
             "run": {"dir": self.folder, "seed": self.seed, "keep_groups": "all"},
-            "model": {"name": self.model, "dtype": self.dtype, "lora": lora},
+            "model": model | {"lora": lora},
             "data": {"train": self.data, "shuffle": False, "max_prompt_tokens": 2048},
             "rollout": {key: getattr(self, key) for key in shape},
             "train": {"steps": self.steps + 1, "learning_rate": self.learning_rate},

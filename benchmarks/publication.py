@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.job import MODEL, seconds
+from benchmarks.job import MODEL, REVISION, seconds
 from benchmarks.sides import ROOT
 from grpojax.engines.publisher import Publisher
 from grpojax.models import folder as model_folder
@@ -24,7 +24,7 @@ _PAIRS = 11
 
 def _smollm2() -> tuple[dict[str, Any], Publisher, list[Params]]:
     """Give the model's config, a publisher, and two versions of the weights."""
-    source = model_folder.find(MODEL, None, "model", weights=True)
+    source = model_folder.find(MODEL, REVISION, "model", weights=True)
     config = model_folder.read_json(source / "config.json")
     architecture = Architecture(read_spec(config))
     weights = model_folder.Weights(model_folder.weight_files(source))

@@ -74,7 +74,10 @@ def main() -> None:
     options = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, **job.options}
     config = GRPOConfig(
         output_dir=job.folder,
-        model_init_kwargs={"dtype": job.dtype if job.lora_rank else "float32"},
+        model_init_kwargs={
+            "dtype": job.dtype if job.lora_rank else "float32",
+            "revision": job.revision,
+        },
         bf16=job.dtype == "bfloat16",
         use_cpu=not ON_GPU,
         gradient_accumulation_steps=batch // options["per_device_train_batch_size"],

@@ -14,6 +14,7 @@ from grpojax.config import yaml_text
 from grpojax.records.folder import RunFolder
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<unk>"]
 LETTERS = string.digits + string.ascii_lowercase + " +?.,\n#W"
 TEMPLATE = (

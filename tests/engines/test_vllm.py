@@ -16,7 +16,7 @@ from grpojax.engines.workers import WorkerEngine
 from grpojax.rollout import launching
 from tests import naive
 from tests.conftest import ROOT
-from tests.tiny import SMOLLM, Job, finish, grpojax_command
+from tests.tiny import SMOLLM, SMOLLM_REVISION, Job, finish, grpojax_command
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
@@ -51,6 +51,7 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
             f"data.train={data_folder}/gsm8k/train.jsonl",
         ),
         *("data.validation=null", "train.steps=3", "rollout.max_new_tokens=16"),
+        f"model.revision={SMOLLM_REVISION}",
         *("rollout.engine=vllm", f"rollout.python={vllm_python}"),
         f"rewards=[gsm8k, '{ROOT}/benchmarks/job.py:noise']",
     ]

@@ -7,6 +7,7 @@ import pytest
 
 from grpojax.errors import Refusal
 from grpojax.models.families import read_spec
+from grpojax.models.folder import find
 from grpojax.models.tensors import Architecture
 from tests import naive, tiny
 from tests.parts import make_groups, make_learner, open_model, pairs_of, score
@@ -63,15 +64,14 @@ def test_ouro_matches_its_description(models, loops):
 def test_the_real_smollm2_matches_transformers():
     from transformers import AutoTokenizer
 
-    encode = AutoTokenizer.from_pretrained(tiny.SMOLLM).encode
+    folder = find(tiny.SMOLLM, tiny.SMOLLM_REVISION, "model.name", weights=True)
+    encode = AutoTokenizer.from_pretrained(folder).encode
     pairs = [
         (encode("What is 32 + 43? Think first."), encode(text))
         for text in (" It is 75.", " Paris, I think")
     ]
-    found = score(make_learner(tiny.SMOLLM, tokens=64), pairs)
-    np.testing.assert_allclose(
-        found, naive.logprobs(naive.load(tiny.SMOLLM), pairs), atol=1e-3, rtol=0
-    )
+    found = score(make_learner(folder, tokens=64), pairs)
+    np.testing.assert_allclose(found, naive.logprobs(naive.load(folder), pairs), atol=1e-3, rtol=0)
 
 
 def test_the_ouro_1_4b_config_gives_its_published_size():
