@@ -75,7 +75,7 @@ def compare(folder: Path, loops: int, python: str | None, pairs: int = 5) -> Ite
                 found = {}
                 for name in sorted(engines, reverse=pair % 2 == 1):
                     start = time.perf_counter()
-                    groups = engines[name].submit(requests, SamplingSettings(64, 64, 4)).result()
+                    groups = engines[name].submit(requests, SamplingSettings(64, 64, 4, 8)).result()
                     times[name].append(time.perf_counter() - start)
                     found[name] = [completion for group in groups for completion in group]
                 for graphed, eager_one in zip(found["graphs"], found["eager"], strict=True):

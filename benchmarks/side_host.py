@@ -27,6 +27,7 @@ class CannedBackend:
         backend = getattr(importlib.import_module(module), name)(**settings)
         self.load, self.read_back = backend.load, backend.read_back
         self._groups: list[list[Any]] = []
+        self.slots = 0
 
     def generate(self, requests: list[dict], sampling: dict) -> list[list[Any]]:
         """Give completions that all run to the limit."""

@@ -1,79 +1,83 @@
-"""The JAX engine's KV cache, in two forms.
+"""The JAX engine's KV cache: a pool of pages, and attention over those that are in use.
 
-Axes: W groups of a wave, N key-value heads, G completions of a group, B tokens, E a head's
-features. A depth counts layers through all loops. Its values are [W, N, B, E] for prompts and [W,
-N, G, B, E] for completions. Keys have their last two axes swapped, as their product wants them.
+Each lane, which is one device or one tensor-parallel set of them, has a pool of its own. This
+module sees one lane. Axes: P pages, B tokens of a page, N key-value heads, E a head's features,
+T tokens that are being computed. A depth counts layers through all loops.
 
-`write` needs references in place of arrays, and XLA keeps it in place only if a layer writes before
-it reads. `see` attends to the keys before `end`; its `visible` turns their positions into a mask.
+The host lists what is to be read (`engines/reads.py`). Work therefore follows the tokens that are
+really cached, and a prompt's page is read once for all the completions that share it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from grpojax.models.ops.attention import Softmax
-
-BLOCK = 64
-SHORT = 256
-"""The most tokens for which reading all of a cache costs less than copying its filled blocks."""
-Visible = Callable[[jax.Array], jax.Array]
+from grpojax.models.ops.attention import Softmax, scores_of
 
 
-def blocks_for(tokens: Any) -> Any:
-    """Count the blocks that hold `tokens`, a number that may be traced."""
-    return -(-tokens // BLOCK)
+class Reads(NamedTuple):
+    """Pages, and the tokens that attend to each, as [passes, pages of a pass].
+
+    A page holds the positions from `start`, as far as they are before `end`. The tokens that read
+    it are neighbours: `tokens` from the `first`. No token reads twice in one pass.
+    """
+
+    page: Any
+    start: Any
+    end: Any
+    first: Any
+    tokens: Any
 
 
-class Blocks(NamedTuple):
-    """Two arrays that begin with [depth, block]. Only filled blocks are read, through a copy."""
+class Cache(NamedTuple):
+    """Keys [depth, P, N, E, B], as their product wants them, and values [depth, P, N, B, E]."""
 
     keys: Any
     values: Any
 
-    def write(self, depth: Any, at: jax.Array, k: jax.Array, v: jax.Array) -> None:
-        """Store [..., tokens, E] from position `at`, within one block."""
-        n, offset = divmod(at, self.values.shape[-2])
-        tokens = jax.ds(offset, v.shape[-2])
-        self.keys[depth, n, ..., tokens] = k.mT
-        self.values[depth, n, ..., tokens, :] = v
-
-    def see(self, depth: Any, seen: Softmax, q: jax.Array, end: Any, visible: Visible) -> Softmax:
-        """Attend block by block."""
-        keys, values, size = self.keys[...], self.values[...], self.values.shape[-2]
-
-        def add(n: jax.Array, seen: Softmax) -> Softmax:
-            mask = visible(n * size + jnp.arange(size))
-            return seen.add(q, keys[depth, n].mT, values[depth, n], mask)
-
-        return jax.lax.fori_loop(0, blocks_for(end), add, seen)
-
-    def whole(self, tokens: int) -> "Whole":
-        """Join each depth's blocks, and keep room for `tokens`."""
-        return Whole(
-            list(jnp.concatenate(self.keys.swapaxes(0, 1), -1)[..., :tokens]),
-            list(jnp.concatenate(self.values.swapaxes(0, 1), -2)[..., :tokens, :]),
+    def written(self, depth: Any, place_T: jax.Array, k: jax.Array, v: jax.Array) -> "Cache":
+        """Store [T, N, E]. A place counts tokens through all pages, and may be past them all."""
+        page, offset = divmod(place_T, self.keys.shape[-1])
+        how: dict[str, Any] = {"mode": "drop", "unique_indices": True}
+        return Cache(
+            self.keys.at[depth, page, :, :, offset].set(k, **how),
+            self.values.at[depth, page, :, offset].set(v, **how),
         )
 
+    def seen(
+        self,
+        depth: Any,
+        window: Any,
+        q: jax.Array,
+        position_T: jax.Array,
+        so_far: Softmax,
+        reads: Reads,
+        passes: jax.Array,
+        askers: int,
+    ) -> Softmax:
+        """Attend from q [T, N, heads / N, E], with up to `askers` tokens to a page."""
+        tokens, kv_heads, repeats, _ = q.shape
 
-class Whole(NamedTuple):
-    """Two arrays for each depth, read where they lie. Only unstacked layers can index the lists."""
+        def one_pass(number: jax.Array, so_far: Softmax) -> Softmax:
+            page, start, end, first, count = (field[number][:, None] for field in reads)
+            seat = jnp.arange(askers)
+            who = jnp.where(seat < count, first + seat, tokens)
 
-    keys: list[Any]
-    values: list[Any]
+            def taken(x: jax.Array) -> jax.Array:
+                rows = x.at[who].get(mode="clip").swapaxes(1, 2)
+                return rows.reshape(len(who), kv_heads, askers * repeats, -1)
 
-    def write(self, depth: Any, at: jax.Array, k: jax.Array, v: jax.Array) -> None:
-        """Store [..., tokens, E] from position `at`."""
-        tokens = jax.ds(at, v.shape[-2])
-        self.keys[depth][..., tokens] = k.mT
-        self.values[depth][..., tokens, :] = v
+            def put(x: jax.Array, new: jax.Array) -> jax.Array:
+                rows = new.reshape(len(who), kv_heads, askers, repeats, -1).swapaxes(1, 2)
+                return x.at[who].set(rows, mode="drop", unique_indices=True)
 
-    def see(self, depth: Any, seen: Softmax, q: jax.Array, end: Any, visible: Visible) -> Softmax:
-        """Attend in one product."""
-        keys, values = self.keys[depth][...], self.values[depth][...]
-        return seen.add(q, keys.mT, values, visible(jnp.arange(values.shape[-2])))
+            key = (start + jnp.arange(self.keys.shape[-1]))[:, None]
+            age = position_T.at[who].get(mode="clip").repeat(repeats, axis=1)[..., None] - key
+            visible = (age >= 0) & (age < window) & (key < end[:, None])
+            k, v = (pool.at[depth, page[:, 0]].get(mode="clip") for pool in self)
+            scores = scores_of(taken(q), k, visible[:, None], key_axes="es")
+            added = Softmax(*map(taken, so_far)).add(scores, v)
+            return Softmax(*map(put, so_far, added))
 
-
-Cache = Blocks | Whole
+        return jax.lax.fori_loop(0, passes, one_pass, so_far)

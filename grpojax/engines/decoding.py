@@ -1,38 +1,58 @@
-"""The JAX engine's jitted programs: one prefill for each group, then decoding with a KV cache.
+"""The JAX engine's two jitted programs: `prefill` stores tokens, and `decode` draws new ones.
 
-Axes: W groups of a wave, G completions of a group, C new tokens, N key-value heads, B tokens of a
-cache block, E a head's features. A prompt's keys and values are stored once for its group.
+Between calls only the cache stays on the devices. The host may therefore seat any completion in
+any slot, and choose any of the compiled widths. Axes: L lanes, T tokens or slots of a lane, C the
+tokens that a call may draw for each slot, V the vocabulary.
 """
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from grpojax.engines.cache import BLOCK, SHORT, Blocks, Cache, Visible, blocks_for
+from grpojax.engines.cache import Cache, Reads
 from grpojax.engines.engine import SamplingSettings
+from grpojax.engines.sizes import TOKENS_A_CALL, ReadShape, Sizes
 from grpojax.engines.token_choice import draw
-from grpojax.models.decoder import Decoder
+from grpojax.models.decoder import Attend, Decoder
 from grpojax.models.ops.attention import Softmax
-from grpojax.models.ops.products import linear
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
 
 
-class Wave(NamedTuple):
-    """Decoding in progress. Each completion that is not done has `drawn` tokens."""
+class Tokens(NamedTuple):
+    """Tokens to compute, their places in the cache, and what they read, in so many passes."""
 
-    drawn: jax.Array
-    tokens_WGC: jax.Array
-    logprobs_WGC: jax.Array
-    length_WG: jax.Array
-    done_WG: jax.Array
+    ids: Any
+    positions: Any
+    places: Any
+    reads: Sequence[tuple[Reads, Any]]
+
+
+class Slots(NamedTuple):
+    """Each slot's last token, with the places of C tokens. An empty slot has none `left`."""
+
+    tokens: Tokens
+    seeds: Any
+    drawn: Any
+    left: Any
+
+
+class Drawn(NamedTuple):
+    """What `steps` steps drew. A slot's first `counts` tokens are its completion's."""
+
+    steps: Any
+    ids_LTC: Any
+    logprobs_LTC: Any
+    counts_LT: Any
+    has_stopped_LT: Any
 
 
 class Decoding:
-    """The programs `prefill` and `decode`. Prompts come in `blocks` of `block` tokens."""
+    """The programs for one set of settings. Both take the cache, and give it back."""
 
     def __init__(
         self,
@@ -41,160 +61,96 @@ class Decoding:
         stop_ids: tuple[int, ...],
         sampling: SamplingSettings,
     ) -> None:
-        self.architecture, self.mesh = architecture, mesh
-        self.stop_ids, self.sampling = stop_ids, sampling
-        self.blocks = blocks_for(sampling.prompt_tokens)
-        self.block = min(BLOCK, sampling.prompt_tokens)
-        options = architecture.backend.compiler_options
-        self.prefill = jax.jit(self._prefill, compiler_options=options)
-        self.decode = jax.jit(
-            self._decode, donate_argnames=("own", "wave"), compiler_options=options
+        self._architecture, self._mesh, self._stop_ids = architecture, mesh, stop_ids
+        lanes = mesh.shape["replica"] * mesh.shape["fsdp"]
+        self.sizes = Sizes(sampling, lanes, architecture.backend.on_cpus)
+        self.is_compiled = False
+        jit = partial(jax.jit, compiler_options=architecture.backend.compiler_options)
+        self.empty_cache = jit(self._empty_cache)
+        self.prefill = jit(self._prefill, donate_argnames="cache")
+        self.decode = jit(self._decode, donate_argnames="cache")
+
+    def _empty_cache(self) -> Cache:
+        spec, sizes = self._architecture.spec, self.sizes
+        pages = sizes.lanes, spec.loops * spec.layers, sizes.pages, spec.kv_heads
+        zeros = jnp.zeros((*pages, sizes.page, spec.head_size), self._architecture.backend.carried)
+        return self._placed(Cache(zeros.mT, zeros))
+
+    def _prefill(self, params: Params, cache: Cache, tokens: Tokens) -> Cache:
+        held = jax.tree.map(jax.new_ref, cache)
+        Decoder(self._architecture, params, self._mesh)(
+            tokens.ids,
+            self._architecture.spec.rope.rotation(tokens.positions),
+            self._attention(held, tokens, [self.sizes.prefill_reads()]),
         )
-
-    def _prefill(
-        self,
-        params: Params,
-        prompts_WP: jax.Array,
-        length_W: jax.Array,
-        seeds_WG: jax.Array,
-    ) -> tuple[Cache, Cache, Wave]:
-        """Read the prompts block by block, and draw each first token. Length 0 marks padding."""
-        decoder = Decoder(self.architecture, params, self.mesh)
-        spec, limit = self.architecture.spec, self.sampling.max_new_tokens
-        (groups, size), block = seeds_WG.shape, self.block
-        cache = jax.tree.map(jax.new_ref, self._empty(self.blocks, groups, block))
-        cos, sin = spec.rope.rotation(jnp.arange(self.blocks * block).reshape(-1, 1, block))
-
-        def read_block(n: jax.Array, last_WD: jax.Array) -> jax.Array:
-            positions_WB = jnp.broadcast_to(n * block + jnp.arange(block), (groups, block))
-
-            def attend(depth: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
-                cache.write(depth, n * block, k.swapaxes(1, 2), v.swapaxes(1, 2))
-                q = _by_head(q, spec.kv_heads)
-                flat, visible = _asking(q, positions_WB, length_W, window)
-                seen = cache.see(depth, Softmax.empty(flat), flat, (n + 1) * block, visible)
-                return _by_token(seen, q)
-
-            tokens_WB = jax.lax.dynamic_slice_in_dim(prompts_WP, n * block, block, axis=1)
-            hidden = decoder(tokens_WB, (cos[n], sin[n]), attend)
-            found_WD = hidden[-1, jnp.arange(groups), (length_W - 1) % block]
-            return jnp.where(((length_W - 1) // block == n)[:, None], found_WD, last_WD)
-
-        nothing_WD = jnp.zeros((groups, spec.hidden), self.architecture.backend.carried)
-        last_WD = jax.lax.fori_loop(0, blocks_for(length_W.max()), read_block, nothing_WD)
-        wave = Wave(
-            drawn=jnp.int32(0),
-            tokens_WGC=jnp.zeros((groups, size, limit), jnp.int32),
-            logprobs_WGC=jnp.zeros((groups, size, limit)),
-            length_WG=jnp.zeros((groups, size), jnp.int32),
-            done_WG=jnp.broadcast_to(length_W[:, None] == 0, (groups, size)),
-        )
-        logits_W1V = linear(last_WD[:, None], decoder.head_weight(), jnp.float32)
-        wave = self._drawn(wave, logits_W1V.repeat(size, axis=1), seeds_WG)
-
-        prompts = self._settled(jax.tree.map(jax.freeze, cache), self.sampling.prompt_tokens)
-        own = self._empty(blocks_for(limit), groups, size, min(BLOCK, limit))
-        return prompts, self._settled(own, limit), wave
+        return self._placed(jax.tree.map(jax.freeze, held))
 
     def _decode(
-        self,
-        params: Params,
-        layers: list[Params],
-        prompts: Cache,
-        own: Cache,
-        wave: Wave,
-        length_W: jax.Array,
-        seeds_WG: jax.Array,
-        until: int,
-    ) -> tuple[Cache, Wave]:
-        """Draw tokens until there are `until`, or every completion is done."""
-        decoder = Decoder(self.architecture, params, self.mesh, layers)
-        head, kv_heads = decoder.head_weight(), self.architecture.spec.kv_heads
-        cache = jax.tree.map(jax.new_ref, own)
-        # Inside the loop, XLA would take the sines anew for every head of every unstacked layer.
-        positions_CW1 = jnp.arange(self.sampling.max_new_tokens)[:, None, None] + length_W[:, None]
-        cos, sin = self.architecture.spec.rope.rotation(positions_CW1)
+        self, params: Params, layers: list[Params], cache: Cache, slots: Slots, floor: jax.Array
+    ) -> tuple[Cache, Drawn]:
+        """Draw until at most `floor` slots go on."""
+        decoder = Decoder(self._architecture, params, self._mesh, layers)
+        head, first = decoder.head_weight(), slots.tokens
+        product = self._architecture.backend.product
+        held, shapes = jax.tree.map(jax.new_ref, cache), self.sizes.decode_reads(first.ids.shape[1])
+        # Inside the loop, XLA would take the sines anew for every layer.
+        positions_CLT = jnp.arange(TOKENS_A_CALL)[:, None, None] + first.positions
+        cos, sin = self._architecture.spec.rope.rotation(positions_CLT)
 
-        def one_token(wave: Wave) -> Wave:
-            at = wave.drawn - 1
-            positions_WG = jnp.broadcast_to(length_W[:, None] + at, seeds_WG.shape)
+        def goes_on(drawn: Drawn) -> jax.Array:
+            return (drawn.counts_LT < slots.left) & ~drawn.has_stopped_LT
 
-            def attend(depth: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
-                cache.write(depth, at, *(x.swapaxes(1, 2)[..., None, :] for x in (k, v)))
-                q = _by_head(q, kv_heads)
-                flat, visible = _asking(q, positions_WG, length_W, window)
-                seen = prompts.see(depth, Softmax.empty(flat), flat, length_W.max(), visible)
-                seen = Softmax(*(part.reshape(*q.shape[:-1], -1) for part in seen))
-                seen = cache.see(depth, seen, q, at + 1, lambda key: _is_near(at - key, window))
-                return _by_token(seen, q)
+        def choose(seed: Any, number: Any, logits_V: jax.Array) -> tuple[jax.Array, jax.Array]:
+            key = jax.random.fold_in(jax.random.key(seed), number)
+            return draw(key, logits_V, self.sizes.sampling)
 
-            hidden = decoder(wave.tokens_WGC[..., at], (cos[at], sin[at]), attend)
-            return self._drawn(wave, linear(hidden[-1], head, jnp.float32), seeds_WG)
-
-        def goes_on(wave: Wave) -> jax.Array:
-            return (wave.drawn < until) & ~wave.done_WG.all()
-
-        wave = jax.lax.while_loop(goes_on, one_token, wave)
-        return self._placed(jax.tree.map(jax.freeze, cache)), self._shared(wave)
-
-    def _drawn(self, wave: Wave, logits_WGV: jax.Array, seeds_WG: jax.Array) -> Wave:
-        def one(seed: jax.Array, logits_V: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return draw(
-                jax.random.fold_in(jax.random.key(seed), wave.drawn), logits_V, self.sampling
+        def one_step(drawn: Drawn) -> Drawn:
+            at = drawn.steps
+            last_LT = jnp.where(at == 0, first.ids, drawn.ids_LTC[..., at - 1])
+            tokens = Tokens(last_LT, positions_CLT[at], first.places[..., at], first.reads)
+            hidden = decoder(last_LT, (cos[at], sin[at]), self._attention(held, tokens, shapes))
+            logits = product(hidden[-1].reshape(last_LT.size, -1), head, jnp.float32)
+            logits_LTV = logits.reshape(*last_LT.shape, -1)
+            ids, logprobs = jax.vmap(jax.vmap(choose))(slots.seeds, slots.drawn + at, logits_LTV)
+            stops = goes_on(drawn) & jnp.isin(ids, jnp.array(self._stop_ids, jnp.int32))
+            return Drawn(
+                at + 1,
+                drawn.ids_LTC.at[..., at].set(ids),
+                drawn.logprobs_LTC.at[..., at].set(logprobs),
+                drawn.counts_LT + goes_on(drawn),
+                drawn.has_stopped_LT | stops,
             )
 
-        tokens_WG, logprobs_WG = jax.vmap(jax.vmap(one))(seeds_WG, logits_WGV)
-        return self._shared(
-            Wave(
-                wave.drawn + 1,
-                wave.tokens_WGC.at[..., wave.drawn].set(tokens_WG),
-                wave.logprobs_WGC.at[..., wave.drawn].set(logprobs_WG),
-                wave.length_WG + ~wave.done_WG,
-                wave.done_WG | jnp.isin(tokens_WG, jnp.array(self.stop_ids, jnp.int32)),
-            )
+        zeros = jnp.zeros_like(first.places)
+        drawn = jax.lax.while_loop(
+            lambda drawn: (drawn.steps < TOKENS_A_CALL) & (goes_on(drawn).sum() > floor),
+            one_step,
+            Drawn(jnp.int32(0), zeros, zeros.astype(jnp.float32), zeros[..., 0], zeros[..., 0] > 0),
         )
+        everywhere = jax.tree.map(lambda x: constrain(x, self._mesh), drawn)
+        return self._placed(jax.tree.map(jax.freeze, held)), everywhere
 
-    def _empty(self, blocks: int, groups: int, *tokens: int) -> Blocks:
-        spec = self.architecture.spec
-        shape = spec.loops * spec.layers, blocks, groups, spec.kv_heads, *tokens, spec.head_size
-        zeros = jnp.zeros(shape, self.architecture.backend.carried)
-        return self._placed(Blocks(zeros.mT, zeros))
+    def _attention(self, held: Cache, tokens: Tokens, shapes: Sequence[ReadShape]) -> Attend:
+        """XLA keeps the cache in place only if each layer writes to it before it reads it."""
 
-    def _settled(self, cache: Blocks, tokens: int) -> Cache:
-        """Give the form in which decoding reads a cache of up to `tokens` fastest."""
-        is_whole = self.sampling.unstacked and tokens <= SHORT
-        return self._placed(cache.whole(tokens) if is_whole else cache)
+        def attend(depth: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
+            before = Cache(held.keys[...], held.values[...])
+            cache = jax.vmap(Cache.written, (0, None, 0, 0, 0))(before, depth, tokens.places, k, v)
+            held.keys[...], held.values[...] = cache = self._placed(cache)
+            q = q.reshape(*k.shape[:3], -1, q.shape[-1])
+            seen = Softmax.empty(q)
+            for (reads, passes_L), shape in zip(tokens.reads, shapes, strict=True):
+                see = partial(Cache.seen, passes=passes_L.max(), askers=shape.askers)
+                each_lane = jax.vmap(see, (0, None, None, 0, 0, 0, 0))
+                seen = each_lane(cache, depth, window, q, tokens.positions, seen, reads)
+            # An empty slot has seen nothing. Any other's mass is at least 1.
+            return (seen.mixed / jnp.maximum(seen.mass, 1)).astype(q.dtype)
 
-    def _placed(self, cache: Any) -> Any:
-        axes = ("", "") * isinstance(cache, Blocks) + ("rows", "kv_heads")
-        return jax.tree.map(lambda x: constrain(x, self.mesh, *axes), cache)
+        return attend
 
-    def _shared(self, wave: Wave) -> Any:
-        return jax.tree.map(lambda x: constrain(x, self.mesh), wave)
+    def _placed(self, cache: Cache) -> Cache:
+        return Cache(*(constrain(x, self._mesh, "rows", "", "", "kv_heads") for x in cache))
 
 
 decoding_for = lru_cache(maxsize=16)(Decoding)
 """Equal settings share their compiled programs."""
-
-
-def _by_head(q: jax.Array, kv_heads: int) -> jax.Array:
-    """Turn [W, tokens, heads, E] into [W, N, tokens, heads / N, E]."""
-    return q.reshape(*q.shape[:2], kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
-
-
-def _by_token(seen: Softmax, q: jax.Array) -> jax.Array:
-    return (seen.mixed / seen.mass).astype(q.dtype).reshape(q.shape).swapaxes(1, 2)
-
-
-def _is_near(age: jax.Array, window: Any) -> jax.Array:
-    return (age >= 0) & (age < window)
-
-
-def _asking(q: jax.Array, positions: Any, length_W: Any, window: Any) -> tuple[jax.Array, Visible]:
-    """Put all of a group's queries in one product, and say what they see of each prompt block."""
-    asking_W1Q1 = positions.repeat(q.shape[3], axis=1)[:, None, :, None]
-
-    def visible(key_B: jax.Array) -> jax.Array:
-        return _is_near(asking_W1Q1 - key_B, window) & (key_B < length_W[:, None, None, None])
-
-    return q.reshape(*q.shape[:2], -1, q.shape[-1]), visible

@@ -1,6 +1,6 @@
 """What the trainer asks of an engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
@@ -16,31 +16,41 @@ from grpojax.worker.server import Output
 class Request:
     """One prompt, and a seed for each completion wanted of it.
 
-    If it `is_continued`, the prompt ends with the earlier slices of its one completion.
+    If the completions are being continued, `earlier` has each one's tokens so far.
     """
 
     prompt: np.ndarray
     seeds: tuple[int, ...]
-    is_continued: bool = False
+    earlier: tuple[np.ndarray, ...] = ()
+
+    def completions(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each completion's seed and its tokens so far."""
+        return zip(self.seeds, self.earlier or [self.prompt[:0]] * len(self.seeds), strict=True)
 
 
 @dataclass(frozen=True)
 class SamplingSettings:
     """How to sample. The JAX engine compiles once for each value of this.
 
-    `prompt_tokens` bounds the prompts' lengths, and `wave` is how many groups fit memory at once.
-    `unstacked` says that there is room for a second copy of the layers, from which it reads faster.
-    `continued` has the `prompt_tokens` and the `wave` for requests that are continued.
+    A request adds at most `slice_tokens` to a completion, which never passes `max_new_tokens`.
+    `prompt_tokens` and `group_size` bound the requests, and the cache holds `groups` such.
+    `unstacked` says that there is room for a second copy of the layers, which is faster to read.
     """
 
     max_new_tokens: int
     prompt_tokens: int
-    wave: int
+    groups: int
+    group_size: int
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
     unstacked: bool = False
-    continued: tuple[int, int] = (0, 0)
+    slice_tokens: int | None = None
+
+    @property
+    def round_tokens(self) -> int:
+        """The most that one request adds to a completion."""
+        return self.slice_tokens or self.max_new_tokens
 
 
 class Future:
@@ -55,9 +65,13 @@ class Future:
 
 
 class Engine(Protocol):
-    """Samples from the weights last published. Its `epoch` counts its starts."""
+    """Samples from the weights last published.
+
+    `epoch` counts its starts, and `slots` the tokens that its steps so far had room for.
+    """
 
     epoch: int
+    slots: int
     version: int | None
 
     def publish(self, params: Params, version: int) -> None:

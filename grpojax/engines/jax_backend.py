@@ -31,6 +31,11 @@ class JaxBackend:
         self._architecture, self._mesh = architecture, make_mesh(1, tensor_parallel)
         self._engine = JaxEngine(architecture, self._mesh, stop_ids, progress.note, stop_strings)
 
+    @property
+    def slots(self) -> int:
+        """The tokens that the steps so far had room for."""
+        return self._engine.slots
+
     def load(self, kind: str, path: str) -> None:
         """Replace the published tensors one at a time, so that there is never a second model."""
         weights = Weights([Path(path)])

@@ -1,25 +1,31 @@
-"""The embedded engine: the trainer's own Flax model, with a KV cache."""
+"""The embedded engine: the trainer's own Flax model, with a paged KV cache."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from itertools import groupby
+from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from grpojax.engines.decoding import Decoding, Wave, decoding_for
+from grpojax.engines.decoding import Drawn, decoding_for
 from grpojax.engines.engine import Future, Request, SamplingSettings, completions
+from grpojax.engines.lanes import Lane, Sampled
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Architecture, Params
 from grpojax.worker.server import Output
 
-_TOKENS_BETWEEN_POLLS = 32
+_ENDED_SHARE = 16
+"""The host seats completions anew when one slot in this many has come free."""
 
 
 class JaxEngine:
-    """Decodes whole groups in waves. It samples the arrays that it is given, uncopied."""
+    """Refills a slot when its completion ends, and decodes fewer slots when none is waiting.
+
+    It samples the arrays that it is given, uncopied.
+    """
 
     def __init__(
         self,
@@ -29,7 +35,7 @@ class JaxEngine:
         poll: Callable[[], None] = lambda: None,
         stop_strings: tuple[Sequence[str], str] | None = None,
     ) -> None:
-        self.epoch = 1
+        self.epoch, self.slots = 1, 0
         self.version: int | None = None
         self.params: Params = {}
         self._architecture, self._mesh, self._poll = architecture, mesh, poll
@@ -47,7 +53,37 @@ class JaxEngine:
         )
 
     def sample(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Output]]:
-        """Sample wave by wave. Prompts of like length share a wave, which shortens its prefill."""
+        """Admit requests in their order, as far as the cache has room, until all have ended."""
+        params, layers = self._weights(sampling.unstacked)
+        decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
+        cache, widths = decoding.empty_cache(), decoding.sizes.widths
+        lanes = [Lane(decoding.sizes) for _ in range(decoding.sizes.lanes)]
+        if not decoding.is_compiled:  # A width that is first needed late would stall that step.
+            for width in widths:
+                self._poll()
+                empty = self._placed([lane.slots(width) for lane in lanes])
+                cache, _ = decoding.decode(params, layers, cache, empty, 0)
+            decoding.is_compiled = True
+
+        waiting, groups = deque(requests), []
+        while waiting or any(lane.active for lane in lanes):
+            if min(len(lane.active) for lane in lanes) < widths[-1]:
+                groups += _admitted(waiting, lanes)
+            while any(lane.unread for lane in lanes):
+                self._poll()
+                tokens = self._placed([lane.next_prefill() for lane in lanes])
+                cache = jax.block_until_ready(decoding.prefill(params, cache, tokens))
+            self._poll()
+            fullest = max(len(lane.active) for lane in lanes)
+            width = next((width for width in widths if width >= fullest), widths[-1])
+            seated = sum(len(lane.active[:width]) for lane in lanes)
+            slots = self._placed([lane.slots(width) for lane in lanes])
+            floor = seated - 1 - seated // _ENDED_SHARE
+            cache, drawn = decoding.decode(params, layers, cache, slots, floor)
+            self._take(Drawn(*map(to_host, drawn)), lanes)
+        return [[one.output() for one in group] for group in groups]
+
+    def _weights(self, unstacked: bool) -> tuple[Params, list[Params]]:
         architecture = self._architecture
         params = {
             name: array
@@ -55,66 +91,26 @@ class JaxEngine:
             else array.astype(architecture.dtype)
             for name, array in self.params.items()
         }
-        layers: list[Params] = []
-        if sampling.unstacked:
-            params, layers = unstack(architecture, params, self._mesh)
-        kinds = [(request.is_continued, len(request.prompt)) for request in requests]
-        order = sorted(range(len(requests)), key=kinds.__getitem__)
-        groups: dict[int, list[Output]] = {}
-        prompt_tokens, width = sampling.continued
-        later = replace(sampling, prompt_tokens=prompt_tokens, wave=width)
-        for is_continued, indices in groupby(order, lambda index: requests[index].is_continued):
-            settings, waiting = later if is_continued else sampling, list(indices)
-            decoding = decoding_for(architecture, self._mesh, self._stop_ids, settings)
-            for start in range(0, len(waiting), settings.wave):
-                wave = waiting[start : start + settings.wave]
-                sampled = self._wave(decoding, params, layers, [requests[index] for index in wave])
-                groups.update(zip(wave, sampled, strict=True))
-        return [groups[index] for index in range(len(requests))]
+        return unstack(architecture, params, self._mesh) if unstacked else (params, [])
 
-    def _wave(
-        self, decoding: Decoding, params: Params, layers: list[Params], requests: list[Request]
-    ) -> list[list[Output]]:
-        sampling = decoding.sampling
-        prompts_WP = np.zeros((sampling.wave, decoding.blocks * decoding.block), np.int32)
-        length_W = np.zeros(sampling.wave, np.int32)
-        seeds_WG = np.zeros((sampling.wave, len(requests[0].seeds)), np.uint32)
-        for w, request in enumerate(requests):
-            length_W[w], seeds_WG[w] = len(request.prompt), request.seeds
-            prompts_WP[w, : length_W[w]] = request.prompt
-        tokens, *given = (
-            from_host(x, self._mesh, "rows") for x in (prompts_WP, length_W, seeds_WG)
-        )
+    def _placed(self, by_lane: list[Any]) -> Any:
+        def place(*parts: Any) -> jax.Array:
+            return from_host(np.stack(parts), self._mesh, "rows")
 
-        self._poll()
-        prompts, own, wave = decoding.prefill(params, tokens, *given)
-        ends_WG, checked = np.zeros(seeds_WG.shape, np.int32), 0
-        for drawn in range(1, max(sampling.max_new_tokens, 2), _TOKENS_BETWEEN_POLLS):
-            until = min(drawn + _TOKENS_BETWEEN_POLLS, sampling.max_new_tokens)
-            own, wave = decoding.decode(params, layers, prompts, own, wave, *given, until)
-            self._find_stop_strings(wave, ends_WG, checked)
-            if (to_host(wave.done_WG) | (ends_WG > 0)).all():
-                break
-            checked = until
-            self._poll()
-        _, tokens_WGC, logprobs_WGC, length_WG, done_WG = map(to_host, wave)
-        length_WG, done_WG = np.where(ends_WG, ends_WG, length_WG), done_WG | (ends_WG > 0)
-        results = tokens_WGC, logprobs_WGC, length_WG, done_WG
-        return [
-            [
-                Output(ids[:length].copy(), logprobs[:length].copy(), "stop" if done else "length")
-                for ids, logprobs, length, done in zip(*(x[w] for x in results), strict=True)
-            ]
-            for w in range(len(requests))
-        ]
+        return jax.tree.map(place, *by_lane)
 
-    def _find_stop_strings(self, wave: Wave, ends_WG: np.ndarray, checked: int) -> None:
-        """Note where completions end. A wave decodes them on, and what follows is dropped."""
-        if self._stop_strings:
-            tokens_WGC, length_WG = to_host(wave.tokens_WGC), to_host(wave.length_WG)
-            for w, g in np.argwhere((ends_WG == 0) & (length_WG > checked)):
-                ids = tokens_WGC[w, g, : length_WG[w, g]]
-                ends_WG[w, g] = self._stop_strings.end(ids, checked) or 0
+    def _take(self, drawn: Drawn, lanes: list[Lane]) -> None:
+        """Give the seated completions their new tokens, and retire those that end."""
+        self.slots += int(drawn.steps) * drawn.counts_LT.size
+        for lane, *results in zip(lanes, *drawn[1:], strict=True):
+            for one, ids, logprobs, count, has_stopped in zip(lane.active, *results, strict=False):
+                checked, strings = one.drawn, self._stop_strings
+                one.add(ids[:count], logprobs[:count])
+                if end := strings and strings.end(one.ids[: one.drawn], checked):
+                    one.drawn, has_stopped = end, True
+                if has_stopped or one.drawn == len(one.ids):
+                    one.finish_reason = "stop" if has_stopped else "length"
+            lane.retire()
 
     def sleep(self) -> None:
         """Do nothing: between calls this engine holds no memory of its own."""
@@ -129,3 +125,12 @@ class JaxEngine:
     def close(self) -> None:
         """Let go of the weights."""
         self.params = {}
+
+
+def _admitted(waiting: deque[Request], lanes: list[Lane]) -> list[list[Sampled]]:
+    """Give each next request to the emptiest lane with room. All at once make prefill full."""
+    groups = []
+    while waiting and (able := [lane for lane in lanes if lane.has_room(waiting[0])]):
+        groups.append(min(able, key=lambda lane: len(lane.active)).admit(waiting.popleft()))
+    assert any(lane.active for lane in lanes), "The cache holds a group of the greatest size."
+    return groups

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from grpojax.engines.dealing import deal
 from grpojax.engines.engine import Future, Request, SamplingSettings, completions
 from grpojax.engines.publisher import Publication, Publisher
 from grpojax.errors import RunFailure
@@ -48,7 +49,7 @@ class WorkerEngine:
         hosts: Hosts = ALONE,
         poll: Callable[[], None] = lambda: None,
     ) -> None:
-        self.epoch = 0
+        self.epoch = self.slots = 0
         self.version: int | None = None
         self.publisher = publisher
         self.workers: list[Worker] = []
@@ -69,17 +70,24 @@ class WorkerEngine:
 
     def submit(self, requests: Sequence[Request], sampling: SamplingSettings) -> Future:
         """Deal whole groups out to every host's replicas, which start on them at once."""
-        self._agreed(lambda: self._send(requests, sampling))
+        shares = deal(requests, len(self._launches) * self._hosts.count, sampling.round_tokens)
+        own = shares[len(self._launches) * self._hosts.index :][: len(self._launches)]
+        dealt = [[vars(requests[index]) for index in share] for share in own]
+        self._agreed(lambda: self._send(dealt, sampling))
 
-        def own_shares() -> list[list[list[Completion]]]:
+        def own_answers() -> list[tuple[list[list[Completion]], int]]:
             if not self._is_generating:  # The replicas have been restarted since.
-                self._send(requests, sampling)
+                self._send(dealt, sampling)
             answers, self._is_generating = self._answers(self._timeout), False
-            return [self._accepted(answer) for answer in answers]
+            return [(self._accepted(answer), answer["slots"]) for answer in answers]
 
         def in_order() -> list[list[Completion]]:
-            shares = [share for host in self._agreed(own_shares) for share in host]
-            return [shares[n % len(shares)][n // len(shares)] for n in range(len(requests))]
+            groups: dict[int, list[Completion]] = {}
+            answers = (answer for host in self._agreed(own_answers) for answer in host)
+            for share, (sampled, slots) in zip(shares, answers, strict=True):
+                groups.update(zip(share, sampled, strict=True))
+                self.slots += slots
+            return [groups[index] for index in range(len(requests))]
 
         return Future(in_order)
 
@@ -174,11 +182,9 @@ class WorkerEngine:
                     publication.confirm(read_back)
                 self._held[kind] = publication
 
-    def _send(self, requests: Sequence[Request], sampling: SamplingSettings) -> None:
+    def _send(self, shares: list[list[dict[str, Any]]], sampling: SamplingSettings) -> None:
         assert not self._is_generating, "A worker serves one submission at a time."
-        replicas = len(self.workers) * self._hosts.count
-        for number, worker in enumerate(self.workers, len(self.workers) * self._hosts.index):
-            share = [vars(request) for request in requests[number::replicas]]
+        for worker, share in zip(self.workers, shares, strict=True):
             worker.send("generate", self._timeout, requests=share, sampling=asdict(sampling))
         self._is_generating = True
 

@@ -47,6 +47,7 @@ class Projection(nnx.Module):
     ) -> None:
         self.parts = nnx.Dict({role: nnx.Param(array) for role, array in by_role.items()})
         self.axes, self.dtype, self.mesh = (linear.outputs, linear.inputs), architecture.dtype, mesh
+        self.product = architecture.backend.product
         self.lora_scale = architecture.lora.scale if architecture.lora else 0.0
 
     def __call__(self, x_RTI: jax.Array) -> jax.Array:
@@ -63,7 +64,7 @@ class Projection(nnx.Module):
         else:
             packed = gathered(parts["codes"]), gathered(parts["absmax"])
             weight = nf4.dequantize(*packed).astype(self.dtype)
-        y = linear(x, gathered(weight, *self.axes))
+        y = self.product(x, gathered(weight, *self.axes))
         if "bias" in parts:
             y += parts["bias"].astype(self.dtype)
         if "lora_A" in parts:
@@ -76,11 +77,10 @@ class Projection(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """The spec's blocks with their weights. It holds stacked tensors, and a scan slices it."""
+    """The parts of the spec's blocks. It holds stacked tensors, and a scan slices it."""
 
     def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
         spec, tensors = architecture.spec, architecture.tensors
-        self.blocks = spec.blocks
         self.modules: Any = nnx.Dict()
         for part, kind in spec.parts().items():
             by_role: Params = {
@@ -92,17 +92,13 @@ class Layer(nnx.Module):
                 else RMSNorm(by_role["norm"], spec.norm_epsilon)
             )
 
-    def __call__(self, h_RTD: jax.Array, context: Context) -> jax.Array:
-        for block in self.blocks:
-            h_RTD += block(self.modules, h_RTD, context)
-        return h_RTD
-
 
 class Decoder(nnx.Module):
     """Tokens to hidden states. The heads are apart, so that they run only where needed.
 
-    Given the layers from `unstack`, it runs those one by one. A scan compiles faster, but copies
-    each weight out of its stack at every call, which costs as much as multiplying a few tokens.
+    The scan over layers copies each weight out of its stack, which costs as much as multiplying a
+    few tokens. Given the layers from `unstack`, it switches among their projections instead.
+    Unrolling the layers would do the same, and take four times as long to compile.
     """
 
     def __init__(
@@ -133,7 +129,15 @@ class Decoder(nnx.Module):
 
         def run_layer(h_RTD: jax.Array, inputs: tuple[Layer, jax.Array, jax.Array]) -> Any:
             layer, depth, window = inputs
-            return layer(h_RTD, Context(rotation, partial(attend, depth, window))), None
+            modules = dict(layer.modules)
+            for part, module in modules.items():
+                if self.unstacked and isinstance(module, Projection):
+                    choices = [other.modules[part] for other in self.unstacked]
+                    modules[part] = partial(jax.lax.switch, depth % spec.layers, choices)
+            context = Context(rotation, partial(attend, depth, window))
+            for block in spec.blocks:
+                h_RTD += block(modules, h_RTD, context)
+            return h_RTD, None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
         names = [ALWAYS_KEPT] if rematerialize else [ALWAYS_KEPT, COSTLY]
@@ -149,11 +153,7 @@ class Decoder(nnx.Module):
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         hidden = []
         for depths_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
-            if self.unstacked:
-                for inputs in zip(self.unstacked, depths_L, windows_L, strict=True):
-                    h_RTD, _ = run_layer(h_RTD, inputs)
-            else:
-                h_RTD, _ = jax.lax.scan(scanned, h_RTD, (self.layers, depths_L, windows_L))
+            h_RTD, _ = jax.lax.scan(scanned, h_RTD, (self.layers, depths_L, windows_L))
             hidden.append(h_RTD := self.norm(h_RTD))
         return jnp.stack(hidden)
 

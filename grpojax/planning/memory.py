@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
-from grpojax.engines.cache import BLOCK
+from grpojax.engines.sizes import group_pages, page_size
 from grpojax.learner.forward import ForwardPass
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes, round_up
@@ -129,7 +129,7 @@ class MemoryPlan:
         rollout = self.config.rollout
         if self.placement.engine == "jax":
             shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
-            return self.wave(rollout.prompts_per_step, *shape) * rollout.group_size
+            return self.cached_groups(rollout.prompts_per_step, *shape) * rollout.group_size
         if not self.placement.trainer:
             return None
         return max(int(self._vllm_cache_bytes() // self._cache_share(self.longest)), 0)
@@ -193,15 +193,15 @@ class MemoryPlan:
         activations = self._activations(tokens, rematerialize)
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 
-    def wave(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
-        """Give how many of `groups` the JAX engine decodes at once, in waves of even size."""
+    def cached_groups(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
+        """Give how many of `groups` the JAX engine has room for at their full length."""
         placement = self.placement
         gpus = placement.replicas[0] if placement.replicas else placement.trainer
         room = gpus[0].bytes * _GPU_CACHE_SHARE if gpus else placement.cache_bytes
         groups = math.ceil(groups / max(len(placement.replicas), 1))
         each_device = max(int(room // self._group_bytes(size, new_tokens, prompt_tokens)), 1)
-        waves = math.ceil(groups / (each_device * self._wave_devices))
-        return round_up(math.ceil(groups / waves), self._wave_devices)
+        turns = math.ceil(groups / (each_device * self._lanes))
+        return round_up(math.ceil(groups / turns), self._lanes)
 
     def unstacks(self) -> bool:
         """Tell whether a second copy of the JAX engine's weights takes at most half its spare room.
@@ -258,8 +258,8 @@ class MemoryPlan:
         return 4 if self.architecture.dtype == "float32" else 2
 
     @property
-    def _wave_devices(self) -> int:
-        """The devices among which a wave's groups are shared."""
+    def _lanes(self) -> int:
+        """The devices among which the JAX engine shares its groups."""
         return 1 if self.placement.replicas else self.placement.rows
 
     def _shard(self, tensor: Tensor) -> int:
@@ -275,8 +275,8 @@ class MemoryPlan:
         return 2 * spec.loops * spec.layers * spec.kv_heads * spec.head_size * width
 
     def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:
-        own = round_up(new_tokens, min(BLOCK, new_tokens))
-        cache = (round_up(prompt_tokens, BLOCK) + size * own) * self._cache_per_token()
+        tokens = group_pages(size, new_tokens, prompt_tokens) * page_size(new_tokens)
+        cache = tokens * self._cache_per_token()
         logits = 4 * 4 * size * self.architecture.spec.vocabulary
         is_inline = self.placement.layout == "inline"
         split = self.placement.tensor if is_inline else self.config.rollout.width
@@ -285,7 +285,7 @@ class MemoryPlan:
     def _jax_cache(self) -> int:
         rollout = self.config.rollout
         shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
-        groups = self.wave(rollout.prompts_per_step, *shape) // self._wave_devices
+        groups = self.cached_groups(rollout.prompts_per_step, *shape) // self._lanes
         return groups * self._group_bytes(*shape)
 
     def _activations(self, tokens: int, rematerialize: bool) -> int:

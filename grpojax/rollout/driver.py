@@ -1,6 +1,6 @@
 """Playing episodes between the engine and an environment, and scoring their groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -17,10 +17,10 @@ from grpojax.samples import Completion, Group, Prompt, digest
 
 @dataclass(frozen=True)
 class InFlight:
-    """Groups whose first turns the engine is sampling: all, or a slice of so many `tokens`."""
+    """Groups whose first turns the engine is sampling, whole or a slice of them."""
 
     groups: Sequence[Group]
-    tokens: int
+    sampling: SamplingSettings
     answers: Future
 
 
@@ -55,31 +55,28 @@ class Driver:
         self.environment: type[Environment] = SingleTurn
         self._plan, self._rewards, self._stop_strings = plan, rewards, stop_strings
 
-    def start(self, groups: Sequence[Group], size: int, sampling: SamplingSettings) -> InFlight:
-        """Ask for `size` completions of each new group, and for more of each unfinished one."""
+    def start(self, groups: Sequence[Group], sampling: SamplingSettings) -> InFlight:
+        """Ask for the completions of each new group, and for more of each unfinished one."""
         requests = []
         for group in groups:
-            if not group.completions:
-                seeds = tuple(self._seed(group.draw, index) for index in range(size))
-                requests.append(Request(group.prompt.ids, seeds))
-            for index, so_far in enumerate(group.completions):
-                if not so_far.finish_reason:
-                    seed = self._seed(group.draw, index, 0, len(so_far.ids))
-                    ids = np.concatenate([group.prompt.ids, so_far.ids])
-                    requests.append(Request(ids, (seed,), is_continued=True))
+            earlier = {n: c.ids for n, c in enumerate(group.completions) if not c.finish_reason}
+            keys: list[tuple[int, ...]] = [(n, 0, len(ids)) for n, ids in earlier.items()]
+            keys = keys or [(n,) for n in range(sampling.group_size)]
+            seeds = tuple(self._seed(group.draw, *key) for key in keys)
+            requests.append(Request(group.prompt.ids, seeds, tuple(earlier.values())))
         with self.meters("rollout"):
-            return InFlight(groups, sampling.max_new_tokens, self.engine.submit(requests, sampling))
+            return InFlight(groups, sampling, self.engine.submit(requests, sampling))
 
-    def grown(self, started: InFlight, limit: int) -> list[Group]:
-        """Wait for the engine. A completion that it cut off short of `limit` is unfinished."""
+    def grown(self, started: InFlight) -> list[Group]:
+        """Wait for the engine. A completion that it cut off short of the limit is unfinished."""
+        limit, tokens = started.sampling.max_new_tokens, started.sampling.round_tokens
         with self.meters("rollout"):
-            answers = iter(started.answers.result())
+            answers = started.answers.result()
 
-        def grown(so_far: Completion) -> Completion:
+        def grown(so_far: Completion, answer: Iterator[Completion]) -> Completion:
             if so_far.finish_reason:
                 return so_far
-            [more] = next(answers)
-            joined = _joined(so_far, more, limit)
+            joined = _joined(so_far, more := next(answer), limit)
             # The engine cannot see a stop string that began in the slice before.
             if end := self._stop_strings and self._stop_strings.end(joined.ids, len(so_far.ids)):
                 return replace(_joined(so_far, more, end), finish_reason="stop")
@@ -87,13 +84,13 @@ class Driver:
 
         def marked(one: Completion) -> Completion:
             # An engine that stops inside a slice has reached a limit of its own.
-            is_at_an_edge = len(one.ids) < limit and len(one.ids) % started.tokens == 0
+            is_at_an_edge = len(one.ids) < limit and len(one.ids) % tokens == 0
             goes_on = one.finish_reason == "length" and is_at_an_edge
             return replace(one, finish_reason="") if goes_on else one
 
         groups = []
-        for group in started.groups:
-            completions = list(map(grown, group.completions)) or next(answers)
+        for group, answer in zip(started.groups, map(iter, answers), strict=True):
+            completions = [grown(one, answer) for one in group.completions] or list(answer)
             groups.append(replace(group, completions=tuple(map(marked, completions))))
         return groups
 
@@ -126,7 +123,7 @@ class Driver:
     def _play(self, episodes: list[_Episode], sampling: SamplingSettings) -> None:
         """Take further turns until every environment has ended its episode, or it is full."""
         limit = sampling.max_new_tokens
-        later = replace(sampling, prompt_tokens=sampling.prompt_tokens + limit)
+        later = replace(sampling, prompt_tokens=sampling.prompt_tokens + limit, slice_tokens=None)
         while episodes := [episode for episode in episodes if self._goes_on(episode, limit)]:
             requests = [
                 Request(np.concatenate([e.prompt.ids, e.completion.ids]), (self._seed(*e.key),))

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def metric_names(config: Config) -> list[str]:
     """List what a batch reports beside the summary of its rewards."""
     dynamic = _OF_DYNAMIC_SAMPLING * config.algorithm.dynamic_sampling
-    return ["tokens/generated", *_OF_STALENESS, *dynamic]
+    return ["tokens/generated", "rollout/occupancy", *_OF_STALENESS, *dynamic]
 
 
 @dataclass
@@ -37,6 +37,7 @@ class _Tally:
     rounds: int = 0
     drawn: int = 0
     tokens: int = 0
+    slots: int = 0
     finished: int = 0
     dropped: list[Group] = field(default_factory=list)
     logged: list[tuple[str, float]] = field(default_factory=list)
@@ -67,13 +68,14 @@ class Scheduler:
         self._round = algorithm.prompts_per_round if algorithm.dynamic_sampling else None
         groups, size = self._round or rollout.prompts_per_step, rollout.group_size
         self._most_draws = groups * algorithm.max_sampling_rounds
-        shape, longest = (rollout.round_tokens, memory.prompt_tokens), memory.longest
+        shape = rollout.max_new_tokens, memory.prompt_tokens
         self._sampling = SamplingSettings(
             *shape,
-            memory.wave(groups, size, *shape),
+            memory.cached_groups(groups, size, *shape),
+            size,
             rollout.temperature,
             unstacked=memory.unstacks(),
-            continued=(longest, memory.wave(math.ceil(groups * size / 2), 1, shape[0], longest)),
+            slice_tokens=rollout.round_tokens,
         )
 
     def publish(self, policy: Params, version: int) -> None:
@@ -143,21 +145,21 @@ class Scheduler:
         groups += [Group(number, prompt) for number, prompt in enumerate(prompts, self._cursor)]
         self._cursor += count
         self._tally.drawn += count
-        return self._driver.start(groups, self._rollout.group_size, self._sampling)
+        return self._driver.start(groups, self._sampling)
 
     def _end_round(self, started: InFlight, step: int) -> None:
         """Take the engine's tokens, and score the groups that they finish."""
-        limit, tally = self._rollout.max_new_tokens, self._tally
-        grown = self._driver.grown(started, limit)
+        slots, tally = self._driver.engine.slots, self._tally
+        grown = self._driver.grown(started)
         growing = [group for group in grown if not group.is_finished]
         if finished := [group for group in grown if group.is_finished]:
-            whole = replace(self._sampling, max_new_tokens=limit)
-            finished, logged = self._driver.finish(finished, whole, step - 1)
+            finished, logged = self._driver.finish(finished, self._sampling, step - 1)
             tally.logged += logged.items()
         kept = list(filter(self._is_wanted, finished))
         self._pending = tuple(sorted([*self._ready(), *growing, *kept], key=_draw))
         tally.dropped += [group for group in finished if group not in kept]
         tally.rounds += 1
+        tally.slots += self._driver.engine.slots - slots
         tally.finished += len(finished)
         tally.tokens += _tokens([*growing, *finished]) - _tokens(started.groups)
 
@@ -170,6 +172,7 @@ class Scheduler:
         seen = sorted([*taken, *tally.dropped, *surplus], key=_draw)
         metrics = means(tally.logged) | summarize(seen, self._plan.pass_reward)
         metrics["tokens/generated"] = tally.tokens
+        metrics["rollout/occupancy"] = tally.tokens / tally.slots if tally.slots else 1.0
         if self._plan.config.algorithm.dynamic_sampling:
             self._check_informative(len(taken), tally)
             counts = tally.rounds, len(tally.dropped), len(surplus)

@@ -16,11 +16,13 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     prompts = list({(p.row.source, p.row.id): p for p in plan.validation}.values())
     new_tokens = config.max_new_tokens or plan.config.rollout.max_new_tokens
     shape = new_tokens, max(len(prompt.ids) for prompt in prompts)
-    wave = plan.memory_plan.wave(len(prompts), config.samples, *shape)
-    sampling = SamplingSettings(*shape, wave, config.temperature, config.top_p, config.top_k)
+    cached = plan.memory_plan.cached_groups(len(prompts), config.samples, *shape)
+    sampling = SamplingSettings(
+        *shape, cached, config.samples, config.temperature, config.top_p, config.top_k
+    )
     with driver.engines_turn(), driver.meters("validation"):
         groups = [Group(-number, prompt) for number, prompt in enumerate(prompts, 1)]
-        groups = driver.grown(driver.start(groups, config.samples, sampling), new_tokens)
+        groups = driver.grown(driver.start(groups, sampling))
         groups, logged = driver.finish(groups, sampling, step)
     if config.pass_reward:
         known = [{*c.rewards, *c.extras} for group in groups for c in group.completions]

@@ -25,7 +25,10 @@ class Output(NamedTuple):
 
 
 class Backend(Protocol):
-    """An engine as the server drives it."""
+    """An engine as the server drives it. `slots` counts the tokens that its steps had room for."""
+
+    @property
+    def slots(self) -> int: ...
 
     def load(self, kind: str, path: str) -> None:
         """Copy the `full` or `adapter` tensors of a segment in, and forget cached prefixes."""
@@ -105,8 +108,10 @@ class EngineServer:
         """Sample, and say from which weights."""
         if self._whole != set(self._layouts):
             raise RuntimeError("Generation is blocked until a whole publication arrives.")
+        before = self._backend.slots
         groups = self._backend.generate(requests, sampling) if requests else []
-        return {"version": self._version, "epoch": self._epoch, "groups": groups}
+        slots = self._backend.slots - before
+        return {"version": self._version, "epoch": self._epoch, "groups": groups, "slots": slots}
 
     def sleep(self) -> None:
         """Give the device's memory back. Generation is blocked until the engine wakes."""

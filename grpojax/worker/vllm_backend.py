@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,9 @@ class VllmBackend:
             worker_extension_cls="grpojax.worker.vllm_extension.Extension",
             **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
         )
-        _note_new_tokens(self.llm.llm_engine.output_processor)
+        self.slots = 0
+        self._batches: list[int] = []
+        _note_new_tokens(self.llm.llm_engine.output_processor, self._batches)
 
     def load(self, kind: str, path: str) -> None:
         """Reload the weights in place, or replace the adapter."""
@@ -66,12 +69,17 @@ class VllmBackend:
     def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
         """Submit all in a fixed order to an empty prefix cache, which makes it repeatable."""
         self._forget_prefixes()
-        flat = [(request["prompt"], seed) for request in requests for seed in request["seeds"]]
+        limit, prompts, own = sampling["max_new_tokens"], [], []
+        for request in requests:
+            for seed, earlier in zip_longest(request["seeds"], request["earlier"], fillvalue=()):
+                ids = np.concatenate([request["prompt"], earlier]).astype(np.int32)
+                room = min(sampling["slice_tokens"] or limit, limit - len(earlier))
+                prompts.append({"prompt_token_ids": ids.tolist()})
+                own.append({"seed": seed, "max_tokens": room})
         shared = {
             "temperature": sampling["temperature"],
             "top_p": sampling["top_p"],
             "top_k": sampling["top_k"] or 0,
-            "max_tokens": sampling["max_new_tokens"],
             "stop_token_ids": self._stop_ids,
             "logprobs": 0,
             "flat_logprobs": True,  # Lists of numbers, and not a dictionary for each token.
@@ -80,12 +88,11 @@ class VllmBackend:
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
-        outputs = self.llm.generate(
-            [{"prompt_token_ids": np.asarray(prompt).tolist()} for prompt, _ in flat],
-            [SamplingParams(seed=seed, **shared) for _, seed in flat],
-            lora_request=self._adapter,
-            use_tqdm=False,
-        )
+        settings = [SamplingParams(**one, **shared) for one in own]
+        outputs = self.llm.generate(prompts, settings, lora_request=self._adapter, use_tqdm=False)
+        # vLLM has no fixed slots. Each step could have been as full as the fullest.
+        self.slots += len(self._batches) * max(self._batches)
+        self._batches.clear()
         sampled = (_as_arrays(output.outputs[0]) for output in outputs)
         return [[next(sampled) for _ in request["seeds"]] for request in requests]
 
@@ -118,13 +125,14 @@ class VllmBackend:
             raise RuntimeError("vLLM could not drop its prefix cache.")
 
 
-def _note_new_tokens(processor: Any) -> None:
+def _note_new_tokens(processor: Any, batches: list[int]) -> None:
     """Each of vLLM's steps hands its new tokens to this object. Only tokens are progress."""
     process = processor.process_outputs
 
     def noting(outputs: list[Any], *rest: Any, **named: Any) -> Any:
         if outputs:
             progress.note()
+            batches.append(len(outputs))
         return process(outputs, *rest, **named)
 
     processor.process_outputs = noting

@@ -1,14 +1,17 @@
+import math
+import re
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
-from grpojax.engines.cache import SHORT
+from grpojax.engines.decoding import decoding_for
 from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.engines.jax_engine import JaxEngine
+from grpojax.engines.lanes import Lane
+from grpojax.engines.sizes import TOKENS_A_CALL
 from grpojax.engines.token_choice import draw
-from grpojax.models.decoder import unstack
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from tests import naive
@@ -18,7 +21,7 @@ REQUESTS = [
     Request(g.prompt.ids, (3 * n, 3 * n + 1, 3 * n + 2))
     for n, g in enumerate(make_groups(prompt_lengths=(130, 1, 64)))
 ]
-SAMPLING = SamplingSettings(max_new_tokens=70, prompt_tokens=130, wave=2, temperature=0.8)
+SAMPLING = SamplingSettings(70, prompt_tokens=130, groups=2, group_size=3, temperature=0.8)
 
 
 def make_engine(folder, mesh=(1, 1), stop_ids=(0,), **keys):
@@ -28,8 +31,8 @@ def make_engine(folder, mesh=(1, 1), stop_ids=(0,), **keys):
     return engine
 
 
-def assert_samples_from(model, engine, unstacked, tolerance=2e-4, **limits):
-    sampling = replace(SAMPLING, unstacked=unstacked, **limits)
+def assert_samples_from(model, engine, unstacked, tolerance=2e-4):
+    sampling = replace(SAMPLING, unstacked=unstacked)
     groups = engine.submit(REQUESTS, sampling).result()
     lengths = {len(c.ids) for group in groups for c in group}
     assert len(lengths) > 1 and 70 <= max(lengths) <= sampling.max_new_tokens
@@ -43,16 +46,41 @@ def assert_samples_from(model, engine, unstacked, tolerance=2e-4, **limits):
 @pytest.mark.parametrize(
     ("mesh", "unstacked"), [((1, 1), True), ((2, 2), True), ((1, 2, 2), False), ((2, 2), False)]
 )
-def test_cached_decoding_matches_transformers_across_blocks_waves_and_windows(
+def test_cached_decoding_matches_transformers_across_pages_refills_and_windows(
     models, mesh, unstacked
 ):
     folder = models("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
     assert_samples_from(naive.load(folder), make_engine(folder, mesh), unstacked)
 
 
-@pytest.mark.parametrize("limit", ["prompt_tokens", "max_new_tokens"])
-def test_unstacked_layers_read_a_long_cache_beside_a_short_one(models, limit):
-    assert_samples_from(naive.load(models()), make_engine(models()), True, **{limit: SHORT + 1})
+@pytest.mark.parametrize("on_cpus", [True, False])
+def test_a_continued_completion_sees_its_prompt_and_its_own_tokens_so_far(models, on_cpus):
+    draws, model = np.random.default_rng(0), naive.load(models())
+    engine = make_engine(models(), stop_ids=(), on_cpus=on_cpus)
+    shapes = [(130, (1, 64, 95)), (1, (63,)), (65, ()), *[(2, (2, 1))] * 9]
+    requests = [
+        Request(
+            draws.integers(3, 40, prompt),
+            tuple(range(len(lengths) or 3)),
+            tuple(draws.integers(3, 40, length) for length in lengths),
+        )
+        for prompt, lengths in shapes
+    ]
+    sampling = replace(SAMPLING, max_new_tokens=100, slice_tokens=9, groups=3)
+    for request, group in zip(requests, engine.sample(requests, sampling), strict=True):
+        for (_, earlier), output in zip(request.completions(), group, strict=True):
+            assert len(output.ids) == min(9, 100 - len(earlier))
+            wanted = naive.logprobs(model, [(np.append(request.prompt, earlier), output.ids)], 0.8)
+            np.testing.assert_allclose(output.logprobs, wanted, atol=2e-4, rtol=0)
+
+
+def test_a_slot_is_refilled_when_its_completion_ends(models):
+    engine = make_engine(models(), stop_ids=(0, 1, 2, 3))
+    requests = [Request(np.array([4, 5]), (*range(4 * n, 4 * n + 4),)) for n in range(60)]
+    groups = engine.sample(requests, SamplingSettings(200, 2, groups=4, group_size=4))
+    lengths = np.array([[len(output.ids) for output in group] for group in groups])
+    in_fixed_waves = 16 * lengths.reshape(-1, 16).max(axis=1).sum()
+    assert lengths.sum() / in_fixed_waves < 0.5 and 0.85 < lengths.sum() / engine.slots <= 1
 
 
 @pytest.mark.parametrize(("on_cpus", "unstacked"), [(True, True), (True, False), (False, True)])
@@ -72,7 +100,7 @@ def test_each_loop_has_its_own_cache_whatever_the_loop_count(models):
 
 def test_each_stop_id_stops_and_is_kept_and_the_limit_adds_none(models):
     engine, request = make_engine(models(), stop_ids=(0, 2)), Request(np.array([4]), (*range(64),))
-    groups = engine.submit([request], SamplingSettings(20, 1, 1)).result()
+    groups = engine.submit([request], SamplingSettings(20, 1, 1, 64)).result()
     endings = {
         (c.finish_reason, c.ids[-1] if c.ids[-1] in (0, 2) else len(c.ids)) for c in groups[0]
     }
@@ -101,7 +129,7 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_neighbours(models):
 def test_tokens_are_drawn_with_the_probability_reported(settings, wanted):
     logits, places = np.full(600, -np.inf, np.float32), [599, 3, 4]
     logits[places] = np.log([0.5, 0.3, 0.2])
-    sampling = SamplingSettings(1, 1, 1, **settings)
+    sampling = SamplingSettings(1, 1, 1, 1, **settings)
     tokens, logprobs = jax.vmap(lambda key: draw(key, jax.numpy.asarray(logits), sampling))(
         jax.random.split(jax.random.key(0), 5000)
     )
@@ -118,9 +146,13 @@ def test_log_probabilities_are_taken_after_the_temperature():
     assert (token, logprob) == (0, pytest.approx(-0.01815, abs=1e-5))
 
 
-def test_with_room_for_a_copy_no_weight_is_gathered_while_decoding(models):
-    _, architecture, weights = open_model(models())
-    mesh = make_mesh(4, 1)
-    params, layers = unstack(architecture, load(architecture, weights, mesh), mesh)
-    read = [x for name, x in params.items() if not architecture.tensors[name].is_stacked]
-    assert len(layers) == 2 and all(x.is_fully_replicated for x in jax.tree.leaves([read, layers]))
+def test_with_room_for_a_copy_neither_weights_nor_cache_move_while_decoding(models):
+    engine = make_engine(models(), (4, 1))
+    sampling = replace(SAMPLING, groups=4, unstacked=True)
+    decoding = decoding_for(engine._architecture, engine._mesh, (0,), sampling)
+    slots = engine._placed([Lane(decoding.sizes).slots(3)] * 4)
+    lowered = decoding.decode.lower(*engine._weights(True), decoding.empty_cache(), slots, 0)
+    collectives = "all-gather|all-reduce|all-to-all|collective-permute"
+    moved = str(re.findall(rf"= (.*?) (?:{collectives})", lowered.compile().as_text()))
+    sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)]", moved)]
+    assert sizes and max(sizes) <= 4 * 3 * TOKENS_A_CALL

@@ -24,7 +24,7 @@ from tests.tiny import is_alive
 pytestmark = pytest.mark.slow
 ASK = (
     [Request(np.array([4, 5, 6]), (1, 2)), Request(np.array([7]), (3, 4))],
-    SamplingSettings(8, 3, 2),
+    SamplingSettings(8, 3, 2, 2),
 )
 
 
@@ -130,12 +130,12 @@ def test_a_dead_hung_or_sleeping_engine_comes_back_with_the_latest_weights(start
 
 def test_a_request_may_outlast_the_timeout_while_tokens_come(start):
     engine, _, _ = start(restarts=0)
-    waves = ASK[0][:1] * 4, replace(ASK[1], wave=1)
-    engine.submit(*waves).result()  # It compiles.
-    engine._timeout, requests = 2, waves[0]
+    asked = ASK[0][:1] * 4, replace(ASK[1], groups=1)
+    engine.submit(*asked).result()  # It compiles.
+    engine._timeout, requests = 2, asked[0]
     while True:
         began = time.monotonic()
-        assert len(engine.submit(requests, waves[1]).result()) == len(requests)
+        assert len(engine.submit(requests, asked[1]).result()) == len(requests)
         if time.monotonic() - began > 3:
             break
         requests = requests * 2

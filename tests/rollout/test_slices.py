@@ -33,22 +33,22 @@ SLICED = {
 class Scripted:
     """An engine whose completions are as long as their prompt's only token says."""
 
-    version = None
+    version, slots = None, 0
 
     def submit(self, requests, sampling):
-        def one(request):
-            left = request.prompt[0] - len(request.prompt) + 1
-            ids = np.zeros(min(left, sampling.max_new_tokens), np.int32)
+        def one(left):
+            ids = np.zeros(min(left, sampling.round_tokens), np.int32)
             reason = "stop" if len(ids) == left else "length"
             return Completion(ids, ids, ids == 0, reason, self.version, 1)
 
-        return Future(lambda: [[one(request) for _ in request.seeds] for request in requests])
+        left = [[r.prompt[0] - len(earlier) for _, earlier in r.completions()] for r in requests]
+        return Future(lambda: [list(map(one, group)) for group in left])
 
 
 def scripted_scheduler(lengths, layout, is_informative, **keys):
     config = load({"model": {"name": "m"}, "data": {"train": "d"}}, keys)
     prompts = [Prompt(Row("", "", "", None, {}), "", np.array([n]), 0) for n in lengths]
-    memory = SimpleNamespace(prompt_tokens=1, longest=99, wave=lambda *_: 1, unstacks=bool)
+    memory = SimpleNamespace(prompt_tokens=1, cached_groups=lambda *_: 1, unstacks=bool)
     memory.placement = SimpleNamespace(layout=layout)
     plan = SimpleNamespace(config=config, memory_plan=memory, train=prompts, steps=1, stop_ids=())
     plan.data = SimpleNamespace(draw=lambda first, count, *_: (prompts[first : first + count], {}))

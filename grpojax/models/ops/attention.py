@@ -24,8 +24,10 @@ def _product(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
     )
 
 
-def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    return jnp.where(visible, _product("...qe,...se->...qs", q, k) * q.shape[-1] ** -0.5, HIDDEN)
+def scores_of(q: jax.Array, k: jax.Array, visible: jax.Array, key_axes: str = "se") -> jax.Array:
+    """Score keys [..., S, E], or else [..., E, S]; `visible` broadcasts to [..., Q, S]."""
+    scores = _product(f"...qe,...{key_axes}->...qs", q, k)
+    return jnp.where(visible, scores * q.shape[-1] ** -0.5, HIDDEN)
 
 
 class Softmax(NamedTuple):
@@ -41,9 +43,8 @@ class Softmax(NamedTuple):
         zeros = jnp.zeros((*q.shape[:-1], 1))
         return Softmax(zeros + HIDDEN, zeros, jnp.zeros(q.shape))
 
-    def add(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> "Softmax":
-        """Take in keys and values [..., S, E]; `visible` broadcasts to [..., Q, S]."""
-        scores = _scores(q, k, visible)
+    def add(self, scores: jax.Array, v: jax.Array) -> "Softmax":
+        """Take in scores [..., Q, S] and their values [..., S, E]."""
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         fade, weights = jnp.exp(self.peak - peak), jnp.exp(scores - peak)
         mixed = self.mixed * fade + _product("...qs,...se->...qe", weights, v)
@@ -120,7 +121,7 @@ def _forward(
 
         def add(n: jax.Array, softmax: Softmax) -> Softmax:
             j = order[i, n]
-            return softmax.add(q_i, k[j], v[j], visible(i, j))
+            return softmax.add(scores_of(q_i, k[j], visible(i, j)), v[j])
 
         peak, mass, mixed = jax.lax.fori_loop(0, counts[i], add, Softmax.empty(q_i))
         return (mixed / mass).astype(q.dtype), peak + jnp.log(mass)
@@ -143,7 +144,7 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
         def add(n: jax.Array, sums: Any) -> Any:
             d_q, d_k, d_v = sums
             j = order[i, n]
-            weights = jnp.exp(_scores(q_i, k[j], visible(i, j)) - log_mass_i)
+            weights = jnp.exp(scores_of(q_i, k[j], visible(i, j)) - log_mass_i)
             d_weights = _product("nqe,nse->nqs", d_mixed_i, v[j])
             d_scores = weights * (d_weights - mean_i) * q.shape[-1] ** -0.5
             return (

@@ -9,8 +9,13 @@ import ctypes
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
+
+from grpojax.models.ops.products import linear, thin_linear
+
+_THIN_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Backend:
                 not jax.config.values["jax_disable_most_optimizations"]
             ),
         }
+
+    def product(self, x_TI: jax.Array, weight_OI: jax.Array, dtype: Any = None) -> jax.Array:
+        """Compute x Wᵀ in the form that is fastest for so many tokens."""
+        if self.on_cpus and len(x_TI) <= _THIN_TOKENS:
+            return thin_linear(x_TI, weight_OI)
+        return linear(x_TI, weight_OI, dtype)
 
     def head_chunk(self, tokens: int) -> int:
         """Give the tokens of a packed row for which logits exist at one time.

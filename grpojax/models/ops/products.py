@@ -25,6 +25,13 @@ def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype)
 
 
+def thin_linear(x_TI: jax.Array, weight_OI: jax.Array) -> jax.Array:
+    """Compute (W xᵀ)ᵀ in float32. A CPU repacks a product's right side, here the smaller one."""
+    fence = jax.lax.optimization_barrier
+    x_IT = fence(x_TI.astype(weight_OI.dtype).T.ravel()).reshape(x_TI.shape[::-1])
+    return fence(jax.lax.dot(weight_OI, x_IT, preferred_element_type=jnp.float32)).T
+
+
 def costly(y: jax.Array, dtype: Any) -> jax.Array:
     """Have the backward pass keep `y`, in the bytes of `dtype`."""
     return checkpoint_name(y, COSTLY) if y.dtype == dtype else _as_bits(y)

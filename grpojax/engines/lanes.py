@@ -1,0 +1,144 @@
+"""The host's side of one lane: which completions have pages, and which of them have a slot.
+
+A completion is admitted with all the pages that it may need, so none is ever evicted. Its prompt,
+but for the last token, lies in pages that its group shares. Its own pages begin with that last
+token, so that decoding draws every new token, the first included.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from grpojax.engines.decoding import Slots, Tokens
+from grpojax.engines.engine import Request
+from grpojax.engines.reads import Reader, Stretch, in_passes
+from grpojax.engines.sizes import TOKENS_A_CALL, Sizes
+from grpojax.worker.server import Output
+
+
+@dataclass(eq=False)
+class Sampled:
+    """A completion in the engine. `last` is the token to be read next, at `position`."""
+
+    prompt: Stretch
+    own: Stretch
+    seed: int
+    last: int
+    position: int
+    ids: np.ndarray
+    logprobs: np.ndarray
+    drawn: int = 0
+    finish_reason: str = ""
+
+    def add(self, ids: np.ndarray, logprobs: np.ndarray) -> None:
+        """Take in newly drawn tokens."""
+        new = slice(self.drawn, self.drawn + len(ids))
+        self.ids[new], self.logprobs[new] = ids, logprobs
+        self.drawn, self.position, self.last = new.stop, self.position + len(ids), ids[-1]
+
+    def output(self) -> Output:
+        """Give the result."""
+        ids, logprobs = (x[: self.drawn].copy() for x in (self.ids, self.logprobs))
+        return Output(ids, logprobs, self.finish_reason)
+
+
+@dataclass
+class _Unread:
+    """Tokens that prefill has yet to store in the last of `stretches`, from `position` on."""
+
+    ids: np.ndarray
+    position: int
+    stretches: list[Stretch]
+
+
+@dataclass
+class Lane:
+    """`active` lists the admitted completions that have not ended. The first of them get slots."""
+
+    sizes: Sizes
+    active: list[Sampled] = field(default_factory=list)
+    unread: deque[_Unread] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        self._free = list(range(self.sizes.pages))
+
+    def has_room(self, request: Request) -> bool:
+        """Tell whether there are pages for a request."""
+        lengths = [len(request.prompt) - 1, *(end for _, _, end in self._completions(request))]
+        return sum(-(-length // self.sizes.page) for length in lengths) <= len(self._free)
+
+    def admit(self, request: Request) -> list[Sampled]:
+        """Give a request its pages, and queue what it has so far for prefill."""
+        shared = len(request.prompt) - 1
+        prompt, group = self._stretch(0, shared), []
+        self.unread.append(_Unread(request.prompt[:-1], 0, [prompt]))
+        for seed, earlier, end in self._completions(request):
+            own, ids = self._stretch(shared, end), np.append(request.prompt[-1], earlier)
+            self.unread.append(_Unread(ids[:-1], shared, [prompt, own]))
+            room = np.zeros(end - len(earlier), np.int32), np.zeros(end - len(earlier), np.float32)
+            group.append(Sampled(prompt, own, seed, ids[-1], shared + len(earlier), *room))
+        self.unread = deque(part for part in self.unread if len(part.ids))
+        self.active += group
+        return group
+
+    def retire(self) -> None:
+        """Take back the pages of the completions that have ended, and of their prompts."""
+        ended = [one for one in self.active if one.finish_reason]
+        self.active = [one for one in self.active if not one.finish_reason]
+        in_use = {one.prompt for one in self.active}
+        for stretch in dict.fromkeys(part for one in ended for part in (one.own, one.prompt)):
+            if stretch not in in_use:
+                self._free += stretch.pages.tolist()
+
+    def next_prefill(self) -> Tokens:
+        """Take as many unread tokens as one call holds, with no padding between sequences."""
+        shape, room = self.sizes.prefill_reads(), self.sizes.prefill_tokens
+        ids, positions = np.zeros((2, room), np.int32)
+        places, used = np.full(room, self._nowhere, np.int32), 0
+        readers: list[Reader] = []
+        while self.unread and used < room and len(readers) < self.sizes.prefill_runs:
+            part = self.unread[0]
+            count = min(len(part.ids), shape.askers, room - used)
+            run, until = slice(used, used + count), part.position + count
+            ids[run], positions[run] = part.ids[:count], np.arange(part.position, until)
+            places[run] = part.stretches[-1].places(positions[run], self._nowhere)
+            readers.append(Reader(used, count, part.stretches, until))
+            part.ids, part.position, used = part.ids[count:], until, run.stop
+            if not len(part.ids):
+                self.unread.popleft()
+        return Tokens(ids, positions, places, [in_passes(readers, shape)])
+
+    def slots(self, width: int) -> Slots:
+        """Describe the first `width` active completions. A group's are neighbours."""
+        seated = self.active[:width]
+        places = np.full((width, TOKENS_A_CALL), self._nowhere, np.int32)
+        numbers = np.zeros((5, width), np.uint32)
+        own, prompts = [], []
+        for slot, one in enumerate(seated):
+            positions = one.position + np.arange(TOKENS_A_CALL)
+            places[slot] = one.own.places(positions, self._nowhere)
+            numbers[:, slot] = one.seed, one.last, one.position, one.drawn, len(one.ids) - one.drawn
+            own.append(Reader(slot, 1, [one.own], one.position + TOKENS_A_CALL))
+        for prompt, members in groupby(range(len(seated)), lambda slot: seated[slot].prompt):
+            first, *others = members
+            prompts.append(Reader(first, 1 + len(others), [prompt], prompt.end))
+        reads = list(map(in_passes, (prompts, own), self.sizes.decode_reads(width)))
+        ids, positions, drawn, left = numbers[1:].astype(np.int32)
+        return Slots(Tokens(ids, positions, places, reads), numbers[0], drawn, left)
+
+    @property
+    def _nowhere(self) -> int:
+        return self.sizes.pages * self.sizes.page
+
+    def _completions(self, request: Request) -> Iterator[tuple[int, np.ndarray, int]]:
+        """Yield each completion's seed, its tokens so far, and the length that it may reach."""
+        sampling = self.sizes.sampling
+        for seed, earlier in request.completions():
+            yield seed, earlier, min(len(earlier) + sampling.round_tokens, sampling.max_new_tokens)
+
+    def _stretch(self, start: int, tokens: int) -> Stretch:
+        pages = [self._free.pop() for _ in range(0, tokens, self.sizes.page)]
+        return Stretch(np.array(pages, np.int32), self.sizes.page, start, start + tokens)

@@ -1,0 +1,58 @@
+"""Telling the device which pages of the cache each token attends to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from grpojax.engines.cache import Reads
+from grpojax.engines.sizes import ReadShape
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """Pages of `page` tokens that hold the positions from `start` up to `end`."""
+
+    pages: np.ndarray
+    page: int
+    start: int
+    end: int
+
+    def places(self, positions: np.ndarray, nowhere: int) -> np.ndarray:
+        """Say where in the pool these positions lie."""
+        number, offset = np.divmod(positions - self.start, self.page)
+        found = self.pages.take(number, mode="clip") * self.page + offset
+        return np.where(positions < self.end, found, nowhere)
+
+
+class Reader(NamedTuple):
+    """So many `tokens` from the `first`, which read these stretches up to the position `until`."""
+
+    first: int
+    tokens: int
+    stretches: Sequence[Stretch]
+    until: int
+
+
+def in_passes(readers: Sequence[Reader], shape: ReadShape) -> tuple[Reads, int]:
+    """Lay the reads out in as few passes as possible, and count those.
+
+    Filling one column after the other puts a reader's pages in different passes, as long as there
+    are as many passes as it has pages (McNaughton's wrap-around rule).
+    """
+    listed, passes = [np.zeros((0, 5), np.int32)], 0
+    for first, tokens, stretches, until in readers:
+        pages = 0
+        for stretch in stretches:
+            starts = np.arange(stretch.start, min(stretch.end, until), stretch.page)
+            fields = stretch.pages[: len(starts)], starts, stretch.end, first, tokens
+            listed.append(np.stack(np.broadcast_arrays(*fields), axis=1))
+            pages += len(starts)
+        passes = max(passes, pages)
+    reads = np.concatenate(listed)
+    passes = max(passes, -(-len(reads) // shape.columns))
+    table = np.zeros((shape.passes, shape.columns, 5), np.int32)
+    column, row = np.divmod(np.arange(len(reads)), max(passes, 1))
+    table[row, column] = reads
+    return Reads(*table.transpose(2, 0, 1)), passes

@@ -1,0 +1,89 @@
+"""The fixed sizes of the JAX engine's programs. All but `lanes` are those of one lane."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from grpojax.engines.engine import SamplingSettings
+
+TOKENS_A_CALL = 16
+"""The most that is decoded before the host looks for stop strings and signals."""
+_SHORT = 32
+"""Completions of up to this many tokens get smaller pages, and are not worth further widths."""
+_NARROWER = 3 / 4, 1 / 2, 1 / 4, 1 / 8
+_PREFILL_RUN = 64
+
+
+def page_size(new_tokens: int) -> int:
+    """Give the tokens of a cache page."""
+    return _SHORT if new_tokens <= _SHORT else 64
+
+
+def group_pages(size: int, new_tokens: int, prompt_tokens: int) -> int:
+    """Count the pages that a group takes at its full length."""
+    page = page_size(new_tokens)
+    return ceil(prompt_tokens / page) + size * ceil(new_tokens / page)
+
+
+@dataclass(frozen=True)
+class ReadShape:
+    """Room for `passes` of `columns` pages, each of which up to `askers` tokens read."""
+
+    passes: int
+    columns: int
+    askers: int
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What follows from the settings. CPUs do best with few pages and tokens at a time."""
+
+    sampling: SamplingSettings
+    lanes: int
+    on_cpus: bool
+
+    @property
+    def page(self) -> int:
+        """The tokens of a page."""
+        return page_size(self.sampling.max_new_tokens)
+
+    @property
+    def pages(self) -> int:
+        """The pages of the pool."""
+        sampling = self.sampling
+        shape = sampling.group_size, sampling.max_new_tokens, sampling.prompt_tokens
+        return ceil(sampling.groups / self.lanes) * group_pages(*shape)
+
+    @property
+    def widths(self) -> list[int]:
+        """The numbers of slots that decoding is compiled for, in rising order."""
+        most = ceil(self.sampling.groups / self.lanes) * self.sampling.group_size
+        shares = _NARROWER * (self.sampling.max_new_tokens > _SHORT)
+        return sorted({most, *(min(4 * ceil(most * share / 4), most) for share in shares)})
+
+    @property
+    def prefill_tokens(self) -> int:
+        """The tokens of one call to prefill."""
+        return 256 if self.on_cpus else 2048
+
+    @property
+    def prefill_runs(self) -> int:
+        """The most runs of neighbouring tokens in such a call."""
+        return 4 * self.prefill_tokens // _PREFILL_RUN
+
+    def prefill_reads(self) -> ReadShape:
+        """Size what a call to prefill reads."""
+        tokens = self.sampling.prompt_tokens + self.sampling.max_new_tokens + self.page
+        columns = self.prefill_tokens // _PREFILL_RUN
+        return self._reads(self.prefill_runs, tokens, columns, _PREFILL_RUN)
+
+    def decode_reads(self, width: int) -> tuple[ReadShape, ReadShape]:
+        """Size what `width` slots read of their prompts, and of their own tokens."""
+        sampling, size = self.sampling, self.sampling.group_size
+        return (
+            self._reads(width, sampling.prompt_tokens, ceil(width / size), size),
+            self._reads(width, sampling.max_new_tokens, width, 1),
+        )
+
+    def _reads(self, readers: int, tokens: int, columns: int, askers: int) -> ReadShape:
+        columns = min(columns, 4) if self.on_cpus else columns
+        return ReadShape(ceil(tokens / self.page) * ceil(readers / columns), columns, askers)
