@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import grpojax
-from benchmarks.job import noise, seconds
+from benchmarks.job import REVISION, noise, seconds
 from benchmarks.publication import publication, reload
 from grpojax.doctor import random_model
 from grpojax.records.folder import RunFolder
@@ -37,9 +37,15 @@ def small_run(folder: Path, hidden: int = 64, layers: int = 2) -> dict[str, Any]
 def audit(folder: Path) -> str:
     """Putting a step on record (digests, samples, fsyncs), against the step itself."""
     record, costs = Recorder.record, []
-    Recorder.record = lambda *arguments: costs.append(seconds(record, *arguments))  # type: ignore[method-assign]
+
+    def record_and_wait(recorder: Recorder, *given: Any) -> None:
+        record(recorder, *given)
+        recorder._writing.result()
+
+    Recorder.record = lambda *given: costs.append(seconds(record_and_wait, *given))  # type: ignore[method-assign]
     try:
         overrides = {"run.dir": folder / "run", "train.steps": 5, "data.validation": None}
+        overrides["model.revision"] = REVISION
         metrics = grpojax.train("quickstart", rewards=[noise], overrides=overrides).metrics
     finally:
         Recorder.record = record  # type: ignore[method-assign]
@@ -135,6 +141,7 @@ def check(folder: Path) -> str:
             "quickstart",
             f"data.train={path}",
             "data.validation=10",
+            f"model.revision={REVISION}",
             f"run.dir={folder}/run",
             "--json",
         ]

@@ -1,5 +1,6 @@
 """grpojax's side of the comparison: the real loop, held before each step."""
 
+import statistics
 import time
 from functools import partial
 from typing import Any
@@ -57,13 +58,18 @@ def main() -> None:
         driver.wait()
         rate, began = matmul_rate(job.dtype), time.perf_counter()
         take_step(step, plan, *rest)
+        rest[1]._writing.result()
         seconds, folder = time.perf_counter() - began, RunFolder.open(job.folder)
         metrics = folder.records("metrics.jsonl")[-1]
         samples = folder.records(f"samples/{folder.samples(step).name}")
+        lengths = [len(sample["completion_ids"]) for sample in samples]
         driver.answer(
             step=seconds,
             **{phase: metrics[f"time/{phase}"] for phase in ("rollout", "train", "publish")},
-            tokens=metrics["tokens/generated"],
+            tokens=sum(lengths),
+            median_length=statistics.median(lengths),
+            generated=metrics["tokens/generated"],
+            occupancy=metrics["rollout/occupancy"],
             computed=metrics["tokens/computed"],
             reward=metrics["reward"],
             matmul_rate=rate,

@@ -29,7 +29,7 @@ class CannedBackend:
         self._groups: list[list[Any]] = []
         self.slots = 0
 
-    def generate(self, requests: list[dict], sampling: dict) -> list[list[Any]]:
+    def generate(self, requests: list[dict], sampling: dict, *_: Any) -> list[list[Any]]:
         """Give completions that all run to the limit."""
         draws, length = np.random.default_rng(0), sampling["max_new_tokens"]
 

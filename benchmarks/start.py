@@ -11,6 +11,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.job import REVISION
 from benchmarks.sides import ROOT
 
 
@@ -18,6 +19,7 @@ def measure(checkout: Path, steps: int) -> dict[str, float]:
     """Run the first steps in a new process, and time them by its output."""
     with tempfile.TemporaryDirectory() as scratch:
         words = ["train", "quickstart", f"run.dir={scratch}/run", f"run.stop_after={steps}"]
+        words.append(f"model.revision={REVISION}")
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/xla"}
         environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
         spoke, ends = [time.monotonic()], []

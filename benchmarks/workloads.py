@@ -1,4 +1,4 @@
-"""The three workloads of the speed comparison."""
+"""The workloads of the speed comparison."""
 
 import json
 import random
@@ -12,21 +12,26 @@ from benchmarks.sides import write_prompts
 
 @dataclass(frozen=True)
 class Workload:
-    """GSM8K questions behind `examples` worked examples, drawn anew for each prompt."""
+    """GSM8K questions behind `examples` worked examples, drawn anew for each prompt.
+
+    With a `staleness`, three prompts in four ask for a short answer, and grpojax samples in slices.
+    """
 
     prompts_per_step: int
     max_new_tokens: int
     examples: int
+    staleness: int = 0
 
     def job(self, gsm8k: Path, folder: Path, steps: int, dtype: str, **options: Any) -> Job:
         """Write this workload's prompts beside `folder` and describe the job."""
         problems = [json.loads(line) for line in gsm8k.read_text().splitlines()]
         draws = random.Random(0)
         rows = []
-        for _ in range(steps * self.prompts_per_step):
+        for number in range((steps + self.staleness + 1) * self.prompts_per_step):
             asked, *shown = draws.sample(problems, self.examples + 1)
             shots = [f"Question: {p['question']}\nAnswer: {p['answer']}\n\n" for p in shown]
-            rows.append({"prompt": "".join(shots) + asked["question"]})
+            wish = " Answer in one short sentence." * bool(self.staleness and number % 4)
+            rows.append({"prompt": "".join(shots) + asked["question"] + wish})
         data = write_prompts(folder.with_suffix(".jsonl"), rows)
         shape = (self.prompts_per_step, 8, self.max_new_tokens, steps)
         return Job(str(folder), data, *shape, dtype, "noise", 1e-6, 0, options)
@@ -36,4 +41,5 @@ WORKLOADS = {
     "short": Workload(prompts_per_step=4, max_new_tokens=64, examples=0),
     "long_prompt": Workload(prompts_per_step=2, max_new_tokens=64, examples=4),
     "long_completion": Workload(prompts_per_step=2, max_new_tokens=384, examples=0),
+    "long_tail": Workload(prompts_per_step=4, max_new_tokens=512, examples=0, staleness=4),
 }

@@ -13,7 +13,7 @@ from grpojax.config.schema import Config
 from grpojax.data.rows import by_hash, read_rows
 from grpojax.errors import Refusal
 from grpojax.records import files
-from grpojax.rewards.conventions import Reward
+from grpojax.rewards.conventions import Position, Reward
 from grpojax.rewards.runner import RewardRunner
 from grpojax.samples import Completion, Group, Prompt, Row
 from grpojax.text import printable
@@ -35,7 +35,7 @@ def score_command(args: Namespace) -> int:
         tempfile.TemporaryDirectory() as logs,
         closing(RewardRunner([reward], Path(logs))) as runner,
     ):
-        for score in runner.score(groups)[0]:
+        for score in runner.score(groups, Position())[0]:
             extras = {name: value for name, value in score.extras.items() if name != "reward"}
             print(json.dumps({"reward": score.reward} | extras))
     return 0

@@ -54,10 +54,18 @@ class SamplingSettings:
 
 
 class Future:
-    """Completions that are on their way. The waiting is done by the thread that asks for them."""
+    """Completions that are on their way. The waiting is done by the thread that asks for them.
 
-    def __init__(self, wait: Callable[[], list[list[Completion]]]) -> None:
-        self._wait = cache(wait)
+    Meanwhile any one thread may call `ended`, for the requests that have newly ended and their
+    indices. That is only a preview: it may miss some, and a restarted engine may sample others.
+    """
+
+    def __init__(
+        self,
+        wait: Callable[[], list[list[Completion]]],
+        ended: Callable[[], dict[int, list[Completion]]] = dict,
+    ) -> None:
+        self._wait, self.ended = cache(wait), ended
 
     def result(self) -> list[list[Completion]]:
         """Give each request's completions, in order."""
@@ -77,7 +85,9 @@ class Engine(Protocol):
     def publish(self, params: Params, version: int) -> None:
         """Make these weights the policy."""
 
-    def submit(self, requests: Sequence[Request], sampling: SamplingSettings) -> Future:
+    def submit(
+        self, requests: Sequence[Request], sampling: SamplingSettings, previews: bool = False
+    ) -> Future:
         """Start sampling. Take the result before any other call."""
 
     def sleep(self) -> None:
@@ -93,15 +103,10 @@ class Engine(Protocol):
         """Release everything."""
 
 
-def completions(
-    groups: list[list[Output]], version: int | None, epoch: int
-) -> list[list[Completion]]:
+def stamped(group: list[Output], version: int | None, epoch: int) -> list[Completion]:
     """Stamp what an engine sampled with the weights that it came from."""
     assert version is not None
     return [
-        [
-            Completion(ids, logprobs, np.broadcast_to(True, len(ids)), reason, version, epoch)
-            for ids, logprobs, reason in group
-        ]
-        for group in groups
+        Completion(ids, logprobs, np.broadcast_to(True, len(ids)), reason, version, epoch)
+        for ids, logprobs, reason in group
     ]

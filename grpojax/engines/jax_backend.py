@@ -14,7 +14,7 @@ from grpojax.models.ops.backend import keep_compilations
 from grpojax.models.sharding import make_mesh
 from grpojax.models.tensors import Architecture
 from grpojax.worker import progress
-from grpojax.worker.server import Output, Probes
+from grpojax.worker.server import Output, Probes, Tell
 
 
 class JaxBackend:
@@ -55,10 +55,10 @@ class JaxBackend:
                 values.update(zip(names, _picked(array, places).tolist(), strict=True))
         return values
 
-    def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
+    def generate(self, requests: list[dict], sampling: dict, tell: Tell) -> list[list[Output]]:
         """Sample one completion for each seed of each request."""
         return self._engine.sample(
-            [Request(**request) for request in requests], SamplingSettings(**sampling)
+            [Request(**request) for request in requests], SamplingSettings(**sampling), tell
         )
 
     def sleep(self) -> bool:

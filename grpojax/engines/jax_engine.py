@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpojax.engines.decoding import Drawn, decoding_for
-from grpojax.engines.engine import Future, Request, SamplingSettings, completions
+from grpojax.engines.engine import Future, Request, SamplingSettings, stamped
 from grpojax.engines.lanes import Lane, Sampled
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
 from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Architecture, Params
-from grpojax.worker.server import Output
+from grpojax.worker.server import Output, Tell
 
 _ENDED_SHARE = 16
 """The host seats completions anew when one slot in this many has come free."""
@@ -46,13 +47,20 @@ class JaxEngine:
         """Make these weights the policy."""
         self.params, self.version = params, version
 
-    def submit(self, requests: Sequence[Request], sampling: SamplingSettings) -> Future:
+    def submit(
+        self, requests: Sequence[Request], sampling: SamplingSettings, previews: bool = False
+    ) -> Future:
         """Sample when the result is asked for: this engine cannot work while the trainer does."""
+        stamp = partial(stamped, version=self.version, epoch=self.epoch)
+        ended: dict[int, list[Output]] = {}
         return Future(
-            lambda: completions(self.sample(requests, sampling), self.version, self.epoch)
+            lambda: list(map(stamp, self.sample(requests, sampling, ended.__setitem__))),
+            lambda: {index: stamp(ended.pop(index)) for index in list(ended)},
         )
 
-    def sample(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Output]]:
+    def sample(
+        self, requests: Sequence[Request], sampling: SamplingSettings, tell: Tell = lambda *_: None
+    ) -> list[list[Output]]:
         """Admit requests in their order, as far as the cache has room, until all have ended."""
         params, layers = self._weights(sampling.unstacked)
         decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
@@ -65,10 +73,12 @@ class JaxEngine:
                 cache, _ = decoding.decode(params, layers, cache, empty, 0)
             decoding.is_compiled = True
 
-        waiting, groups = deque(requests), []
+        waiting = deque(requests)
+        outputs: dict[int, list[Output]] = {}
+        running: dict[int, list[Sampled]] = {}
         while waiting or any(lane.active for lane in lanes):
             if min(len(lane.active) for lane in lanes) < widths[-1]:
-                groups += _admitted(waiting, lanes)
+                running |= enumerate(_admitted(waiting, lanes), len(outputs) + len(running))
             while any(lane.unread for lane in lanes):
                 self._poll()
                 tokens = self._placed([lane.next_prefill() for lane in lanes])
@@ -81,7 +91,10 @@ class JaxEngine:
             floor = seated - 1 - seated // _ENDED_SHARE
             cache, drawn = decoding.decode(params, layers, cache, slots, floor)
             self._take(Drawn(*map(to_host, drawn)), lanes)
-        return [[one.output() for one in group] for group in groups]
+            for index in [n for n, group in running.items() if all(c.finish_reason for c in group)]:
+                outputs[index] = [one.output() for one in running.pop(index)]
+                tell(index, outputs[index])
+        return [outputs[index] for index in range(len(requests))]
 
     def _weights(self, unstacked: bool) -> tuple[Params, list[Params]]:
         architecture = self._architecture

@@ -1,18 +1,26 @@
 """The trainer's half of the publication transaction: the segments, and what is in them."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
+from grpojax.engines.transfer import Index, start_fetching
 from grpojax.errors import PublicationFailure
 from grpojax.models import unloading
 from grpojax.models.sharding import to_host
 from grpojax.models.tensors import Architecture, Params, Tensor
 from grpojax.worker.segment import Segment
 
-_SEARCH_WORDS = 2**12
+T = TypeVar("T")
+Place = tuple[int, int]
+_COPYING_THREADS = min(os.cpu_count() or 1, 16)
 
 
 @dataclass(frozen=True)
@@ -66,15 +74,18 @@ class Publisher:
             if kind_of(table[name]) == kind
         }
         tensors, probes, expected = [], {}, {}
-        for tensor, array in unloading.dense(architecture, chosen, dtype):
-            checksums = to_host(unloading.checksums(array, tensor.is_stacked)).tolist()
-            layers = zip(unloading.named(tensor, array), checksums, strict=True)
-            for (public, values), checksum in layers:
-                held = segment.tensors[public]
-                probes[public] = _changed_places(held, values.view(held.dtype))
-                expected[public] = [float(np.atleast_2d(values)[place]) for place in probes[public]]
-                held[...] = values.view(held.dtype)
-                tensors.append((public, dtype, values.shape, checksum))
+        with ThreadPoolExecutor(_COPYING_THREADS) as threads:
+            for tensor, checksums, shards in _one_ahead(self._started(chosen)):
+                held = [segment.tensors[public] for public in tensor.public]
+                parts = [(index, to_host(shard).view(held[0].dtype)) for index, shard in shards]
+                if not tensor.is_stacked:
+                    parts = [((slice(None), *index), words[None]) for index, words in parts]
+                changed = list(threads.map(partial(_copy_layer, parts), range(len(held)), held))
+                layers = zip(tensor.public, held, changed, to_host(checksums).tolist(), strict=True)
+                for public, words, places, checksum in layers:
+                    values = np.atleast_2d(words).view(dtype)
+                    probes[public], expected[public] = places, [float(values[p]) for p in places]
+                    tensors.append((public, dtype, words.shape, checksum))
         manifest = {"kind": kind, "version": version, "path": segment.path, "tensors": tensors}
         self.latest[kind] = Publication(manifest | {"probes": probes}, expected)
 
@@ -83,28 +94,49 @@ class Publisher:
         while self._segments:
             self._segments.popitem()[1].close()
 
+    def _started(self, params: Params) -> Iterator[tuple[Tensor, jax.Array, list[Any]]]:
+        """Start each tensor's cast, checksums and transfer, none of which the host waits for."""
+        architecture = self._architecture
+        for tensor, array in unloading.dense(architecture, params, architecture.dtype):
+            shards = start_fetching(array, pinned=not architecture.backend.on_cpus)
+            yield tensor, unloading.checksums(array, tensor.is_stacked), shards
+
 
 def kind_of(tensor: Tensor) -> str:
     """Name the kind of publication that carries a tensor."""
     return "adapter" if tensor.is_adapter else "full"
 
 
-def _changed_places(old: np.ndarray, new: np.ndarray) -> list[tuple[int, int]]:
-    """Find the first and the last place that changes.
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Yield each item only once the next has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
+
+
+def _copy_layer(parts: list[tuple[Index, np.ndarray]], layer: int, held: np.ndarray) -> list[Place]:
+    """Copy one layer's shards into the segment, and give the first and last place that changed.
 
     At a small learning rate most bfloat16 values stay as they were, so that fixed places would
     read back the same from an engine that had missed the copy.
     """
-    first = _first_change(old.ravel(), new.ravel())
-    last = old.size - 1 - _first_change(old.ravel()[first:][::-1], new.ravel()[first:][::-1])
-    return [divmod(first, old.shape[-1]), divmod(last, old.shape[-1])]
+    places = []
+    for (_, *index), words in parts:
+        old, new = np.atleast_2d(held[tuple(index)], words[layer])
+        top, left = [0, *(axis.start or 0 for axis in index)][-2:]
+        if first := _first_change(old, new):
+            up, back = _first_change(old[::-1, ::-1], new[::-1, ::-1]) or first
+            last = len(old) - 1 - up, old.shape[1] - 1 - back
+            places += [(top + row, left + column) for row, column in (first, last)]
+            old[...] = new
+    corner = divmod(held.size - 1, held.shape[-1])
+    return [min(places, default=corner), max(places, default=corner)]
 
 
-def _first_change(old: np.ndarray, new: np.ndarray) -> int:
-    start, size = 0, _SEARCH_WORDS
+def _first_change(old: np.ndarray, new: np.ndarray) -> Place | None:
+    start, rows = 0, 1
     while start < len(old):
-        differs = old[start : start + size] != new[start : start + size]
+        differs = old[start : start + rows] != new[start : start + rows]
         if differs.any():
-            return start + int(differs.argmax())
-        start, size = start + size, min(2 * size, 2**22)
-    return len(old) - 1
+            row, column = divmod(int(differs.argmax()), old.shape[1])
+            return start + row, column
+        start, rows = start + rows, min(4 * rows, 1024)
+    return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from grpojax.engines.dealing import deal
-from grpojax.engines.engine import Future, Request, SamplingSettings, completions
+from grpojax.engines.engine import Future, Request, SamplingSettings, stamped
 from grpojax.engines.publisher import Publication, Publisher
 from grpojax.errors import RunFailure
 from grpojax.hosts import ALONE, Hosts
@@ -16,6 +16,7 @@ from grpojax.samples import Completion
 from grpojax.worker import progress
 from grpojax.worker.process import Worker, WorkerError, WorkerLost
 from grpojax.worker.segment import Segment
+from grpojax.worker.spool import Spool
 
 T = TypeVar("T")
 _LEAST_START_SECONDS = 900
@@ -56,6 +57,7 @@ class WorkerEngine:
         self._launches, self._hosts, self._poll = launches, hosts, poll
         self._timeout, self._max_restarts = timeout_seconds, max_restarts
         self._wants_sleep = self._is_generating = False
+        self._spool: Spool | None = None
         self._counters = [Segment(progress.LAYOUT, "progress") for _ in launches]
         self._start()
 
@@ -68,16 +70,22 @@ class WorkerEngine:
         self.version = version
         self._agreed(lambda: None)
 
-    def submit(self, requests: Sequence[Request], sampling: SamplingSettings) -> Future:
+    def submit(
+        self, requests: Sequence[Request], sampling: SamplingSettings, previews: bool = False
+    ) -> Future:
         """Deal whole groups out to every host's replicas, which start on them at once."""
         shares = deal(requests, len(self._launches) * self._hosts.count, sampling.round_tokens)
         own = shares[len(self._launches) * self._hosts.index :][: len(self._launches)]
-        dealt = [[vars(requests[index]) for index in share] for share in own]
-        self._agreed(lambda: self._send(dealt, sampling))
+        dealt = [{index: vars(requests[index]) for index in share} for share in own]
+        self._agreed(lambda: self._send(dealt, sampling, previews))
+
+        def ended() -> dict[int, list[Completion]]:
+            items = spool.new_items() if (spool := self._spool) else ()
+            return {index: stamped(group, self.version, self.epoch) for index, group in items}
 
         def own_answers() -> list[tuple[list[list[Completion]], int]]:
             if not self._is_generating:  # The replicas have been restarted since.
-                self._send(dealt, sampling)
+                self._send(dealt, sampling, previews)
             answers, self._is_generating = self._answers(self._timeout), False
             return [(self._accepted(answer), answer["slots"]) for answer in answers]
 
@@ -89,7 +97,7 @@ class WorkerEngine:
                 self.slots += slots
             return [groups[index] for index in range(len(requests))]
 
-        return Future(in_order)
+        return Future(in_order, ended)
 
     def sleep(self) -> None:
         """Have the replicas give their memory back."""
@@ -109,6 +117,7 @@ class WorkerEngine:
         """End the workers and free the segments."""
         self._stop()
         self.publisher.close()
+        self._spool = None
         while self._counters:
             self._counters.pop().close()
 
@@ -182,10 +191,14 @@ class WorkerEngine:
                     publication.confirm(read_back)
                 self._held[kind] = publication
 
-    def _send(self, shares: list[list[dict[str, Any]]], sampling: SamplingSettings) -> None:
+    def _send(
+        self, shares: list[dict[int, dict]], sampling: SamplingSettings, previews: bool
+    ) -> None:
         assert not self._is_generating, "A worker serves one submission at a time."
+        self._spool = Spool() if previews else None
+        common = {"sampling": asdict(sampling), "spool_path": self._spool and self._spool.path}
         for worker, share in zip(self.workers, shares, strict=True):
-            worker.send("generate", self._timeout, requests=share, sampling=asdict(sampling))
+            worker.send("generate", self._timeout, requests=share, **common)
         self._is_generating = True
 
     def _accepted(self, answer: Mapping[str, Any]) -> list[list[Completion]]:
@@ -194,7 +207,7 @@ class WorkerEngine:
                 f"The engine sampled from policy version {answer['version']} in epoch "
                 f"{answer['epoch']}, but version {self.version} in epoch {self.epoch} was due."
             )
-        return completions(answer["groups"], answer["version"], answer["epoch"])
+        return [stamped(group, answer["version"], answer["epoch"]) for group in answer["groups"]]
 
     def _call(self, method: str, **arguments: Any) -> list[Any]:
         assert not self._is_generating

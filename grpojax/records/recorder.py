@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -47,7 +48,8 @@ class Planned(NamedTuple):
 class Recorder:
     """All hosts call each method together, and only the leader, which has the journal, writes.
 
-    `progress` is the last step on record. Nothing is saved while the learner is past it.
+    `progress` is the last step on record. Nothing is saved while the learner is past it. A step's
+    logs are written behind the next step, and every other use of the journal waits for them.
     """
 
     def __init__(
@@ -73,6 +75,8 @@ class Recorder:
         self._display = Display(progress.step, plan.steps) if journal else None
         for part in filter(None, [*self._loggers, self._display]):
             stack.callback(part.close)
+        self._writer = stack.enter_context(ThreadPoolExecutor(1))
+        self._writing: Future[None] = self._writer.submit(lambda: None)
 
     @property
     def save_seconds(self) -> float:
@@ -105,11 +109,15 @@ class Recorder:
         def write(journal: Journal) -> None:
             journal.add_checkpoints()
             journal.add_step(metrics, batch.groups, advantages, kept_groups, weights)
+            if self._heartbeat:
+                self._heartbeat.update(step=step, eta_seconds=eta)
 
-        self._lead(write)
+        def begin(journal: Journal) -> None:
+            self._writing = self._writer.submit(write, journal)
+
+        self._lead(begin)
         self.progress, self._recorded_updates = progress, self._learner.updates
-        if self._heartbeat and self._display:
-            self._heartbeat.update(step=step, eta_seconds=eta)
+        if self._display:
             self._display.show(metrics, was_useful)
         self._mirror(metrics)
         self._require_metric(metrics, is_validation=False)
@@ -156,7 +164,7 @@ class Recorder:
             return step in ranking[: config.keep_best]
 
         self._hosts.gather(self._checkpoints.check)
-        return self._lead(decide)
+        return self._lead(decide, reads_logs=False)
 
     def save(self) -> None:
         """Start saving the last step, unless it is saved."""
@@ -218,9 +226,11 @@ class Recorder:
         scores = retention.logged_scores(self._folder, config.metric) if config.keep_best else {}
         return {*self._folder.saved_steps(), self.progress.step}, scores
 
-    def _lead(self, work: Callable[[Journal], T]) -> T:
+    def _lead(self, work: Callable[[Journal], T], reads_logs: bool = True) -> T:
         def in_place() -> T:
             assert self._journal
+            if reads_logs or self._writing.done():
+                self._writing.result()  # A write that failed raises here, and so before any save.
             self._journal.check_in_place()
             return work(self._journal)
 

@@ -6,7 +6,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from grpojax.config.sections import RewardConfig
@@ -44,20 +44,25 @@ class Served:
 
 
 class Pool:
-    """Up to `size` workers for one function, started when there is work for them."""
+    """Up to `size` workers for one function, started when there is work for them.
+
+    It remembers outcomes until it is told to `forget`, so a job can be run ahead of its batch.
+    """
 
     def __init__(
         self, config: RewardConfig, size: int, log: Path, poll: Callable[[], None]
     ) -> None:
         self._config, self._size, self._log, self._poll = config, size, log, poll
         self._workers: list[Worker] = []
+        self._known: dict[Hashable, RewardOutput | str | None] = {}
 
     def run(
         self, jobs: Sequence[Sequence[Item]], position: Position, job_seconds: float
     ) -> list[RewardOutput | str | None]:
         """Give each job's outcome in order. One that outlasts `job_seconds` gives None."""
-        outcomes: list[RewardOutput | str | None] = [None] * len(jobs)
-        waiting = list(enumerate(jobs))[::-1]
+        keys = [_key(job, position) for job in jobs]
+        outcomes = list(map(self._known.get, keys))
+        waiting = [(n, job) for n, job in enumerate(jobs) if keys[n] not in self._known][::-1]
         deadline = time.monotonic() + self._config.timeout_seconds
         busy: dict[Worker, tuple[int, float]] = {}
         try:
@@ -82,7 +87,12 @@ class Pool:
         except BaseException:
             self.close()
             raise
+        self._known.update(zip(keys, outcomes, strict=True))
         return outcomes
+
+    def forget(self) -> None:
+        """Drop the outcomes so far."""
+        self._known.clear()
 
     def close(self) -> None:
         """End the workers."""
@@ -98,3 +108,7 @@ class Pool:
             )
         for worker in self._workers[present:]:
             worker.receive(_START_SECONDS)
+
+
+def _key(job: Sequence[Item], position: Position) -> Hashable:
+    return position, *((id(row), c.ids.tobytes(), c.text, c.finish_reason) for row, c in job)

@@ -4,9 +4,10 @@ import logging
 import math
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from grpojax.worker.process import WorkerError, WorkerLost
 _SLOW_CALL_SECONDS = 0.05
 _CALLS_TO_TIME = 4
 _AUTO_WORKERS = 8
+_LOOK_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
@@ -56,6 +58,10 @@ def with_scores(groups: Sequence[Group], scores: Iterable[Score]) -> list[Group]
     ]
 
 
+def _items(groups: Sequence[Group]) -> list[list[Item]]:
+    return [[(group.prompt.row, one) for one in group.completions] for group in groups]
+
+
 class RewardRunner:
     """Calls each function where it runs best, and never turns a failure into a score."""
 
@@ -65,6 +71,8 @@ class RewardRunner:
         self._rewards = dict(zip(reward_names(rewards), rewards, strict=True))
         self._log, self._runs_poll, self._has_failed = logs / "rewards.log", poll, False
         self._witness = Witness(self._log) if not all(r.built_in for r in rewards) else None
+        self._thread, self._is_due = ThreadPoolExecutor(1), threading.Event()
+        self._ahead: Future[None] | None = None
         self._pools: dict[str, Pool] = {}
         for name, reward in self._rewards.items():
             workers = reward.config.workers
@@ -73,14 +81,33 @@ class RewardRunner:
             if workers != "auto" and workers and reward.is_importable:
                 self._pools[name] = Pool(reward.config, workers, self._log, self._poll)
 
+    @property
+    def scores_ahead(self) -> bool:
+        """Whether a function runs in processes, which get each group apart from its batch."""
+        return bool(self._pools)
+
+    def score_ahead(self, finished: Callable[[], list[Group]], position: Position) -> None:
+        """Until the next `score`, give those functions each group as it finishes."""
+
+        def keep_up() -> None:
+            while not self._is_due.wait(_LOOK_SECONDS):
+                items = _items(finished())
+                for name in self._pools:
+                    self._for_its_rows(name, items, position)
+
+        self._end_ahead()
+        self._is_due.clear()
+        self._ahead = self._thread.submit(keep_up)
+
     def score(
-        self, groups: Sequence[Group], step: int = 0, planned_steps: int = 0, epoch_steps: float = 1
+        self, groups: Sequence[Group], position: Position
     ) -> tuple[list[Score], dict[str, float]]:
         """Give each completion's score, and the metrics that the functions logged."""
-        items = [
-            [(group.prompt.row, completion) for completion in group.completions] for group in groups
-        ]
-        outputs = self._outputs(items, Position(step, planned_steps, epoch_steps))
+        self._end_ahead()
+        items = _items(groups)
+        outputs = self._outputs(items, position)
+        for pool in self._pools.values():
+            pool.forget()
 
         def combined(index: int) -> Score:
             scores = {name: output.scores[index] for name, output in outputs.items()}
@@ -93,10 +120,18 @@ class RewardRunner:
 
     def close(self) -> None:
         """End the functions' processes."""
+        self._has_failed = True
+        self._is_due.set()
+        self._thread.shutdown()
         for pool in self._pools.values():
             pool.close()
         if self._witness:
             self._witness.close()
+
+    def _end_ahead(self) -> None:
+        self._is_due.set()
+        if self._ahead:
+            self._ahead.result()
 
     def _poll(self) -> None:
         self._runs_poll()

@@ -1,6 +1,6 @@
 """Playing episodes between the engine and an environment, and scoring their groups."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -11,6 +11,7 @@ from grpojax.engines.stop_strings import StopStrings
 from grpojax.environments.environment import Environment, SingleTurn
 from grpojax.meters import Meters
 from grpojax.planning.plan import Plan
+from grpojax.rewards.conventions import Position
 from grpojax.rewards.runner import RewardRunner, with_scores
 from grpojax.samples import Completion, Group, Prompt, digest
 
@@ -55,7 +56,9 @@ class Driver:
         self.environment: type[Environment] = SingleTurn
         self._plan, self._rewards, self._stop_strings = plan, rewards, stop_strings
 
-    def start(self, groups: Sequence[Group], sampling: SamplingSettings) -> InFlight:
+    def start(
+        self, groups: Sequence[Group], sampling: SamplingSettings, steps_done: int
+    ) -> InFlight:
         """Ask for the completions of each new group, and for more of each unfinished one."""
         requests = []
         for group in groups:
@@ -64,35 +67,28 @@ class Driver:
             keys = keys or [(n,) for n in range(sampling.group_size)]
             seeds = tuple(self._seed(group.draw, *key) for key in keys)
             requests.append(Request(group.prompt.ids, seeds, tuple(earlier.values())))
+        is_leader = self._plan.hardware.hosts.index == 0
+        previews = is_leader and self.environment is SingleTurn and self._rewards.scores_ahead
         with self.meters("rollout"):
-            return InFlight(groups, sampling, self.engine.submit(requests, sampling))
+            answers = self.engine.submit(requests, sampling, previews)
+
+        def finished() -> list[Group]:
+            grown = (self._grown(groups[n], more, sampling) for n, more in answers.ended().items())
+            return [
+                replace(group, completions=tuple(self._with_text(group.completions)))
+                for group in grown
+                if group.is_finished
+            ]
+
+        if previews:
+            self._rewards.score_ahead(finished, self._position(steps_done))
+        return InFlight(groups, sampling, answers)
 
     def grown(self, started: InFlight) -> list[Group]:
         """Wait for the engine. A completion that it cut off short of the limit is unfinished."""
-        limit, tokens = started.sampling.max_new_tokens, started.sampling.round_tokens
         with self.meters("rollout"):
-            answers = started.answers.result()
-
-        def grown(so_far: Completion, answer: Iterator[Completion]) -> Completion:
-            if so_far.finish_reason:
-                return so_far
-            joined = _joined(so_far, more := next(answer), limit)
-            # The engine cannot see a stop string that began in the slice before.
-            if end := self._stop_strings and self._stop_strings.end(joined.ids, len(so_far.ids)):
-                return replace(_joined(so_far, more, end), finish_reason="stop")
-            return joined
-
-        def marked(one: Completion) -> Completion:
-            # An engine that stops inside a slice has reached a limit of its own.
-            is_at_an_edge = len(one.ids) < limit and len(one.ids) % tokens == 0
-            goes_on = one.finish_reason == "length" and is_at_an_edge
-            return replace(one, finish_reason="") if goes_on else one
-
-        groups = []
-        for group, answer in zip(started.groups, map(iter, answers), strict=True):
-            completions = [grown(one, answer) for one in group.completions] or list(answer)
-            groups.append(replace(group, completions=tuple(map(marked, completions))))
-        return groups
+            pairs = zip(started.groups, started.answers.result(), strict=True)
+        return [self._grown(group, answer, started.sampling) for group, answer in pairs]
 
     def finish(
         self, groups: Sequence[Group], sampling: SamplingSettings, steps_done: int
@@ -113,12 +109,36 @@ class Driver:
             replace(group, completions=tuple(episode.completion for episode in own))
             for group, own in zip(groups, episodes, strict=True)
         ]
-        epoch_steps = len(self._plan.train) / self._plan.config.rollout.prompts_per_step
         with self.meters("reward"):
             scores, logged = self._plan.hardware.hosts.lead(
-                lambda: self._rewards.score(groups, steps_done, self._plan.steps, epoch_steps)
+                lambda: self._rewards.score(groups, self._position(steps_done))
             )
         return with_scores(groups, scores), logged
+
+    def _grown(self, group: Group, answer: list[Completion], sampling: SamplingSettings) -> Group:
+        limit, slices = sampling.max_new_tokens, iter(answer)
+
+        def grown(so_far: Completion) -> Completion:
+            if so_far.finish_reason:
+                return so_far
+            joined = _joined(so_far, more := next(slices), limit)
+            # The engine cannot see a stop string that began in the slice before.
+            if end := self._stop_strings and self._stop_strings.end(joined.ids, len(so_far.ids)):
+                return replace(_joined(so_far, more, end), finish_reason="stop")
+            return joined
+
+        def marked(one: Completion) -> Completion:
+            # An engine that stops inside a slice has reached a limit of its own.
+            is_at_an_edge = len(one.ids) < limit and len(one.ids) % sampling.round_tokens == 0
+            goes_on = one.finish_reason == "length" and is_at_an_edge
+            return replace(one, finish_reason="") if goes_on else one
+
+        completions = list(map(grown, group.completions)) or answer
+        return replace(group, completions=tuple(map(marked, completions)))
+
+    def _position(self, steps_done: int) -> Position:
+        epoch_steps = len(self._plan.train) / self._plan.config.rollout.prompts_per_step
+        return Position(steps_done, self._plan.steps, epoch_steps)
 
     def _play(self, episodes: list[_Episode], sampling: SamplingSettings) -> None:
         """Take further turns until every environment has ended its episode, or it is full."""

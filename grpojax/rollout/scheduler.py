@@ -145,7 +145,7 @@ class Scheduler:
         groups += [Group(number, prompt) for number, prompt in enumerate(prompts, self._cursor)]
         self._cursor += count
         self._tally.drawn += count
-        return self._driver.start(groups, self._sampling)
+        return self._driver.start(groups, self._sampling, step - 1)
 
     def _end_round(self, started: InFlight, step: int) -> None:
         """Take the engine's tokens, and score the groups that they finish."""

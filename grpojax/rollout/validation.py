@@ -22,7 +22,7 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     )
     with driver.engines_turn(), driver.meters("validation"):
         groups = [Group(-number, prompt) for number, prompt in enumerate(prompts, 1)]
-        groups = driver.grown(driver.start(groups, sampling))
+        groups = driver.grown(driver.start(groups, sampling, step))
         groups, logged = driver.finish(groups, sampling, step)
     if config.pass_reward:
         known = [{*c.rewards, *c.extras} for group in groups for c in group.completions]

@@ -3,13 +3,13 @@
 import mmap
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from grpojax.worker import progress, segment
+from grpojax.worker import progress, segment, spool
 from grpojax.worker.main import build
 
 Probes = Mapping[str, list[tuple[int, int]]]
@@ -24,6 +24,10 @@ class Output(NamedTuple):
     finish_reason: str
 
 
+Tell = Callable[[int, list[Output]], None]
+"""Takes a request's index and its completions, as soon as those have all ended."""
+
+
 class Backend(Protocol):
     """An engine as the server drives it. `slots` counts the tokens that its steps had room for."""
 
@@ -36,7 +40,7 @@ class Backend(Protocol):
     def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
         """Read values from the parameters that generation uses."""
 
-    def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
+    def generate(self, requests: list[dict], sampling: dict, tell: Tell) -> list[list[Output]]:
         """Sample one completion for each seed of each request, and `progress.note` on the way."""
 
     def sleep(self) -> bool:
@@ -104,12 +108,20 @@ class EngineServer:
         self._probes[kind], self._version = manifest["probes"], manifest["version"]
         return values
 
-    def generate(self, requests: list[dict], sampling: dict) -> dict[str, Any]:
-        """Sample, and say from which weights."""
+    def generate(
+        self, requests: Mapping[int, dict], sampling: dict, spool_path: str | None = None
+    ) -> dict[str, Any]:
+        """Sample numbered requests, and say from which weights. Show each in any spool at once."""
+        numbers = list(requests)
+
+        def tell(index: int, group: list[Output]) -> None:
+            if spool_path:
+                spool.append(spool_path, (numbers[index], group))
+
         if self._whole != set(self._layouts):
             raise RuntimeError("Generation is blocked until a whole publication arrives.")
         before = self._backend.slots
-        groups = self._backend.generate(requests, sampling) if requests else []
+        groups = self._backend.generate(list(requests.values()), sampling, tell) if requests else []
         slots = self._backend.slots - before
         return {"version": self._version, "epoch": self._epoch, "groups": groups, "slots": slots}
 

@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from grpojax.worker import progress, vllm_plugin
-from grpojax.worker.server import Output, Probes
+from grpojax.worker.server import Output, Probes, Tell
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -46,9 +48,7 @@ class VllmBackend:
             worker_extension_cls="grpojax.worker.vllm_extension.Extension",
             **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
         )
-        self.slots = 0
-        self._batches: list[int] = []
-        _note_new_tokens(self.llm.llm_engine.output_processor, self._batches)
+        self.slots = self._sequences_so_far = 0
 
     def load(self, kind: str, path: str) -> None:
         """Reload the weights in place, or replace the adapter."""
@@ -66,7 +66,7 @@ class VllmBackend:
             for name in probes
         }
 
-    def generate(self, requests: list[dict], sampling: dict) -> list[list[Output]]:
+    def generate(self, requests: list[dict], sampling: dict, tell: Tell) -> list[list[Output]]:
         """Submit all in a fixed order to an empty prefix cache, which makes it repeatable."""
         self._forget_prefixes()
         limit, prompts, own = sampling["max_new_tokens"], [], []
@@ -89,12 +89,13 @@ class VllmBackend:
             "spaces_between_special_tokens": False,
         }
         settings = [SamplingParams(**one, **shared) for one in own]
-        outputs = self.llm.generate(prompts, settings, lora_request=self._adapter, use_tqdm=False)
+        groups = _Groups([len(r["seeds"]) for r in requests], self._sequences_so_far, tell)
+        self._sequences_so_far += len(prompts)
+        with groups.watching(self.llm.llm_engine.output_processor):
+            self.llm.generate(prompts, settings, lora_request=self._adapter, use_tqdm=False)
         # vLLM has no fixed slots. Each step could have been as full as the fullest.
-        self.slots += len(self._batches) * max(self._batches)
-        self._batches.clear()
-        sampled = (_as_arrays(output.outputs[0]) for output in outputs)
-        return [[next(sampled) for _ in request["seeds"]] for request in requests]
+        self.slots += len(groups.batches) * max(groups.batches)
+        return groups.whole()
 
     def sleep(self) -> bool:
         """Drop the cache and the weights. Under LoRA the weights wait in host memory instead."""
@@ -125,17 +126,45 @@ class VllmBackend:
             raise RuntimeError("vLLM could not drop its prefix cache.")
 
 
-def _note_new_tokens(processor: Any, batches: list[int]) -> None:
-    """Each of vLLM's steps hands its new tokens to this object. Only tokens are progress."""
-    process = processor.process_outputs
+class _Groups:
+    """Collects sequences as they end. vLLM numbers them in order, here from `first`."""
 
-    def noting(outputs: list[Any], *rest: Any, **named: Any) -> Any:
-        if outputs:
-            progress.note()
-            batches.append(len(outputs))
-        return process(outputs, *rest, **named)
+    def __init__(self, sizes: list[int], first: int, tell: Tell) -> None:
+        self.batches: list[int] = []
+        self._sizes, self._tell = sizes, tell
+        places = ((index, member) for index, size in enumerate(sizes) for member in range(size))
+        self._places = dict(enumerate(places, first))
+        self._ended: list[dict[int, Output]] = [{} for _ in sizes]
 
-    processor.process_outputs = noting
+    @contextmanager
+    def watching(self, processor: Any) -> Iterator[None]:
+        """Each of vLLM's steps hands its new tokens to this object. Only tokens are progress."""
+        process = processor.process_outputs
+
+        def noting(outputs: list[Any], *rest: Any, **named: Any) -> Any:
+            if outputs:
+                progress.note()
+                self.batches.append(len(outputs))
+            processed = process(outputs, *rest, **named)
+            for ended in (one for one in processed.request_outputs if one.finished):
+                index, member = self._places[int(ended.request_id)]
+                self._ended[index][member] = _as_arrays(ended.outputs[0])
+                if len(self._ended[index]) == self._sizes[index]:
+                    self._tell(index, self._group(index))
+            return processed
+
+        processor.process_outputs = noting
+        try:
+            yield
+        finally:
+            processor.process_outputs = process
+
+    def whole(self) -> list[list[Output]]:
+        """Give every request's completions."""
+        return list(map(self._group, range(len(self._sizes))))
+
+    def _group(self, index: int) -> list[Output]:
+        return [self._ended[index][member] for member in range(self._sizes[index])]
 
 
 def _bare_tokenizer(file: str) -> str:

@@ -1,5 +1,7 @@
 """Methods that run inside each of vLLM's ranks: loading a segment, and reading values back."""
 
+import ctypes
+import mmap
 from functools import cache
 from typing import Any
 
@@ -17,11 +19,22 @@ vllm_plugin.register()  # Each rank imports this module before it builds the mod
 def tensors_of(path: str) -> dict[str, torch.Tensor]:
     """Map a segment once, as tensors that alias it."""
     image = segment.attach(path)
+    if torch.cuda.is_available():
+        _pin(image)
     types = {np.dtype(np.uint32): torch.float32, np.dtype(np.uint16): torch.bfloat16}
     return {
         n: torch.from_numpy(words).view(types[words.dtype])
         for n, words in segment.views(image).items()
     }
+
+
+def _pin(image: mmap.mmap) -> None:
+    """Let the GPU read the segment directly. Otherwise the driver copies it on the way."""
+    torch.cuda.synchronize()  # It also gives this thread its context.
+    address = ctypes.c_void_p(np.frombuffer(image, np.uint8).ctypes.data)
+    register = ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2
+    if error := register(address, ctypes.c_size_t(len(image)), 0):
+        print(f"The weights' segment stays unpinned, which is slower: CUDA error {error}.")
 
 
 class Extension:

@@ -52,9 +52,14 @@ def start(models, tmp_path):
 
 
 def sampled(engine):
-    return np.concatenate(
-        [[*c.ids, *c.logprobs] for group in engine.submit(*ASK).result() for c in group]
-    )
+    """Also hold that each group is shown once, apart from the whole answer."""
+    future = engine.submit(*ASK, previews=True)
+    whole, shown = future.result(), [group for _, group in sorted(future.ended().items())]
+    flat = [
+        [x for g in groups for c in g for x in (*c.ids, *c.logprobs)] for groups in (whole, shown)
+    ]
+    assert flat[0] == flat[1] and not future.ended()
+    return np.array(flat[0])
 
 
 def test_a_bad_publication_blocks_generation_until_a_good_one(start):
@@ -70,7 +75,7 @@ def test_a_bad_publication_blocks_generation_until_a_good_one(start):
 
     def assert_blocked_until_mended():
         with pytest.raises(WorkerError, match="blocked"):
-            call("generate", requests=[], sampling={})
+            call("generate", requests={}, sampling={})
         call("commit", manifest=good)
         np.testing.assert_array_equal(sampled(engine), before)
 

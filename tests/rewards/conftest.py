@@ -6,7 +6,7 @@ import pytest
 from grpojax.config.sections import DataConfig, RewardConfig
 from grpojax.data.rows import read_rows
 from grpojax.rewards import runner
-from grpojax.rewards.conventions import Reward
+from grpojax.rewards.conventions import Position, Reward
 from grpojax.samples import Completion, Group, Prompt
 
 ROW = {"prompt": [{"role": "user", "content": "?"}], "solution": r"\frac{1}{2}", "level": 3}
@@ -35,7 +35,7 @@ def score(tmp_path):
         )
         groups = [Group(0, Prompt(read, "", ()), completions)]
         with closing(runner.RewardRunner(rewards, tmp_path)) as running:
-            scores, metrics = running.score(groups, 4, 9)
+            scores, metrics = running.score(groups, Position(4, 9))
         [group] = runner.with_scores(groups, scores)
         return group.completions, metrics
 

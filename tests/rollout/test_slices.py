@@ -35,7 +35,7 @@ class Scripted:
 
     version, slots = None, 0
 
-    def submit(self, requests, sampling):
+    def submit(self, requests, sampling, previews):
         def one(left):
             ids = np.zeros(min(left, sampling.round_tokens), np.int32)
             reason = "stop" if len(ids) == left else "length"
@@ -59,7 +59,9 @@ def scripted_scheduler(lengths, layout, is_informative, **keys):
         pairs = [(g.draw, n) for g in groups for n in range(len(g.completions))]
         return [Score(n * is_informative(draw), {}, {}) for draw, n in pairs], {}
 
-    driver = Driver(plan, Scripted(), SimpleNamespace(score=score), nullcontext, None)
+    driver = Driver(
+        plan, Scripted(), SimpleNamespace(score=score, scores_ahead=False), nullcontext, None
+    )
     return Scheduler(plan, driver), driver.engine
 
 
@@ -164,6 +166,7 @@ def test_a_resume_is_exact_and_each_token_is_from_the_version_that_it_names(job,
             mixed += len(set(versions)) > 1
             lags += list(step - 1 - versions)
         assert metrics[step - 1]["sampling/staleness_max"] == max(lags) <= 4
+        assert 0.2 < metrics[step - 1]["rollout/occupancy"] <= 1
         assert metrics[step - 1]["sampling/staleness_mean"] == pytest.approx(np.mean(lags))
     assert mixed
 

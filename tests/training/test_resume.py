@@ -240,7 +240,7 @@ def test_a_killed_trainer_leaves_no_worker_and_no_lock(job, capsys):
 
 
 @pytest.mark.slow
-def test_random_kills_leave_the_run_identical(job):
+def test_random_kills_leave_a_run_in_slices_identical(job):
     words = (
         job.file,
         "--kills",
@@ -249,6 +249,7 @@ def test_random_kills_leave_the_run_identical(job):
         job.folder / "faults",
         "rollout.layout=separate",
         "train.steps=8",
+        *("rollout.max_staleness=4", "rollout.max_new_tokens=20", "rollout.slice_tokens=auto"),
     )
     assert "4 kills" in finish(grpojax_command(*words, program=["scripts/faults.py"]))
 

@@ -1,0 +1,44 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from grpojax.engines.dealing import deal
+from grpojax.engines.engine import Request
+from grpojax.engines.publisher import Publisher
+from grpojax.models.loading import load
+from grpojax.models.sharding import make_mesh
+from grpojax.worker import segment
+from tests import naive
+from tests.parts import open_model
+
+
+@pytest.mark.parametrize(("mesh", "on_cpus"), [((1, 1), True), ((2, 2, 2), False)])
+def test_shards_land_in_their_places_and_the_probes_are_places_that_changed(models, mesh, on_cpus):
+    _, architecture, weights = open_model(models(), on_cpus=on_cpus)
+    params = load(architecture, weights, make_mesh(*mesh))
+    with closing(Publisher(architecture)) as publisher:
+        publisher.write("full", params, 0)
+        manifest = publisher.latest["full"].manifest
+        held = segment.views(segment.attach(manifest["path"]))
+        wanted = naive.load(models()).state_dict()
+        for name, _, _, checksum in manifest["tensors"]:
+            np.testing.assert_array_equal(held[name].view(np.float32), wanted[name])
+            assert segment.checksum(held[name]) == checksum
+
+        name, public = "layers.mlp.up_proj.weight", "model.layers.1.mlp.up_proj.weight"
+        rows, columns = held[public].shape
+        places = [(1, columns - 2), (rows // 2, 0), (rows - 3, 1)]
+        changed = params[name].at[(1, *np.transpose(places))].set(np.array([5.0, 6.0, 7.0]))
+        publisher.write("full", params | {name: changed}, 1)
+        assert publisher.latest["full"].manifest["probes"][public] == [places[0], places[2]]
+        assert publisher.latest["full"].expected[public] == [5, 7]
+
+
+def test_replicas_get_even_work_and_not_even_numbers_of_groups():
+    prompt, so_far = np.zeros(100), np.zeros(100)
+    new, straggler = Request(prompt, (*range(8),)), Request(prompt, (0,), (so_far,))
+    requests = [new, straggler] * 3 + [straggler] * 5
+    shares = deal(requests, 2, 512)
+    assert sorted(index for share in shares for index in share) == list(range(11))
+    assert [sum(len(requests[index].seeds) for index in share) for share in shares] == [16, 16]

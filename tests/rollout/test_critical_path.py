@@ -1,0 +1,74 @@
+"""Work that a step does not wait for."""
+
+import threading
+import time
+
+import pytest
+
+from grpojax import RunFailure
+from grpojax.engines.jax_engine import JaxEngine
+from grpojax.records.journal import Journal
+
+NOTING = """
+from pathlib import Path
+
+def noting(data_source, solution_str, ground_truth, extra_info):
+    with Path(__file__).with_name("calls").open("a") as calls:
+        calls.write(".")
+    return sum(map(str.isdigit, solution_str))
+"""
+
+
+@pytest.mark.slow
+def test_a_reward_in_processes_scores_groups_while_the_engine_samples(job, monkeypatch):
+    (job.folder / "noting.py").write_text(NOTING)
+    calls, sample, seen = job.folder / "calls", JaxEngine.sample, []
+    function = f"{job.folder}/noting.py:noting"
+    job.train("other", rewards=[{"function": function, "workers": 0}], train__steps=1)
+    calls.write_text("")
+
+    def lingering(*given):
+        before, groups, deadline = len(calls.read_text()), sample(*given), time.monotonic() + 60
+        while len(calls.read_text()) < before + 8 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        seen.append((len(calls.read_text()) - before, len(calls.read_text())))
+        return groups
+
+    monkeypatch.setattr(JaxEngine, "sample", lingering)
+    job.train(rewards=[{"function": function, "workers": 2}], train__steps=1)
+    assert seen == [(8, len(calls.read_text()))] and job.difference() is None
+
+
+def test_the_next_step_samples_while_a_step_is_written(job, monkeypatch):
+    sample, add_step, overlapped = JaxEngine.sample, Journal.add_step, []
+    has_sampled = [threading.Event() for _ in range(3)]
+
+    def sampling(self, *given):
+        has_sampled[self.version].set()
+        return sample(self, *given)
+
+    def writing(self, metrics, *rest):
+        if metrics["step"] < 3:
+            overlapped.append(has_sampled[metrics["step"]].wait(30))
+        add_step(self, metrics, *rest)
+
+    monkeypatch.setattr(JaxEngine, "sample", sampling)
+    monkeypatch.setattr(Journal, "add_step", writing)
+    assert len(job.train().metrics) == 3
+    assert overlapped == [True, True] and job.broken_link() is None
+
+
+def test_no_checkpoint_is_saved_past_a_write_that_fails_late(job, monkeypatch):
+    add_step = Journal.add_step
+
+    def failing(self, metrics, *rest):
+        if metrics["step"] == 2:
+            time.sleep(0.5)
+            raise RunFailure("No room.")
+        add_step(self, metrics, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(RunFailure, match="No room"):
+        patch.setattr(Journal, "add_step", failing)
+        job.train(checkpoint__every_steps=1)
+    assert job.run().saved_steps() == [1]
+    assert job.train().status == "finished" and job.broken_link() is None
