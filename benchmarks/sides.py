@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +44,21 @@ class Side:
 
 
 @contextmanager
-def side(name: str, job: Job, seconds: float = 86_400, alone: bool = False) -> Iterator[Side]:
+def side(
+    name: str, job: Job, seconds: float = 86_400, alone: bool = False, checkout: Path = ROOT
+) -> Iterator[Side]:
     """Start `trl`, `grpojax` or `learner` on a job, and kill it if it outlasts `seconds`.
 
     Unless it is `alone` on its GPU, JAX takes memory only as it needs it.
     """
     python = str(TRL_PYTHON) if name == "trl" and TRL_PYTHON.exists() else sys.executable
+    # Another checkout's jobs may lack the newer fields, so defaults are left out.
+    told = {f.name: value for f in fields(job) if (value := getattr(job, f.name)) != f.default}
     log = Path(job.folder).with_suffix(".log")
     with log.open("w") as output:
         process = subprocess.Popen(
-            [python, "-m", f"benchmarks.side_{name}", json.dumps(asdict(job))],
-            cwd=ROOT,
+            [python, "-m", f"benchmarks.side_{name}", json.dumps(told)],
+            cwd=checkout,
             env={**os.environ, **ALLOCATOR, "XLA_PYTHON_CLIENT_PREALLOCATE": str(alone).lower()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

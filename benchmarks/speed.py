@@ -9,6 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.job import REVISION
 from benchmarks.sides import side
 from benchmarks.workloads import WORKLOADS
 
@@ -16,26 +17,38 @@ Steps = list[dict[str, float]]
 
 
 def measure(args: argparse.Namespace, workload: str) -> dict[str, Steps]:
-    """Keep both trainers alive, and alternate which goes first. The warm-up pair is left out.
+    """Keep the trainers alive, and alternate which goes first. Each one's warm-up is left out.
 
     Lengths are sampled, so up to as many pairs again are added while the sides' tokens disagree.
     """
     fastest = 8 if (workload, args.dtype) == ("short", "bfloat16") else 4
     trl_options = {"per_device_train_batch_size": fastest, **args.trl_options}
     options = {"grpojax": args.grpojax_options, "trl": trl_options}
+    if args.checkout:
+        options["checkout"] = {"model.revision": REVISION}
+    if staleness := WORKLOADS[workload].staleness:
+        slices = {"rollout.max_staleness": staleness, "rollout.slice_tokens": "auto"}
+        options["grpojax"] = slices | options["grpojax"]
+    # In slices the first steps train on short groups alone, and later ones vary more in size.
+    warm_up, turn = {"grpojax": staleness + 1}, {"grpojax": 3 if staleness else 1}
+    most_pairs = args.pairs if staleness else 2 * args.pairs
     steps: dict[str, Steps] = {name: [] for name in options}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         sides = {}
         for name in options:
+            count = warm_up.get(name, 1) + most_pairs * turn.get(name, 1)
             job = WORKLOADS[workload].job(
-                args.gsm8k, Path(folder, name), 2 * args.pairs + 1, args.dtype, **options[name]
+                args.gsm8k, Path(folder, name), count, args.dtype, **options[name]
             )
-            sides[name] = stack.enter_context(side(name, job))
-        for pair in range(2 * args.pairs + 1):
+            is_other = name == "checkout"
+            started = side("grpojax", job, checkout=args.checkout) if is_other else side(name, job)
+            sides[name] = stack.enter_context(started)
+        for pair in range(most_pairs + 1):
             for name in sorted(sides, reverse=pair % 2 == 1):
-                found = sides[name].step()
-                print(f"{workload}, pair {pair}, {name}: {json.dumps(found)}", file=sys.stderr)
-                steps[name] += [found] if pair else []
+                for _ in range((turn if pair else warm_up).get(name, 1)):
+                    found = sides[name].step()
+                    print(f"{workload}, pair {pair}, {name}: {json.dumps(found)}", file=sys.stderr)
+                    steps[name] += [found] if pair else []
             if pair >= args.pairs and is_same_work(steps):
                 break
     return steps
@@ -49,7 +62,7 @@ def is_same_work(steps: dict[str, Steps]) -> bool:
 
 def report(workload: str, steps: dict[str, Steps]) -> None:
     """Print one table. Operations are those that the model needs, which are the same for both."""
-    operations = sum(step["operations"] for step in steps["grpojax"])
+    operations = statistics.fmean(step["operations"] for step in steps["grpojax"])
     columns = (
         "s/step (range)",
         "rollout",
@@ -62,7 +75,7 @@ def report(workload: str, steps: dict[str, Steps]) -> None:
         "share in training",
     )
     print(f"\n| {workload} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
-    totals = {}
+    totals: dict[str, tuple[float, ...]] = {}
     for name, found in steps.items():
         column = {key: [step[key] for step in found] for key in found[0]}
         seconds, rate = column["step"], statistics.median(column["matmul_rate"])
@@ -81,9 +94,31 @@ def report(workload: str, steps: dict[str, Steps]) -> None:
                 f"{tokens / sum(seconds):.0f}",
                 f"{rate / 1e9:.0f}",
             ),
-            f"{operations / sum(column['train']) / rate:.0%}",
+            f"{operations / statistics.fmean(column['train']) / rate:.0%}",
         ]
         print(f"| {name} | {' | '.join(cells)} |")
+    (_conclude_by_tokens if WORKLOADS[workload].staleness else _conclude_by_steps)(steps, totals)
+
+
+def _conclude_by_tokens(steps: dict[str, Steps], _: object) -> None:
+    """Slices move tokens between steps, so trained tokens a second are compared."""
+    rates = {
+        name: sum(step["tokens"] for step in found) / sum(step["step"] for step in found)
+        for name, found in steps.items()
+    }
+    ours, own = rates.pop("grpojax"), steps["grpojax"]
+    trained, generated = (sum(step[key] for step in own) for key in ("tokens", "generated"))
+    occupancy = generated / sum(step["generated"] / step["occupancy"] for step in own)
+    against = " and ".join(f"{ours / rate:.2f} × those of {name}" for name, rate in rates.items())
+    print(
+        f"\nTrained tokens a second are {against}. Occupancy is {occupancy:.2f}, the median length "
+        f"{statistics.median(step['median_length'] for step in own):.0f}, and "
+        f"{trained / generated:.2f} tokens were trained for each new one.",
+        flush=True,
+    )
+
+
+def _conclude_by_steps(steps: dict[str, Steps], totals: dict[str, tuple[float, ...]]) -> None:
     time, memory, tokens = (
         ours / theirs for ours, theirs in zip(totals["grpojax"], totals["trl"], strict=True)
     )
@@ -107,6 +142,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--checkout", type=Path, help="another grpojax, as a third side")
     parser.add_argument("--trl-options", type=json.loads, default={})
     parser.add_argument("--grpojax-options", type=json.loads, default={})
     args = parser.parse_args()

@@ -27,7 +27,7 @@ class Workload:
         problems = [json.loads(line) for line in gsm8k.read_text().splitlines()]
         draws = random.Random(0)
         rows = []
-        for number in range((steps + self.staleness + 1) * self.prompts_per_step):
+        for number in range((steps + self.staleness) * self.prompts_per_step):
             asked, *shown = draws.sample(problems, self.examples + 1)
             shots = [f"Question: {p['question']}\nAnswer: {p['answer']}\n\n" for p in shown]
             wish = " Answer in one short sentence." * bool(self.staleness and number % 4)
