@@ -74,13 +74,13 @@ class Lane:
         """Give a request its pages, and queue what it has so far for prefill."""
         shared = len(request.prompt) - 1
         prompt, group = self._stretch(0, shared), []
-        self.unread.append(_Unread(request.prompt[:-1], 0, [prompt]))
+        unread = [_Unread(request.prompt[:-1], 0, [prompt])]
         for seed, earlier, end in self._completions(request):
             own, ids = self._stretch(shared, end), np.append(request.prompt[-1], earlier)
-            self.unread.append(_Unread(ids[:-1], shared, [prompt, own]))
+            unread.append(_Unread(ids[:-1], shared, [prompt, own]))
             room = np.zeros(end - len(earlier), np.int32), np.zeros(end - len(earlier), np.float32)
             group.append(Sampled(prompt, own, seed, ids[-1], shared + len(earlier), *room))
-        self.unread = deque(part for part in self.unread if len(part.ids))
+        self.unread += (part for part in unread if len(part.ids))
         self.active += group
         return group
 

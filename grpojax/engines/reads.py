@@ -41,16 +41,18 @@ def in_passes(readers: Sequence[Reader], shape: ReadShape) -> tuple[Reads, int]:
     Filling one column after the other puts a reader's pages in different passes, as long as there
     are as many passes as it has pages (McNaughton's wrap-around rule).
     """
-    listed, passes = [np.zeros((0, 5), np.int32)], 0
+    pages, fields, passes = [np.zeros(0, np.int32)], [(0, 0, 0, 0, 0)], 0
     for first, tokens, stretches, until in readers:
-        pages = 0
-        for stretch in stretches:
-            starts = np.arange(stretch.start, min(stretch.end, until), stretch.page)
-            fields = stretch.pages[: len(starts)], starts, stretch.end, first, tokens
-            listed.append(np.stack(np.broadcast_arrays(*fields), axis=1))
-            pages += len(starts)
-        passes = max(passes, pages)
-    reads = np.concatenate(listed)
+        count = 0
+        for part in stretches:
+            pages.append(part.pages[: -(-(min(part.end, until) - part.start) // part.page)])
+            fields.append((part.page, part.start, part.end, first, tokens))
+            count += len(pages[-1])
+        passes = max(passes, count)
+    counts = np.array([len(some) for some in pages])
+    size, start, *rest = np.repeat(fields, counts, axis=0).T
+    number = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    reads = np.stack([np.concatenate(pages), start + number * size, *rest], axis=1)
     passes = max(passes, -(-len(reads) // shape.columns))
     table = np.zeros((shape.passes, shape.columns, 5), np.int32)
     column, row = np.divmod(np.arange(len(reads)), max(passes, 1))

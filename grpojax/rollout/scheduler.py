@@ -172,7 +172,8 @@ class Scheduler:
         seen = sorted([*taken, *tally.dropped, *surplus], key=_draw)
         metrics = means(tally.logged) | summarize(seen, self._plan.pass_reward)
         metrics["tokens/generated"] = tally.tokens
-        metrics["rollout/occupancy"] = tally.tokens / tally.slots if tally.slots else 1.0
+        if tally.slots:
+            metrics["rollout/occupancy"] = tally.tokens / tally.slots
         if self._plan.config.algorithm.dynamic_sampling:
             self._check_informative(len(taken), tally)
             counts = tally.rounds, len(tally.dropped), len(surplus)
