@@ -1,6 +1,6 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --constraint constraints.txt
-PYTEST = .venv/bin/python -m pytest --numprocesses 2
+PYTEST = .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 # Python 3.12 or later, for the tests of the built wheel.
 NEW_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 python3.14; do \
 	$$python -c 'import sys; assert sys.version_info >= (3, 12); print(sys.executable)' 2>/dev/null \

@@ -13,6 +13,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Tests share a GPU with 
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "xla")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["PJRT_NPROC"] = "2"
+os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and beside other tests take minutes.
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 

@@ -76,9 +76,9 @@ class Decoding:
         zeros = jnp.zeros((*pages, sizes.page, spec.head_size), self._architecture.backend.carried)
         return self._placed(Cache(zeros.mT, zeros))
 
-    def _prefill(self, params: Params, cache: Cache, tokens: Tokens) -> Cache:
+    def _prefill(self, params: Params, layers: list[Params], cache: Cache, tokens: Tokens) -> Cache:
         held = jax.tree.map(jax.new_ref, cache)
-        Decoder(self._architecture, params, self._mesh)(
+        Decoder(self._architecture, params, self._mesh, layers)(
             tokens.ids,
             self._architecture.spec.rope.rotation(tokens.positions),
             self._attention(held, tokens, [self.sizes.prefill_reads()]),

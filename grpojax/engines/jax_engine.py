@@ -82,7 +82,7 @@ class JaxEngine:
             while any(lane.unread for lane in lanes):
                 self._poll()
                 tokens = self._placed([lane.next_prefill() for lane in lanes])
-                cache = jax.block_until_ready(decoding.prefill(params, cache, tokens))
+                cache = jax.block_until_ready(decoding.prefill(params, layers, cache, tokens))
             self._poll()
             fullest = max(len(lane.active) for lane in lanes)
             width = next((width for width in widths if width >= fullest), widths[-1])

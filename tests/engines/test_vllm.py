@@ -70,15 +70,23 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
     print(gaps(job))
 
 
-def test_vllm_shows_its_progress_token_by_token(job, vllm, monkeypatch):
-    counts, close = [], WorkerEngine.close
+def test_vllm_shows_its_progress_by_token_and_each_group_as_it_ends(job, vllm, monkeypatch):
+    counts, close, submit, shown = [], WorkerEngine.close, WorkerEngine.submit, []
+
+    def previewing(self, requests, sampling, _):
+        future = submit(self, requests, sampling, previews=True)
+        groups, ended = future.result(), future.ended()
+        shown.append([c.ids.tolist() for n in range(len(groups)) for c in ended[n]])
+        return future
 
     def spy(self):
         counts.extend(counter.tensors["count"].item() for counter in self._counters)
         close(self)
 
     monkeypatch.setattr(WorkerEngine, "close", spy)
-    job.train(train__steps=1, **vllm)
+    monkeypatch.setattr(WorkerEngine, "submit", previewing)
+    job.train(train__steps=2, **vllm)
+    assert shown == [[s["completion_ids"] for s in job.samples(step)] for step in (1, 2)]
     assert counts[0] >= max(len(sample["completion_ids"]) for sample in job.samples(1)) > 1
 
 
