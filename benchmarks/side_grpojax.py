@@ -69,7 +69,7 @@ def main() -> None:
             tokens=sum(lengths),
             median_length=statistics.median(lengths),
             generated=metrics["tokens/generated"],
-            occupancy=metrics["rollout/occupancy"],
+            slots=metrics["tokens/generated"] / metrics.get("rollout/occupancy", 1),
             computed=metrics["tokens/computed"],
             reward=metrics["reward"],
             matmul_rate=rate,

@@ -108,7 +108,7 @@ def _conclude_by_tokens(steps: dict[str, Steps], _: object) -> None:
     }
     ours, own = rates.pop("grpojax"), steps["grpojax"]
     trained, generated = (sum(step[key] for step in own) for key in ("tokens", "generated"))
-    occupancy = generated / sum(step["generated"] / step["occupancy"] for step in own)
+    occupancy = generated / sum(step["slots"] for step in own)
     against = " and ".join(f"{ours / rate:.2f} × those of {name}" for name, rate in rates.items())
     print(
         f"\nTrained tokens a second are {against}. Occupancy is {occupancy:.2f}, the median length "
