@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -8,7 +9,9 @@ ROOT = Path(__file__).resolve().parents[1]
 if not os.environ.get("GRPOJAX_TEST_GPU"):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # On small models, compiling takes longest.
+    # On small models, compiling takes longest. The wheel's tests and SmolLM2's compile as usual.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Tests share a GPU with the runs they start.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "xla")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
@@ -22,6 +25,7 @@ import jax  # noqa: E402  (It reads the settings above.)
 from tests import cudnn_stand_in, tiny  # noqa: E402
 
 cudnn_stand_in.install()
+gc.set_threshold(100_000)  # Tracing makes many objects, and each search visits every library's.
 
 
 def unavailable(reason):
@@ -41,6 +45,13 @@ def vllm_python():
     if not python.exists():
         unavailable("real vLLM is missing: run `make .venv-vllm`")
     return str(python)
+
+
+@pytest.fixture
+def vllm(vllm_python):
+    """Give the keys for a small model on vLLM, which takes seconds to clear its usual cache."""
+    keys = {"engine": "vllm", "python": vllm_python, "vllm": {"kv_cache_memory_bytes": 2**26}}
+    return {f"rollout__{name}": value for name, value in keys.items()}
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from grpojax.planning.hlo import Program
 
 pytestmark = pytest.mark.slow
 GIB = 2**30
+XLA = "JAX_", "XLA_"
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def run(installed, tmp_path):
     """Run a program of that environment as a user would: away from the source, with no settings."""
 
     def run(program, *words, status=0):
-        plain = {name: text for name, text in os.environ.items() if not name.startswith("JAX_")}
+        plain = {name: text for name, text in os.environ.items() if not name.startswith(XLA)}
         done = subprocess.run(
             [installed / program, *map(str, words)],
             cwd=tmp_path,

@@ -1,5 +1,6 @@
 """A worker's main loop: build the object that the first message names, then call its methods."""
 
+import gc
 import importlib
 import os
 import socket
@@ -14,7 +15,13 @@ from grpojax.worker.channel import Channel
 def build(reference: str, **settings: Any) -> Any:
     """Make an instance of `package.module:Class`."""
     module, _, name = reference.partition(":")
-    return getattr(importlib.import_module(module), name)(**settings)
+    gc.disable()  # Importing vLLM makes no garbage, and looking for some takes a quarter longer.
+    try:
+        imported = importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+    return getattr(imported, name)(**settings)
 
 
 def serve(channel: Channel) -> None:

@@ -29,7 +29,7 @@ def test_a_completion_ends_with_its_first_stop_string(job, engine, request):
         "rollout": {"max_new_tokens": 40, "group_size": 16, "engine": engine},
     }
     if engine == "vllm":
-        keys["rollout__python"] = request.getfixturevalue("vllm_python")
+        keys |= request.getfixturevalue("vllm")
     job.train(**keys, rollout__stop=stops)
     vocabulary, found = [*tiny.SPECIAL, *tiny.LETTERS, *[""] * 64], []
     for sample in job.samples(1):

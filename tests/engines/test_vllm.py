@@ -22,11 +22,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 
 @pytest.fixture
-def vllm(vllm_python):
-    return {"rollout__engine": "vllm", "rollout__python": vllm_python}
-
-
-@pytest.fixture
 def probed(monkeypatch):
     """Run the backend of `vllm_probe.py`, which watches the real one and can skip a copy."""
 
@@ -55,11 +50,8 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
         *("rollout.engine=vllm", f"rollout.python={vllm_python}"),
         f"rewards=[gsm8k, '{ROOT}/benchmarks/job.py:noise']",
     ]
-    finish(
-        grpojax_command(
-            *words, program=["scripts/train.py"], env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-        )
-    )
+    as_usual = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    finish(grpojax_command(*words, program=["scripts/train.py"], env=as_usual))
     job = Job(None, tmp_path)
     assert job.run().manifest()["starts"][0]["config"]["model"]["name"] == SMOLLM
     assert [len(job.samples(step)) for step in (1, 2, 3)] == [32] * 3
@@ -173,6 +165,7 @@ def test_the_acceptance_profile_passes_on_a_small_ouro(models, tmp_path, vllm_py
             "rewards=[gsm8k, length]",
         ),
         *("data.max_prompt_tokens=1024", "rollout.max_new_tokens=16"),
+        f"rollout.vllm.kv_cache_memory_bytes={2**26}",
     ]
     table = finish(grpojax_command(*words, program=["scripts/acceptance.py"]))
     assert (table.count("passed"), table.count("failed"), table.count("not run")) == (11, 0, 1), (

@@ -141,7 +141,7 @@ def test_dynamic_sampling_draws_what_the_recent_share_calls_for():
 def test_a_resume_is_exact_and_each_token_is_from_the_version_that_it_names(job, place, request):
     keys = SLICED | place | {"checkpoint": {"every_steps": 1, "keep_latest": 9}}
     if "rollout__engine" in place:
-        keys["rollout__python"] = request.getfixturevalue("vllm_python")
+        keys |= request.getfixturevalue("vllm")
     metrics = job.train("other", **keys).metrics
     job.train(run__stop_after=2, **keys)
     pending = read_stored(job.run().checkpoint(2))["pending"]
