@@ -16,8 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from grpojax.worker import server
-
 
 class CannedBackend:
     """Holds weights as the real backend does, and answers every request with the same tokens."""
@@ -27,21 +25,54 @@ class CannedBackend:
         backend = getattr(importlib.import_module(module), name)(**settings)
         self.load, self.read_back = backend.load, backend.read_back
         self._groups: list[list[Any]] = []
+        self._batch: CannedBatch | None = None
         self.slots = 0
 
+    def open(self, sampling: dict) -> "CannedBatch":
+        """Give the same batch every time, so that its tokens are made only once."""
+        self._batch = self._batch or CannedBatch(sampling["max_new_tokens"])
+        return self._batch
+
     def generate(self, requests: list[dict], sampling: dict, *_: Any) -> list[list[Any]]:
-        """Give completions that all run to the limit."""
+        """Give the same to the workers of format 1, which call this and want lists."""
         draws, length = np.random.default_rng(0), sampling["max_new_tokens"]
 
         def completion() -> tuple[Any, Any, str]:
             ids = draws.integers(0, 150_000, length, np.int32)
             logprobs = -draws.random(length, np.float32)
-            if hasattr(server, "Output"):
-                return server.Output(ids, logprobs, "length")
-            return ids.tolist(), logprobs.tolist(), "length"  # The workers of format 1 sent lists.
+            return ids.tolist(), logprobs.tolist(), "length"
 
         self._groups = self._groups or [[completion() for _ in r["seeds"]] for r in requests]
         return self._groups
+
+
+class CannedBatch:
+    """Ends every completion in one step, at the limit."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._draws = length, np.random.default_rng(0)
+        self._made: dict[int, tuple[Any, Any, str]] = {}
+        self._waiting: list[int] = []
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a request is waiting."""
+        return bool(self._waiting)
+
+    def add(self, request: dict) -> None:
+        """Queue a request."""
+        self._waiting += request["numbers"]
+
+    def step(self) -> dict[int, Any]:
+        """Give every waiting completion."""
+        numbers, self._waiting = self._waiting, []
+        for number in (number for number in numbers if number not in self._made):
+            ids = self._draws.integers(0, 150_000, self._length, np.int32)
+            self._made[number] = ids, -self._draws.random(self._length, np.float32), "length"
+        return {number: self._made[number] for number in numbers}
+
+    def release(self, numbers: Any) -> None:
+        """Keep them for the next step."""
 
 
 class Instant:

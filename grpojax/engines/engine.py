@@ -1,6 +1,7 @@
 """What the trainer asks of an engine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
@@ -9,23 +10,30 @@ import numpy as np
 
 from grpojax.models.tensors import Params
 from grpojax.samples import Completion
-from grpojax.worker.server import Output
+from grpojax.worker.batching import Output
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     """One prompt, and a seed for each completion wanted of it.
 
-    If the completions are being continued, `earlier` has each one's tokens so far.
+    If the completions are being continued, `earlier` has each one's tokens so far. `numbers`
+    name them in a running batch, where an episode keeps its number from turn to turn.
     """
 
     prompt: np.ndarray
     seeds: tuple[int, ...]
     earlier: tuple[np.ndarray, ...] = ()
+    numbers: tuple[int, ...] = ()
 
     def completions(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each completion's seed and its tokens so far."""
         return zip(self.seeds, self.earlier or [self.prompt[:0]] * len(self.seeds), strict=True)
+
+    def singly(self) -> Iterator["Request"]:
+        """Yield a request for each completion."""
+        for number, (seed, earlier) in zip(self.numbers, self.completions(), strict=True):
+            yield Request(self.prompt, (seed,), (earlier,), (number,))
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,10 @@ class Future:
         return self._wait()
 
 
+Exchange = Callable[[Sequence[Request], Sequence[int]], dict[int, Completion]]
+"""Takes episodes' new turns and the numbers of those that are over. Gives the turns that ended."""
+
+
 class Engine(Protocol):
     """Samples from the weights last published.
 
@@ -89,6 +101,12 @@ class Engine(Protocol):
         self, requests: Sequence[Request], sampling: SamplingSettings, previews: bool = False
     ) -> Future:
         """Start sampling. Take the result before any other call."""
+
+    def turns(self, sampling: SamplingSettings, lockstep: bool) -> AbstractContextManager[Exchange]:
+        """Sample episodes' turns for a while, and keep each one's prefix between its turns.
+
+        In `lockstep` an exchange samples all that it can. Otherwise it returns after one step.
+        """
 
     def sleep(self) -> None:
         """Give the devices' memory back."""
@@ -110,3 +128,10 @@ def stamped(group: list[Output], version: int | None, epoch: int) -> list[Comple
         Completion(ids, logprobs, np.broadcast_to(True, len(ids)), reason, version, epoch)
         for ids, logprobs, reason in group
     ]
+
+
+def stamped_each(
+    ended: dict[int, Output], version: int | None, epoch: int
+) -> dict[int, Completion]:
+    """Stamp numbered completions."""
+    return dict(zip(ended, stamped(list(ended.values()), version, epoch), strict=True))

@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from grpojax.engines.engine import Request, SamplingSettings
+from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.jax_engine import JaxEngine
 from grpojax.engines.publisher import kind_of
 from grpojax.models.folder import Weights
@@ -14,7 +14,8 @@ from grpojax.models.ops.backend import keep_compilations
 from grpojax.models.sharding import make_mesh
 from grpojax.models.tensors import Architecture
 from grpojax.worker import progress
-from grpojax.worker.server import Output, Probes, Tell
+from grpojax.worker.batching import RunningBatch
+from grpojax.worker.server import Probes
 
 
 class JaxBackend:
@@ -55,11 +56,9 @@ class JaxBackend:
                 values.update(zip(names, _picked(array, places).tolist(), strict=True))
         return values
 
-    def generate(self, requests: list[dict], sampling: dict, tell: Tell) -> list[list[Output]]:
-        """Sample one completion for each seed of each request."""
-        return self._engine.sample(
-            [Request(**request) for request in requests], SamplingSettings(**sampling), tell
-        )
+    def open(self, sampling: dict) -> RunningBatch:
+        """Begin an empty batch."""
+        return self._engine.open(SamplingSettings(**sampling))
 
     def sleep(self) -> bool:
         """Drop the weights."""

@@ -1,32 +1,30 @@
 """The embedded engine: the trainer's own Flax model, with a paged KV cache."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
-from grpojax.engines.decoding import Drawn, decoding_for
-from grpojax.engines.engine import Future, Request, SamplingSettings, stamped
-from grpojax.engines.lanes import Lane, Sampled
+from grpojax.engines.decoding import decoding_for
+from grpojax.engines.engine import (
+    Exchange,
+    Future,
+    Request,
+    SamplingSettings,
+    stamped,
+    stamped_each,
+)
+from grpojax.engines.jax_batch import JaxBatch
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
-from grpojax.models.sharding import from_host, to_host
 from grpojax.models.tensors import Architecture, Params
-from grpojax.worker.server import Output, Tell
-
-_ENDED_SHARE = 16
-"""The host seats completions anew when one slot in this many has come free."""
+from grpojax.samples import Completion
+from grpojax.worker.batching import Output, Tell, advanced, whole_groups
 
 
 class JaxEngine:
-    """Refills a slot when its completion ends, and decodes fewer slots when none is waiting.
-
-    It samples the arrays that it is given, uncopied.
-    """
+    """Samples the arrays that it is given, uncopied."""
 
     def __init__(
         self,
@@ -61,40 +59,30 @@ class JaxEngine:
     def sample(
         self, requests: Sequence[Request], sampling: SamplingSettings, tell: Tell = lambda *_: None
     ) -> list[list[Output]]:
-        """Admit requests in their order, as far as the cache has room, until all have ended."""
-        params, layers = self._weights(sampling.unstacked)
-        decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
-        cache, widths = decoding.empty_cache(), decoding.sizes.widths
-        lanes = [Lane(decoding.sizes) for _ in range(decoding.sizes.lanes)]
-        if not decoding.is_compiled:  # A width that is first needed late would stall that step.
-            for width in widths:
-                self._poll()
-                empty = self._placed([lane.slots(width) for lane in lanes])
-                cache, _ = decoding.decode(params, layers, cache, empty, 0)
-            decoding.is_compiled = True
+        """Give each request's completions."""
+        return whole_groups(self.open(sampling), list(map(vars, requests)), tell)
 
-        waiting = deque(requests)
-        outputs: dict[int, list[Output]] = {}
-        running: dict[int, list[Sampled]] = {}
-        while waiting or any(lane.active for lane in lanes):
-            if min(len(lane.active) for lane in lanes) < widths[-1]:
-                running |= enumerate(_admitted(waiting, lanes), len(outputs) + len(running))
-            while any(lane.unread for lane in lanes):
-                self._poll()
-                tokens = self._placed([lane.next_prefill() for lane in lanes])
-                cache = jax.block_until_ready(decoding.prefill(params, layers, cache, tokens))
-            self._poll()
-            fullest = max(len(lane.active) for lane in lanes)
-            width = next((width for width in widths if width >= fullest), widths[-1])
-            seated = sum(len(lane.active[:width]) for lane in lanes)
-            slots = self._placed([lane.slots(width) for lane in lanes])
-            floor = seated - 1 - seated // _ENDED_SHARE
-            cache, drawn = decoding.decode(params, layers, cache, slots, floor)
-            self._take(Drawn(*map(to_host, drawn)), lanes)
-            for index in [n for n, group in running.items() if all(c.finish_reason for c in group)]:
-                outputs[index] = [one.output() for one in running.pop(index)]
-                tell(index, outputs[index])
-        return [outputs[index] for index in range(len(requests))]
+    @contextmanager
+    def turns(self, sampling: SamplingSettings, lockstep: bool) -> Iterator[Exchange]:
+        """Sample episodes' turns for a while."""
+        batch = self.open(sampling)
+
+        def exchange(requests: Sequence[Request], released: Sequence[int]) -> dict[int, Completion]:
+            batch.release(released)
+            for request in requests:
+                batch.add(vars(request))
+            return stamped_each(advanced(batch, lockstep), self.version, self.epoch)
+
+        yield exchange
+
+    def open(self, sampling: SamplingSettings) -> JaxBatch:
+        """Begin an empty batch, which holds the cache."""
+        decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
+        weights = self._weights(sampling.unstacked)
+        return JaxBatch(decoding, weights, self._mesh, self._stop_strings, self._poll, self._count)
+
+    def _count(self, slots: int) -> None:
+        self.slots += slots
 
     def _weights(self, unstacked: bool) -> tuple[Params, list[Params]]:
         architecture = self._architecture
@@ -105,25 +93,6 @@ class JaxEngine:
             for name, array in self.params.items()
         }
         return unstack(architecture, params, self._mesh) if unstacked else (params, [])
-
-    def _placed(self, by_lane: list[Any]) -> Any:
-        def place(*parts: Any) -> jax.Array:
-            return from_host(np.stack(parts), self._mesh, "rows")
-
-        return jax.tree.map(place, *by_lane)
-
-    def _take(self, drawn: Drawn, lanes: list[Lane]) -> None:
-        """Give the seated completions their new tokens, and retire those that end."""
-        self.slots += int(drawn.steps) * drawn.counts_LT.size
-        for lane, *results in zip(lanes, *drawn[1:], strict=True):
-            for one, ids, logprobs, count, has_stopped in zip(lane.active, *results, strict=False):
-                checked, strings = one.drawn, self._stop_strings
-                one.add(ids[:count], logprobs[:count])
-                if end := strings and strings.end(one.ids[: one.drawn], checked):
-                    one.drawn, has_stopped = end, True
-                if has_stopped or one.drawn == len(one.ids):
-                    one.finish_reason = "stop" if has_stopped else "length"
-            lane.retire()
 
     def sleep(self) -> None:
         """Do nothing: between calls this engine holds no memory of its own."""
@@ -138,12 +107,3 @@ class JaxEngine:
     def close(self) -> None:
         """Let go of the weights."""
         self.params = {}
-
-
-def _admitted(waiting: deque[Request], lanes: list[Lane]) -> list[list[Sampled]]:
-    """Give each next request to the emptiest lane with room. All at once make prefill full."""
-    groups = []
-    while waiting and (able := [lane for lane in lanes if lane.has_room(waiting[0])]):
-        groups.append(min(able, key=lambda lane: len(lane.active)).admit(waiting.popleft()))
-    assert any(lane.active for lane in lanes), "The cache holds a group of the greatest size."
-    return groups

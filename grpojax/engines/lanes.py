@@ -16,13 +16,14 @@ from grpojax.engines.decoding import Slots, Tokens
 from grpojax.engines.engine import Request
 from grpojax.engines.reads import Reader, Stretch, in_passes
 from grpojax.engines.sizes import TOKENS_A_CALL, Sizes
-from grpojax.worker.server import Output
+from grpojax.worker.batching import Output
 
 
 @dataclass(eq=False)
 class Sampled:
     """A completion in the engine. `last` is the token to be read next, at `position`."""
 
+    number: int
     prompt: Stretch
     own: Stretch
     seed: int
@@ -64,34 +65,43 @@ class Lane:
 
     def __post_init__(self) -> None:
         self._free = list(range(self.sizes.pages))
+        self._held: dict[int, Sampled] = {}
 
     def has_room(self, request: Request) -> bool:
         """Tell whether there are pages for a request."""
         lengths = [len(request.prompt) - 1, *(end for _, _, end in self._completions(request))]
         return sum(-(-length // self.sizes.page) for length in lengths) <= len(self._free)
 
-    def admit(self, request: Request) -> list[Sampled]:
+    def admit(self, request: Request) -> None:
         """Give a request its pages, and queue what it has so far for prefill."""
         shared = len(request.prompt) - 1
-        prompt, group = self._stretch(0, shared), []
-        unread = [_Unread(request.prompt[:-1], 0, [prompt])]
-        for seed, earlier, end in self._completions(request):
-            own, ids = self._stretch(shared, end), np.append(request.prompt[-1], earlier)
-            unread.append(_Unread(ids[:-1], shared, [prompt, own]))
-            room = np.zeros(end - len(earlier), np.int32), np.zeros(end - len(earlier), np.float32)
-            group.append(Sampled(prompt, own, seed, ids[-1], shared + len(earlier), *room))
-        self.unread += (part for part in unread if len(part.ids))
-        self.active += group
-        return group
+        prompt = self._stretch(0, shared)
+        self.unread += [_Unread(request.prompt[:-1], 0, [prompt])] * bool(shared)
+        for number, (seed, earlier, end) in zip(
+            request.numbers, self._completions(request), strict=True
+        ):
+            ids = np.append(request.prompt[-1], earlier)
+            self._activate(number, prompt, self._stretch(shared, end), seed, ids, stored=0)
 
-    def retire(self) -> None:
-        """Take back the pages of the completions that have ended, and of their prompts."""
+    def resume(self, request: Request) -> None:
+        """Continue a completion that has ended, after the tokens that were added to it."""
+        [(seed, earlier)], before = request.completions(), self._held[request.numbers[0]]
+        stored = before.own.end - before.own.start - len(before.ids) + before.drawn
+        ids = np.append(request.prompt[-1], earlier)
+        self._activate(before.number, before.prompt, before.own, seed, ids, stored)
+
+    def retire(self) -> list[Sampled]:
+        """Give the completions that have ended, which leave their slots but keep their pages."""
         ended = [one for one in self.active if one.finish_reason]
         self.active = [one for one in self.active if not one.finish_reason]
-        in_use = {one.prompt for one in self.active}
-        for stretch in dict.fromkeys(part for one in ended for part in (one.own, one.prompt)):
-            if stretch not in in_use:
-                self._free += stretch.pages.tolist()
+        return ended
+
+    def release(self, number: int) -> None:
+        """Take back a completion's pages, and its prompt's if it was the last to read them."""
+        one = self._held.pop(number)
+        self._free += one.own.pages.tolist()
+        if not any(other.prompt is one.prompt for other in self._held.values()):
+            self._free += one.prompt.pages.tolist()
 
     def next_prefill(self) -> Tokens:
         """Take as many unread tokens as one call holds, with no padding between sequences."""
@@ -132,6 +142,17 @@ class Lane:
     @property
     def _nowhere(self) -> int:
         return self.sizes.pages * self.sizes.page
+
+    def _activate(
+        self, number: int, prompt: Stretch, own: Stretch, seed: int, ids: np.ndarray, stored: int
+    ) -> None:
+        """`ids` are its own tokens so far, of which the first `stored` are in the cache."""
+        if len(unread := ids[stored:-1]):
+            self.unread.append(_Unread(unread, own.start + stored, [prompt, own]))
+        position = own.start + len(ids) - 1
+        room = (np.zeros(own.end - position, dtype) for dtype in (np.int32, np.float32))
+        self._held[number] = one = Sampled(number, prompt, own, seed, ids[-1], position, *room)
+        self.active.append(one)
 
     def _completions(self, request: Request) -> Iterator[tuple[int, np.ndarray, int]]:
         """Yield each completion's seed, its tokens so far, and the length that it may reach."""

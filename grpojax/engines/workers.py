@@ -1,14 +1,23 @@
 """Engines in worker processes: publishing to them, spreading groups over them, restarting them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from grpojax.engines.dealing import deal
-from grpojax.engines.engine import Future, Request, SamplingSettings, stamped
+from grpojax.engines.engine import (
+    Exchange,
+    Future,
+    Request,
+    SamplingSettings,
+    stamped,
+    stamped_each,
+)
 from grpojax.engines.publisher import Publication, Publisher
+from grpojax.engines.worker_turns import Orders, WorkerTurns
 from grpojax.errors import RunFailure
 from grpojax.hosts import ALONE, Hosts
 from grpojax.models.tensors import Params
@@ -87,7 +96,13 @@ class WorkerEngine:
             if not self._is_generating:  # The replicas have been restarted since.
                 self._send(dealt, sampling, previews)
             answers, self._is_generating = self._answers(self._timeout), False
-            return [(self._accepted(answer), answer["slots"]) for answer in answers]
+            return [
+                (
+                    [stamped(group, *self._stamp(answer)) for group in answer["groups"]],
+                    answer["slots"],
+                )
+                for answer in answers
+            ]
 
         def in_order() -> list[list[Completion]]:
             groups: dict[int, list[Completion]] = {}
@@ -98,6 +113,27 @@ class WorkerEngine:
             return [groups[index] for index in range(len(requests))]
 
         return Future(in_order, ended)
+
+    @contextmanager
+    def turns(self, sampling: SamplingSettings, lockstep: bool) -> Iterator[Exchange]:
+        """Sample episodes' turns for a while. Out of lockstep, replicas decode between calls."""
+        count, first = len(self._launches), len(self._launches) * self._hosts.index
+
+        def own_answers(due: Callable[[int], list[Orders]]) -> list[tuple[dict, int]]:
+            for orders in due(self.epoch):
+                for worker, order in zip(self.workers, orders, strict=True):
+                    worker.send("exchange", self._timeout, **order)
+                answers = self._answers(self._timeout)
+            return [(stamped_each(a["ended"], *self._stamp(a)), a["slots"]) for a in answers]
+
+        def ask(due: Callable[[int], list[Orders]]) -> dict[int, Completion]:
+            answers = [answer for host in self._agreed(lambda: own_answers(due)) for answer in host]
+            self.slots += sum(slots for _, slots in answers)
+            return {number: turn for ended, _ in answers for number, turn in ended.items()}
+
+        own = range(first, first + count)
+        yield WorkerTurns(sampling, lockstep, count * self._hosts.count, own, ask).exchange
+        self._agreed(lambda: self._call("end_turns"))
 
     def sleep(self) -> None:
         """Have the replicas give their memory back."""
@@ -201,13 +237,13 @@ class WorkerEngine:
             worker.send("generate", self._timeout, requests=share, **common)
         self._is_generating = True
 
-    def _accepted(self, answer: Mapping[str, Any]) -> list[list[Completion]]:
+    def _stamp(self, answer: Mapping[str, Any]) -> tuple[int, int]:
         if (answer["version"], answer["epoch"]) != (self.version, self.epoch):
             raise RunFailure(
                 f"The engine sampled from policy version {answer['version']} in epoch "
                 f"{answer['epoch']}, but version {self.version} in epoch {self.epoch} was due."
             )
-        return [stamped(group, answer["version"], answer["epoch"]) for group in answer["groups"]]
+        return answer["version"], answer["epoch"]
 
     def _call(self, method: str, **arguments: Any) -> list[Any]:
         assert not self._is_generating

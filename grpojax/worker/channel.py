@@ -1,6 +1,7 @@
 """Messages over an inherited socket pair. No port is ever opened."""
 
 import pickle
+import select
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,12 @@ class Channel:
                     rest = rest[self.end.send(rest) :]
                 except TimeoutError:
                     waiting()
+
+    def has_message(self) -> bool:
+        """Tell whether `receive` would find anything, be it the end."""
+        watcher = select.poll()
+        watcher.register(self.end, select.POLLIN)
+        return bool(watcher.poll(0))
 
     def receive(self, waiting: Callable[[], None] = lambda: None) -> Any:
         """Wait for one message; raise EOFError if the other end has gone."""

@@ -25,10 +25,16 @@ def build(reference: str, **settings: Any) -> Any:
 
 
 def serve(channel: Channel) -> None:
-    """Answer each call with (True, result) or (False, the error), until the trainer hangs up."""
+    """Answer each call with (True, result) or (False, the error), until the trainer hangs up.
+
+    An object's `between_calls` is called again and again while it gives True and no call waits. If
+    it raises, the worker dies.
+    """
     channel.send((True, os.getpid()))
     served = None
     while True:
+        while not channel.has_message() and getattr(served, "between_calls", bool)():
+            pass
         name, arguments = channel.receive()
         try:
             if served is None:

@@ -3,29 +3,16 @@
 import mmap
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from grpojax.worker import progress, segment, spool
+from grpojax.worker.batching import Output, RunningBatch, advanced, whole_groups
 from grpojax.worker.main import build
 
 Probes = Mapping[str, list[tuple[int, int]]]
 """Places (row, column) to read back, by tensor. A vector is one row."""
-
-
-class Output(NamedTuple):
-    """A completion's token ids in int32, their log-probabilities in float32, and why it ended."""
-
-    ids: np.ndarray
-    logprobs: np.ndarray
-    finish_reason: str
-
-
-Tell = Callable[[int, list[Output]], None]
-"""Takes a request's index and its completions, as soon as those have all ended."""
 
 
 class Backend(Protocol):
@@ -40,8 +27,8 @@ class Backend(Protocol):
     def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
         """Read values from the parameters that generation uses."""
 
-    def generate(self, requests: list[dict], sampling: dict, tell: Tell) -> list[list[Output]]:
-        """Sample one completion for each seed of each request, and `progress.note` on the way."""
+    def open(self, sampling: dict) -> RunningBatch:
+        """Begin an empty batch, whose steps call `progress.note`."""
 
     def sleep(self) -> bool:
         """Give the device's memory back, and tell whether the weights will return on waking."""
@@ -72,12 +59,14 @@ class EngineServer:
             os.sched_setaffinity(0, cores)
         self._summing_threads = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
         self._backend: Backend = build(backend, **settings)
-        self._layouts, self._epoch = layouts, epoch
+        self._layouts, self._epoch, self._slots = layouts, epoch, 0
         self._images: dict[str, mmap.mmap] = {}
         self._whole: set[str] = set()
         self._kept: set[str] = set()
         self._probes: dict[str, Probes] = {}
         self._version: int | None = None
+        self._batch: RunningBatch | None = None
+        self._ended: dict[int, Output] = {}
 
     def begin(self, kind: str) -> None:
         """Stop using a segment. Calls are served in order, so an answer means that none is left."""
@@ -118,12 +107,39 @@ class EngineServer:
             if spool_path:
                 spool.append(spool_path, (numbers[index], group))
 
-        if self._whole != set(self._layouts):
-            raise RuntimeError("Generation is blocked until a whole publication arrives.")
-        before = self._backend.slots
-        groups = self._backend.generate(list(requests.values()), sampling, tell) if requests else []
-        slots = self._backend.slots - before
-        return {"version": self._version, "epoch": self._epoch, "groups": groups, "slots": slots}
+        self._check_whole()
+        asked = list(requests.values())
+        groups = whole_groups(self._backend.open(sampling), asked, tell) if asked else []
+        return self._stamped(groups=groups)
+
+    def exchange(
+        self,
+        requests: Sequence[dict],
+        released: Sequence[int],
+        to_the_end: bool,
+        sampling: dict | None = None,
+    ) -> dict[str, Any]:
+        """Add episodes' turns to a batch, which `sampling` begins. Give those that have ended."""
+        self._check_whole()
+        if sampling:
+            self._batch = self._backend.open(sampling)
+        assert self._batch
+        self._batch.release(released)
+        for request in requests:
+            self._batch.add(request)
+        ended, self._ended = self._ended | advanced(self._batch, to_the_end), {}
+        return self._stamped(ended=ended)
+
+    def between_calls(self) -> bool:
+        """Go on decoding, so that no replica waits for the trainer. Say if there was work."""
+        if not (self._batch and self._batch.is_busy):
+            return False
+        self._ended |= self._batch.step()
+        return True
+
+    def end_turns(self) -> None:
+        """Let go of the episodes' batch, and of its cache."""
+        self._batch = None
 
     def sleep(self) -> None:
         """Give the device's memory back. Generation is blocked until the engine wakes."""
@@ -136,6 +152,14 @@ class EngineServer:
         values = {kind: self._backend.read_back(self._probes[kind]) for kind in self._kept}
         self._whole, self._kept = self._kept, set()
         return values
+
+    def _check_whole(self) -> None:
+        if self._whole != set(self._layouts):
+            raise RuntimeError("Generation is blocked until a whole publication arrives.")
+
+    def _stamped(self, **answer: Any) -> dict[str, Any]:
+        slots, self._slots = self._backend.slots - self._slots, self._backend.slots
+        return {"version": self._version, "epoch": self._epoch, "slots": slots, **answer}
 
 
 def _check_layout(

@@ -2,18 +2,15 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from vllm import LLM, SamplingParams
+from vllm import LLM
 from vllm.lora.request import LoRARequest
 
-from grpojax.worker import progress, vllm_plugin
-from grpojax.worker.server import Output, Probes, Tell
+from grpojax.worker import vllm_plugin
+from grpojax.worker.server import Probes
+from grpojax.worker.vllm_batch import VllmBatch
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -48,7 +45,13 @@ class VllmBackend:
             worker_extension_cls="grpojax.worker.vllm_extension.Extension",
             **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
         )
-        self.slots = self._sequences_so_far = 0
+        self._earlier_slots = 0
+        self._batch: VllmBatch | None = None
+
+    @property
+    def slots(self) -> int:
+        """The tokens that the steps so far had room for."""
+        return self._earlier_slots + (self._batch.slots if self._batch else 0)
 
     def load(self, kind: str, path: str) -> None:
         """Reload the weights in place, or replace the adapter."""
@@ -66,16 +69,9 @@ class VllmBackend:
             for name in probes
         }
 
-    def generate(self, requests: list[dict], sampling: dict, tell: Tell) -> list[list[Output]]:
-        """Submit all in a fixed order to an empty prefix cache, which makes it repeatable."""
+    def open(self, sampling: dict) -> VllmBatch:
+        """Begin on an empty prefix cache, so that the same requests give the same bits."""
         self._forget_prefixes()
-        limit, prompts, own = sampling["max_new_tokens"], [], []
-        for request in requests:
-            for seed, earlier in zip_longest(request["seeds"], request["earlier"], fillvalue=()):
-                ids = np.concatenate([request["prompt"], earlier]).astype(np.int32)
-                room = min(sampling["slice_tokens"] or limit, limit - len(earlier))
-                prompts.append({"prompt_token_ids": ids.tolist()})
-                own.append({"seed": seed, "max_tokens": room})
         shared = {
             "temperature": sampling["temperature"],
             "top_p": sampling["top_p"],
@@ -88,14 +84,9 @@ class VllmBackend:
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
-        settings = [SamplingParams(**one, **shared) for one in own]
-        groups = _Groups([len(r["seeds"]) for r in requests], self._sequences_so_far, tell)
-        self._sequences_so_far += len(prompts)
-        with groups.watching(self.llm.llm_engine.output_processor):
-            self.llm.generate(prompts, settings, lora_request=self._adapter, use_tqdm=False)
-        # vLLM has no fixed slots. Each step could have been as full as the fullest.
-        self.slots += len(groups.batches) * max(groups.batches)
-        return groups.whole()
+        self._earlier_slots = self.slots
+        self._batch = VllmBatch(self.llm, self._adapter, sampling, shared)
+        return self._batch
 
     def sleep(self) -> bool:
         """Drop the cache and the weights. Under LoRA the weights wait in host memory instead."""
@@ -126,47 +117,6 @@ class VllmBackend:
             raise RuntimeError("vLLM could not drop its prefix cache.")
 
 
-class _Groups:
-    """Collects sequences as they end. vLLM numbers them in order, here from `first`."""
-
-    def __init__(self, sizes: list[int], first: int, tell: Tell) -> None:
-        self.batches: list[int] = []
-        self._sizes, self._tell = sizes, tell
-        places = ((index, member) for index, size in enumerate(sizes) for member in range(size))
-        self._places = dict(enumerate(places, first))
-        self._ended: list[dict[int, Output]] = [{} for _ in sizes]
-
-    @contextmanager
-    def watching(self, processor: Any) -> Iterator[None]:
-        """Each of vLLM's steps hands its new tokens to this object. Only tokens are progress."""
-        process = processor.process_outputs
-
-        def noting(outputs: list[Any], *rest: Any, **named: Any) -> Any:
-            if outputs:
-                progress.note()
-                self.batches.append(len(outputs))
-            processed = process(outputs, *rest, **named)
-            for ended in (one for one in processed.request_outputs if one.finished):
-                index, member = self._places[int(ended.request_id)]
-                self._ended[index][member] = _as_arrays(ended.outputs[0])
-                if len(self._ended[index]) == self._sizes[index]:
-                    self._tell(index, self._group(index))
-            return processed
-
-        processor.process_outputs = noting
-        try:
-            yield
-        finally:
-            processor.process_outputs = process
-
-    def whole(self) -> list[list[Output]]:
-        """Give every request's completions."""
-        return list(map(self._group, range(len(self._sizes))))
-
-    def _group(self, index: int) -> list[Output]:
-        return [self._ended[index][member] for member in range(self._sizes[index])]
-
-
 def _bare_tokenizer(file: str) -> str:
     """Show vLLM `tokenizer.json` alone, so that it adds no stop token and runs no model's code."""
     folder = Path(tempfile.mkdtemp())
@@ -179,12 +129,3 @@ def _bare_tokenizer(file: str) -> str:
 def _agreed(values: tuple[float | None, ...]) -> float | None:
     found = set(values) - {None}
     return found.pop() if len(found) == 1 else None
-
-
-def _as_arrays(output: Any) -> Output:
-    """Each position's entries begin with the token that was sampled there."""
-    ids, flat = np.array(output.token_ids, np.int32), output.logprobs
-    first = np.asarray(flat.start_indices, np.int64)
-    if not np.array_equal(np.asarray(flat.token_ids)[first], ids):
-        raise RuntimeError("vLLM's log-probabilities are not those of the sampled tokens.")
-    return Output(ids, np.asarray(flat.logprobs, np.float32)[first], output.finish_reason)

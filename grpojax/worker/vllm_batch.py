@@ -1,0 +1,78 @@
+"""vLLM's running batch, driven one step at a time."""
+
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+from grpojax.worker import progress
+from grpojax.worker.batching import Output
+
+
+class VllmBatch:
+    """A later turn is a new request, whose beginning vLLM finds in its prefix cache.
+
+    `shared` are the arguments of `SamplingParams` that all completions have in common.
+    """
+
+    def __init__(
+        self, llm: LLM, adapter: LoRARequest | None, sampling: dict, shared: Mapping[str, Any]
+    ) -> None:
+        self._llm, self._adapter, self._sampling, self._shared = llm, adapter, sampling, shared
+        self._numbers: dict[str, int] = {}
+        self._steps = self._fullest = 0
+
+    @property
+    def slots(self) -> int:
+        """vLLM has no fixed slots. Each step could have been as full as the fullest."""
+        return self._steps * self._fullest
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a completion has yet to end."""
+        return bool(self._numbers)
+
+    def add(self, request: Mapping[str, Any]) -> None:
+        """Queue each completion as a sequence of its own."""
+        limit, prompts, settings = self._sampling["max_new_tokens"], [], []
+        for seed, earlier in zip_longest(request["seeds"], request["earlier"], fillvalue=()):
+            ids = np.concatenate([request["prompt"], earlier]).astype(np.int32)
+            room = min(self._sampling["slice_tokens"] or limit, limit - len(earlier))
+            prompts.append({"prompt_token_ids": ids.tolist()})
+            settings.append(SamplingParams(seed=seed, max_tokens=room, **self._shared))
+        names = self._llm.enqueue(prompts, settings, lora_request=self._adapter, use_tqdm=False)
+        # vLLM's outputs carry these names without their random endings.
+        self._numbers.update(
+            zip((name.partition("-")[0] for name in names), request["numbers"], strict=True)
+        )
+
+    def step(self) -> dict[int, Output]:
+        """Take one of vLLM's steps. Only new tokens count as progress."""
+        processor = self._llm.llm_engine.output_processor
+        process = processor.process_outputs
+
+        def noting(outputs: list[Any], *rest: Any, **named: Any) -> Any:
+            if outputs:
+                progress.note()
+                self._steps, self._fullest = self._steps + 1, max(self._fullest, len(outputs))
+            return process(outputs, *rest, **named)
+
+        with patch.object(processor, "process_outputs", noting):
+            ended = [one for one in self._llm.llm_engine.step() if one.finished]
+        return {self._numbers.pop(one.request_id): _as_arrays(one.outputs[0]) for one in ended}
+
+    def release(self, numbers: Iterable[int]) -> None:
+        """Do nothing: vLLM evicts the prefixes that were used least recently."""
+
+
+def _as_arrays(output: Any) -> Output:
+    """Each position's entries begin with the token that was sampled there."""
+    ids, flat = np.array(output.token_ids, np.int32), output.logprobs
+    first = np.asarray(flat.start_indices, np.int64)
+    if not np.array_equal(np.asarray(flat.token_ids)[first], ids):
+        raise RuntimeError("vLLM's log-probabilities are not those of the sampled tokens.")
+    return Output(ids, np.asarray(flat.logprobs, np.float32)[first], output.finish_reason)
