@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from grpojax.config.schema import Config
+    from grpojax.environments.environment import Environment
     from grpojax.errors import Refusal, RunFailure
     from grpojax.training.api import Result, train
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Refusal", "Result", "RunFailure", "train"]
+__all__ = ["Config", "Environment", "Refusal", "Result", "RunFailure", "train"]
 
 _HOMES = {
     "Config": "config.schema",
+    "Environment": "environments.environment",
     "Refusal": "errors",
     "Result": "training.api",
     "RunFailure": "errors",

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,31 @@ class Prompt:
     index: int = 0
 
 
+@dataclass(frozen=True)
+class Transcript:
+    """What went on in an episode, as plain data.
+
+    `messages` follow the prompt, to which the environment's reset added `opening`. `last_turn` is
+    the model's last text. `rewards` are those that the episode earned by itself, and `failure`
+    says how its environment went wrong, if it did.
+    """
+
+    messages: Messages
+    last_turn: str = ""
+    opening: str = ""
+    calls: int = 0
+    failed_calls: int = 0
+    cut_results: int = 0
+    call_rewards: Sequence[float] = ()
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    failure: str = ""
+
+    @property
+    def turns(self) -> int:
+        """The number of the model's messages."""
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
     """All that followed a prompt in one episode and, after scoring, what it earned.
@@ -77,6 +102,9 @@ class Completion:
     `finish_reason` is empty while it is still being sampled. `policy_version` is that of its first
     token, and `later_versions` has the position and the version wherever newer weights took over.
     Its first `stale_tokens` are from older weights than those that train on it.
+
+    In an environment it has a `transcript`, and a `prompt` if that is not its group's. While it is
+    being scored it also has the user's environment object as `instance`.
     """
 
     ids: np.ndarray
@@ -91,6 +119,45 @@ class Completion:
     extras: Mapping[str, Any] = field(default_factory=dict)
     later_versions: Sequence[Sequence[int]] = ()
     stale_tokens: int = 0
+    transcript: Transcript | None = None
+    prompt: Prompt | None = None
+    instance: Any = None
+
+    @staticmethod
+    def unsampled(ids: Any, policy_version: int, engine_epoch: int) -> "Completion":
+        """Make one of tokens that the policy did not choose."""
+        marks = np.zeros(len(ids), np.float32), np.zeros(len(ids), bool)
+        return Completion(np.asarray(ids, np.int32), *marks, "stop", policy_version, engine_epoch)
+
+    @property
+    def own_tokens(self) -> int:
+        """Its length without what an environment added."""
+        return int(np.count_nonzero(self.sampled)) if self.transcript else len(self.ids)
+
+    @property
+    def last_turn(self) -> str:
+        """The text in which the model's answer is looked for. A tool's result is no answer."""
+        return self.transcript.last_turn if self.transcript else self.text
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its environment went wrong, so that it is neither scored nor trained on."""
+        return self.finish_reason == "failed"
+
+    def followed_by(self, more: "Completion", limit: int) -> "Completion":
+        """Append as much as fits. Note where newer weights took over."""
+        versions = self.later_versions
+        if more.policy_version > (versions[-1][1] if versions else self.policy_version):
+            versions = (*versions, (len(self.ids), more.policy_version))
+        fits = len(self.ids) + len(more.ids) <= limit
+        return replace(
+            self,
+            ids=np.concatenate([self.ids, more.ids])[:limit],
+            logprobs=np.concatenate([self.logprobs, more.logprobs])[:limit],
+            sampled=np.concatenate([self.sampled, more.sampled])[:limit],
+            finish_reason=more.finish_reason if fits else "length",
+            later_versions=versions,
+        )
 
     def token_versions(self) -> np.ndarray:
         """Give the policy version of each token."""
@@ -113,6 +180,10 @@ class Group:
     prompt: Prompt
     completions: tuple[Completion, ...] = ()
 
+    def prompt_of(self, completion: Completion) -> Prompt:
+        """Give what one of its completions followed."""
+        return completion.prompt or self.prompt
+
     @property
     def is_finished(self) -> bool:
         """Whether it has been started, and every completion has ended."""
@@ -130,3 +201,8 @@ class Batch:
     cursor: int
     metrics: Mapping[str, float]
     turns: Turns = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> float:
+        """The tokens that were sampled for it, or else those that it demonstrates."""
+        return self.metrics.get("tokens/generated", self.metrics.get("tokens/trained", 0))

@@ -62,12 +62,13 @@ COMPILED = {
     ("ouro_recovery", "2xH100"): (63.5, 56.0),
     ("ouro_rltt", "2xH100"): (63.5, 28.2),
     ("qwen3_8b_ppo_nf4", "1xH100"): (58.7, 0),
+    ("qwen3_calculator_8gpu", "8xH100"): (63.1, 42.5),
 }
 """The GiB that a device holds, and exchanges for one micro-batch."""
 
 
 def test_every_gpu_recipe_is_compiled_for_h100s():
-    on_cpus = {"quickstart", "gsm8k_smollm2_cpu"}
+    on_cpus = {"quickstart", "gsm8k_smollm2_cpu", "calculator_sft", "calculator_rl"}
     compiled = {recipe for recipe, devices in COMPILED if devices.endswith("H100")}
     assert compiled == {path.stem for path in RECIPES.glob("*.yaml")} - on_cpus
 

@@ -147,6 +147,13 @@ class Job:
         }
         self.file.write_text(yaml_text.write(config))
 
+    def edit(self, **sections):
+        """Change keys in the config file."""
+        config = yaml_text.parse(self.file.read_text(), "job")
+        for name, keys in sections.items():
+            config[name] = config.get(name, {}) | keys if isinstance(keys, dict) else keys
+        self.file.write_text(yaml_text.write(config))
+
     def train(self, name="run", rewards=None, **overrides):
         """Train in this process. `train__steps=2` stands for `train.steps=2`."""
         keys = {key.replace("__", "."): value for key, value in overrides.items()}

@@ -8,10 +8,12 @@ sets the loss that `settings` hands to the learner.
 from grpojax.algorithms.actor_critic import ActorCritic
 from grpojax.algorithms.algorithm import Algorithm
 from grpojax.algorithms.group_baseline import GroupBaseline
+from grpojax.algorithms.supervised import Supervised
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "group_mean": GroupBaseline,
     "leave_one_out": GroupBaseline,
     "value": ActorCritic,
+    "none": Supervised,
 }
 """By `algorithm.baseline`."""

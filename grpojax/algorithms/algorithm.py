@@ -125,7 +125,7 @@ class Algorithm(ABC):
         if completion.reward is None or is_cut:
             trained = np.broadcast_to(False, len(trained))
         return replace(
-            TrainingSample.of(number, group.prompt.ids, completion.ids),
+            TrainingSample.of(number, group.prompt_of(completion).ids, completion.ids),
             trained=trained,
             engine_logprobs=completion.logprobs,
             skipped=not trained.any(),

@@ -47,7 +47,7 @@ class OwnAdvantage:
         if (
             algorithm.objective == "sequence_clip"
             and not algorithm.loss
-            and any(map(np.ptp, found))
+            and any(np.ptp(one) for one in found if len(one))
         ):
             raise RunFailure("algorithm.objective: sequence_clip needs one advantage a sequence.")
         return found
@@ -61,8 +61,10 @@ class OwnAdvantage:
             "valid": outcomes.valid_N.copy,
             "lengths": lambda: np.array([len(c.ids) for c in completions] + [0] * spare, np.int32),
             "function_rewards": lambda: {
-                name: np.array([c.rewards[name] for c in completions] + [None] * spare, np.float32)
-                for name in completions[0].rewards
+                name: np.array(
+                    [c.rewards.get(name) for c in completions] + [None] * spare, np.float32
+                )
+                for name in dict.fromkeys(name for c in completions for name in c.rewards)
             },
             "rows": lambda: copied([row.columns for row in rows] + [rows[-1].columns] * spare),
             "completions": lambda: [c.text for c in completions] + [""] * spare,

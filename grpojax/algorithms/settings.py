@@ -15,6 +15,7 @@ def objective_of(config: Config) -> Objective:
     """Put the loss together. `algorithm.importance_cap` must have been decided."""
     algorithm, train = config.algorithm, config.train
     has_critic = algorithm.baseline == "value"
+    has_ratio = bool(algorithm.loss) or not algorithm.is_supervised
     assert algorithm.importance_cap != "auto"
     return Objective(
         kind=algorithm.objective,
@@ -30,7 +31,7 @@ def objective_of(config: Config) -> Objective:
         value_clip=algorithm.value_clip,
         loop_weights=algorithm.loop_weights,
         loop_alpha=algorithm.loop_alpha,
-        needs_old_logprobs=has_critic or train.passes * train.minibatches > 1,
+        needs_old_logprobs=has_critic or (has_ratio and train.passes * train.minibatches > 1),
         may_be_stale=config.rollout.max_staleness > 0,
     )
 

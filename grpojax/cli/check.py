@@ -11,6 +11,7 @@ import jax
 from grpojax.algorithms.own_loss import check_elementwise
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
+from grpojax.environments.catalog import Catalog
 from grpojax.errors import Unavailable
 from grpojax.hosts import Hosts
 from grpojax.planning import identity
@@ -84,7 +85,7 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
             plan, ModelFiles.find(plan.config, weights=True), PythonObjects()
         )
         identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
-    ids, rollout = {row.id for row in plan.train.rows}, config.rollout
+    ids, rollout = {row.id for row in plan.train.rows}, plan.config.rollout
     return {
         "train_rows": len(plan.train),
         "validation_rows": len(plan.validation),
@@ -112,11 +113,14 @@ def _without_a_tokenizer(
     Callbacks(config.callbacks, {})
     _check_loss(memory_plan)
     try:
-        rows, rewards = read_scored_rows(config, PythonObjects())
+        rows, rewards = read_scored_rows(config, PythonObjects(), Catalog(config.environment))
     except Unavailable as absence:
         unchecked.append(f"the rows, and the rewards against them: {absence}")
     else:
-        check_rewards(rewards, [*rows.train, *rows.validation])
+        if not config.algorithm.is_supervised:
+            check_rewards(
+                rewards, [*rows.train, *rows.validation], True, bool(config.environment.factory)
+            )
         facts = {
             "train_rows": len(rows.train),
             "validation_rows": len(rows.validation),

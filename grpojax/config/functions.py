@@ -29,7 +29,8 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
     if reference in _objects.get({}):
         return _objects.get()[reference]
     if place == FROM_PYTHON:
-        value = f"[file.py:{name}]" if key.endswith("s") and "." not in key else f"file.py:{name}"
+        is_list = key in ("rewards", "callbacks", "environment.tools")
+        value = f"[file.py:{name}]" if is_list else f"file.py:{name}"
         raise Refusal(
             f"{key}: this run got {name} from Python. Name its file with '{key}={value}'."
         )

@@ -41,6 +41,21 @@ NAMES = [
     Names("data.shuffle", "shuffle_dataset", "data.shuffle"),
     Names("data.chat_template", "", "model.custom_chat_template", "A file"),
     Names("data.template_args", "chat_template_kwargs", "data.apply_chat_template_kwargs"),
+    Names(
+        "environment.tools",
+        "tools",
+        "rollout.multi_turn.tool_config_path",
+        "A list of file.py:function, or of verl's YAML files",
+    ),
+    Names("environment.factory", "environment_factory", "", "As file.py:Class"),
+    Names(
+        "environment.max_turns",
+        "max_tool_calling_iterations",
+        "rollout.multi_turn.max_assistant_turns",
+        "One more than TRL's",
+    ),
+    Names("environment.max_result_characters", "", "rollout.multi_turn.max_tool_response_length"),
+    Names("environment.parser", "", "rollout.multi_turn.format"),
     Names("rewards", "reward_funcs", "custom_reward_function.path", "As file.py:function"),
     Names("rewards.weight", "reward_weights", ""),
     Names(

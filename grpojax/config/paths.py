@@ -26,6 +26,9 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         file, _, name = text.rpartition(":")
         return f"{path(file)}:{name}" if file.endswith(".py") else text
 
+    def tool(text: str) -> str:
+        return path(text) if text.endswith((".yaml", ".yml")) else function(text)
+
     def program(text: str) -> str:
         return path(text) if os.sep in text else text
 
@@ -39,6 +42,9 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         "data.chat_template": path,
         "data.transform": function,
         **{key + inner: function for key in FUNCTION_KEYS for inner in ("", ".function")},
+        "environment.tools": tool,
+        "environment.factory": function,
+        "environment.factory.*": function,
         "rollout.python": program,
     }
     for key, rule in rules.items():
@@ -53,6 +59,8 @@ def _apply(value: Any, parts: list[str], rule: Callable[[str], str]) -> Any:
         return {**value, "source": _apply(value["source"], parts, rule)}
     if not parts:
         return rule(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    if isinstance(value, Mapping) and parts == ["*"]:
+        return {name: _apply(item, [], rule) for name, item in value.items()}
     if isinstance(value, Mapping) and parts[0] in value:
         return {**value, parts[0]: _apply(value[parts[0]], parts[1:], rule)}
     return value

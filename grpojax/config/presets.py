@@ -28,4 +28,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "train": {"passes": 4},
     },
     "rltt": {"algorithm": {"objective": "rltt", "aggregation": "sequence_mean", "kl_coef": 0.001}},
+    "sft": {
+        "algorithm": {"baseline": "none", "objective": "cross_entropy"},
+        "checkpoint": {"metric": "validation/loss", "mode": "min"},
+    },
 }

@@ -1,12 +1,14 @@
 """Combinations of keys that make no sense, each with its reason."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.sections import (
     AlgorithmConfig,
     ClusterConfig,
     ModelConfig,
+    RewardConfig,
     RolloutConfig,
     TrainConfig,
 )
@@ -47,12 +49,36 @@ def of_the_rest(
         yield "cluster.process_id counts from 0 and must be below cluster.processes."
 
 
+def of_episodes(
+    environment: EnvironmentConfig,
+    algorithm: AlgorithmConfig,
+    rollout: RolloutConfig,
+    rewards: Sequence[RewardConfig],
+) -> Iterator[str]:
+    """Yield a message for each setting that does not go with an environment, or with none."""
+    if not (rewards or environment.is_set or algorithm.is_supervised):
+        yield "rewards is empty. Name at least one function."
+    if environment.is_set and rollout.is_sliced:
+        yield (
+            "rollout.slice_tokens would leave episodes unfinished at a checkpoint, and an "
+            "environment's state cannot be saved. Unset it; rollout.max_staleness alone still lets "
+            "the next batch's episodes run during training."
+        )
+
+
 def of_algorithm(
     algorithm: AlgorithmConfig, rollout: RolloutConfig, train: TrainConfig
 ) -> Iterator[str]:
     """Yield a message for each setting that the algorithm cannot work with."""
     has_critic = algorithm.baseline == "value"
-    if rollout.group_size == 1 and not (has_critic or algorithm.advantage):
+    if algorithm.is_supervised != (algorithm.objective == "cross_entropy"):
+        yield "algorithm.baseline: none and algorithm.objective: cross_entropy go together, as sft."
+    for key in ("advantage", "dynamic_sampling", "dual_clip", "mask_truncated", "overlong_buffer"):
+        if algorithm.is_supervised and getattr(algorithm, key):
+            yield f"algorithm.{key} does not apply to sft, which has no rewards."
+    if rollout.group_size == 1 and not (
+        has_critic or algorithm.advantage or algorithm.is_supervised
+    ):
         yield (
             f"rollout.group_size is 1, so algorithm.baseline {algorithm.baseline} has nothing to "
             "compare with. Use 2 or more, or algorithm.name: ppo."

@@ -1,11 +1,12 @@
 """A whole run's config: its sections, with the preset applied and the rules checked."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from grpojax.config import rules
+from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.presets import PRESETS
 from grpojax.config.sections import (
     AlgorithmConfig,
@@ -29,9 +30,8 @@ class Config(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
     data: DataConfig
-    rewards: Annotated[list[RewardConfig], Field(min_length=1)] = Field(
-        [RewardConfig(function="gsm8k")]
-    )
+    environment: EnvironmentConfig = EnvironmentConfig()
+    rewards: list[RewardConfig] = Field([RewardConfig(function="gsm8k")])
     callbacks: list[str | FunctionConfig] = Field([])
     """Functions called after each step and validation: `file.py:function` or `{function, args}`."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -53,10 +53,24 @@ class Config(Section):
                 filled[section] = {**keys, **given}
         return filled
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_what_is_not_needed(cls, tree: Any) -> Any:
+        """An environment may bring its own prompts and reward, and supervised rows need none."""
+        if not isinstance(tree, Mapping):
+            return tree
+        has_factory = bool(_key(tree.get("environment"), "factory"))
+        if has_factory or _key(tree.get("algorithm"), "name") == "sft":
+            tree = {"rewards": [], **tree}
+        if has_factory and isinstance(data := tree.get("data", {}), Mapping):
+            tree = {**tree, "data": {"train": {"task": "blank"}, **data}}
+        return tree
+
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         reasons = [
             *rules.of_algorithm(self.algorithm, self.rollout, self.train),
+            *rules.of_episodes(self.environment, self.algorithm, self.rollout, self.rewards),
             *rules.of_the_rest(self.model, self.rollout, self.train, self.cluster),
         ]
         if reasons:
@@ -66,3 +80,7 @@ class Config(Section):
     def changed(self, section: str, **keys: Any) -> Self:
         """Copy the config with some keys of one section replaced, unchecked."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
+
+def _key(section: Any, name: str) -> Any:
+    return section.get(name) if isinstance(section, Mapping) else getattr(section, name, None)

@@ -164,11 +164,11 @@ class AlgorithmConfig(Section):
 
     name: Literal[tuple(PRESETS)] = "grpo"  # type: ignore[valid-type]
     """The preset. The keys below override it."""
-    baseline: Literal["group_mean", "leave_one_out", "value"] = "group_mean"
-    """What a reward is compared with."""
+    baseline: Literal["group_mean", "leave_one_out", "value", "none"] = "group_mean"
+    """What a reward is compared with. `none` is supervised training, which has no rewards."""
     scale: Literal["group", "batch", "none"] = "group"
     """Divide advantages by the group's deviation, whiten them over the batch, or neither."""
-    objective: Literal["clip", "sequence_clip", "cispo", "rltt"] = "clip"
+    objective: Literal["clip", "sequence_clip", "cispo", "rltt", "cross_entropy"] = "clip"
     """The policy loss."""
     clip_low: Share = 0.2
     """The ratio's lower bound is 1 − this."""
@@ -221,6 +221,11 @@ class AlgorithmConfig(Section):
     loss: str | FunctionConfig | None = None
     """`file.py:function`, or `{function, args}`, that replaces `objective`."""
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the rows hold the completions, so that nothing is sampled."""
+        return self.baseline == "none"
+
 
 class RolloutConfig(Section):
     """How completions are sampled, and where."""
@@ -248,15 +253,17 @@ class RolloutConfig(Section):
     group_size: Count = 8
     """Completions in a group."""
     max_new_tokens: Count = 512
-    """The longest completion."""
+    """The most tokens after a prompt, tools' results included."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
-    """Strings that end a completion, which keeps the token that completes one."""
+    """Strings that end a turn, which keeps the token that completes one."""
     temperature: Positive = 1.0
     """Logits are divided by this, in the engine and in the learner."""
     max_staleness: Natural = 0
     """The most policy versions by which a trained token may lag."""
     slice_tokens: Count | Auto | None = None
     """The most that a completion grows in one round. `auto`: the least that staleness allows."""
+    lockstep: bool | Auto = "auto"
+    """Episodes take their turns together, which repeats. `auto`: on CPUs, or if deterministic."""
     max_logprob_gap: Positive | Auto = "auto"
     """Stop if engine and learner differ by more, on average. `auto`: 0.01, or 0.15 in bfloat16."""
     timeout_seconds: Positive = 1800
@@ -377,7 +384,7 @@ class CheckpointConfig(Section):
     @property
     def is_ranked(self) -> bool:
         """Whether the user has asked for `metric` at all."""
-        return bool(self.keep_best) or self.metric != "validation/reward"
+        return bool(self.keep_best) or self.metric not in ("validation/reward", "validation/loss")
 
 
 class ClusterConfig(Section):

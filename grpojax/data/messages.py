@@ -17,19 +17,21 @@ _MEDIA_COLUMN = re.compile(r"image|img|picture|video|audio", re.IGNORECASE)
 _MEDIA_FILE = re.compile(r"^data:\w+/|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)$", re.I)
 
 
-def read_prompt(value: Any, field: str) -> str | Messages:
+def read_prompt(value: Any, field: str, may_be_blank: bool = False) -> str | Messages:
     """Give a prompt as text, or as messages whose contents are text, or raise ValueError."""
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value) and value.rstrip()[-1] in "]}":
         value = _parsed(value, field)
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and (may_be_blank or value.strip()):
         return value
     if not (isinstance(value, list | tuple) and value and all(map(_is_message, value))):
         raise ValueError(
             f"{field!r} must be text or a list of messages with role and content, "
             f"not {value!r:.60}."
         )
-    messages = [_message(turn, f"message {n} of {field!r}") for n, turn in enumerate(value, 1)]
-    if not any(turn.get("content", "").strip() for turn in messages):
+    messages = [
+        _message(turn, f"message {n} of {field!r}", may_be_blank) for n, turn in enumerate(value, 1)
+    ]
+    if not (may_be_blank or any(turn.get("content", "").strip() for turn in messages)):
         raise ValueError(f"every message of {field!r} is empty.")
     return messages
 
@@ -42,6 +44,13 @@ def refuse_media(columns: Mapping[str, Any]) -> None:
                 f"{name!r} holds an image, a video or a sound, and the model is given only text. "
                 f"If the text is enough, have data.transform return {{{name!r}: None}}."
             )
+
+
+def without_nulls(value: Any) -> Any:
+    """Undo what Parquet does to objects: it gives each every key that any of them has."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_media(value: Any) -> bool:
@@ -70,27 +79,28 @@ def _is_message(value: Any) -> bool:
     return has_role and ("content" in value or "tool_calls" in value)
 
 
-def _message(turn: Mapping[str, Any], place: str) -> dict[str, Any]:
+def _message(turn: Mapping[str, Any], place: str, may_be_blank: bool) -> dict[str, Any]:
     # Parquet gives every message every key that any of them has.
     message = {key: item for key, item in turn.items() if item is not None}
     role = turn["role"].strip().lower()
     message["role"] = role = _OTHER_NAMES.get(role, role)
     if "content" in message:
-        message["content"] = _text(message["content"], place)
+        message["content"] = text_of(message["content"], place)
     elif message.get("tool_calls"):
         return message
     # An empty system message turns a template's own off, and an empty prefill is harmless.
-    if "content" not in message or (role == "user" and not message["content"].strip()):
+    is_blank = role == "user" and not message.get("content", "").strip()
+    if "content" not in message or (is_blank and not may_be_blank):
         raise ValueError(f"{place} is empty.")
     return message
 
 
-def _text(content: Any, place: str) -> str:
+def text_of(content: Any, place: str) -> str:
     """Join the parts of a message's content with nothing between them, as templates do."""
     if isinstance(content, str | int | float) and content == content:  # A missing value may be NaN.
         return str(content)
     if isinstance(content, list | tuple):
-        return "".join(_text(part, place) for part in content)
+        return "".join(text_of(part, place) for part in content)
     is_part = isinstance(content, Mapping) and content.get("type") in (None, "text", "input_text")
     if is_part and isinstance(content.get("text"), str):
         return content["text"]

@@ -34,14 +34,16 @@ def read_rows(
     data: DataConfig,
     needs_prompt: bool = True,
     dropped: Counter[str] | None = None,
+    for_environment: bool = False,
 ) -> list[Row]:
     """Read every row, or refuse the first bad one by its file and line.
 
-    `dropped` counts, under `key`, the rows for which the transform gives None.
+    `dropped` counts, under `key`, the rows for which the transform gives None. `for_environment`,
+    a prompt may be blank, and rows that differ in any column are different rows.
     """
     rows: list[Row] = []
     for source in sources_of(named, key):
-        found = list(_read(source, key, data, needs_prompt))
+        found = list(_read(source, key, data, needs_prompt, for_environment))
         kept, where = list(filter(None, found)), f"{key} ({source.name})" if source.name else key
         if not kept:
             reason = ": data.transform returned None for all, which drops a row" * bool(found)
@@ -54,7 +56,9 @@ def read_rows(
     return rows
 
 
-def _read(source: Source, key: str, data: DataConfig, needs_prompt: bool) -> Iterator[Row | None]:
+def _read(
+    source: Source, key: str, data: DataConfig, needs_prompt: bool, for_environment: bool
+) -> Iterator[Row | None]:
     transform = load_optional(data.transform, "data.transform")
     if transform and source.name and "source" in list(inspect.signature(transform).parameters)[1:]:
         transform = partial(transform, source=source.name)
@@ -66,14 +70,15 @@ def _read(source: Source, key: str, data: DataConfig, needs_prompt: bool) -> Ite
             if transform and not (columns := _transformed(columns, transform)):
                 yield None
                 continue
-            prompt = _prompt(columns, data.prompt_field, needs_prompt)
+            prompt = _prompt(columns, data.prompt_field, needs_prompt, for_environment)
             answer = _answer(columns, data.answer_field, isinstance(record, Cells))
             if needs_prompt:
                 refuse_media(columns)
         except ValueError as problem:
             raise Refusal(f"{origin}: {problem}") from None
         name = source.name or str(columns.get("data_source") or "") or None
-        yield Row(digest([prompt, answer])[:16], origin, prompt, answer, columns, name)
+        identity = columns if for_environment else [prompt, answer]
+        yield Row(digest(identity)[:16], origin, prompt, answer, columns, name)
 
 
 def by_hash(rows: Iterable[Row], seed: int = 0) -> list[Row]:
@@ -144,10 +149,12 @@ def _lookup(columns: Mapping[str, Any], field: str) -> Any:
     return _lookup(inner, rest) if rest and isinstance(inner, Mapping) else None
 
 
-def _prompt(columns: Mapping[str, Any], field: str, is_needed: bool) -> str | Messages:
+def _prompt(
+    columns: Mapping[str, Any], field: str, is_needed: bool, may_be_blank: bool
+) -> str | Messages:
     if field == "auto":
         present = [name for name in PROMPT_FIELDS if name in columns]
-        if not present and not is_needed:
+        if not present and (may_be_blank or not is_needed):
             return ""
         if "prompt" not in present and len(present) != 1:
             problem = f"{' and '.join(present)} could each be" if present else "no field is"
@@ -155,7 +162,7 @@ def _prompt(columns: Mapping[str, Any], field: str, is_needed: bool) -> str | Me
                 f"{problem} the prompt. Set data.prompt_field to one of {list(columns)!s:.300}."
             )
         field = present[0]
-    return read_prompt(_lookup(columns, field), field)
+    return read_prompt(_lookup(columns, field), field, may_be_blank)
 
 
 def _answer(columns: Mapping[str, Any], field: str, from_table: bool) -> str | None:

@@ -139,9 +139,13 @@ def _hub(source: Mapping[str, Any], key: str) -> Iterable[Any]:
 
 
 def _task(source: Mapping[str, Any], key: str) -> Iterable[Any]:
-    if source["task"] != "arithmetic":
-        raise Refusal(f"{key}: there is no task {source['task']!r}; there is `arithmetic`.")
+    if not (task := tasks.TASKS.get(str(source["task"]))):
+        known = ", ".join(tasks.TASKS)
+        raise Refusal(f"{key}: there is no task {source['task']!r}; there are {known}.")
     rows, below, seed = source.get("rows", 1000), source.get("below", 50), source.get("seed", 0)
-    if not all(isinstance(n, int) and n >= 0 for n in (rows, below, seed)) or rows > below**2:
-        raise Refusal(f"{key}: rows, below and seed are whole numbers, with rows at most below².")
-    return tasks.arithmetic(rows, below, seed)
+    if not all(isinstance(n, int) and n >= 0 for n in (rows, below, seed)):
+        raise Refusal(f"{key}: rows, below and seed are whole numbers.")
+    try:
+        return task(rows, below, seed)
+    except ValueError as problem:
+        raise Refusal(f"{key}: {problem}") from None

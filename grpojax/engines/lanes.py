@@ -150,7 +150,7 @@ class Lane:
         if len(unread := ids[stored:-1]):
             self.unread.append(_Unread(unread, own.start + stored, [prompt, own]))
         position = own.start + len(ids) - 1
-        room = (np.zeros(own.end - position, dtype) for dtype in (np.int32, np.float32))
+        room = np.zeros(own.end - position, np.int32), np.zeros(own.end - position, np.float32)
         self._held[number] = one = Sampled(number, prompt, own, seed, ids[-1], position, *room)
         self.active.append(one)
 

@@ -1,24 +1,24 @@
-"""The other side of an episode."""
+"""The base class of users' environments."""
 
-from typing import Any, Protocol
-
-from grpojax.samples import Messages, Row
-
-
-class Environment(Protocol):
-    """One instance serves one episode, and is made from the episode's row."""
-
-    def __init__(self, row: Row) -> None: ...
-
-    def step(self, message: dict[str, Any]) -> Messages | None:
-        """Answer the model's message with further messages, or end the episode with None."""
+from abc import ABC, abstractmethod
+from typing import Any
 
 
-class SingleTurn:
-    """The model answers its prompt, and that is all."""
+class Environment(ABC):
+    """Answers each of the model's turns, as a game or a simulated user does.
 
-    def __init__(self, row: Row) -> None:
-        pass
+    One instance serves one episode. Any method may be `async`. A subclass may also have
+    `reward(self) -> float | None`, which is logged under the class's name.
+    """
 
-    def step(self, message: dict[str, Any]) -> None:
-        """End the episode."""
+    def reset(self, **row: Any) -> Any:
+        """Begin an episode on a row's columns. Return text for the prompt's end, or None."""
+        return None
+
+    @abstractmethod
+    def step(self, message: dict[str, Any]) -> Any:
+        """Return a user's reply, or a list of messages, or None to end the episode."""
+
+    def close(self) -> Any:
+        """Release what the episode holds."""
+        return None

@@ -3,11 +3,13 @@
 import logging
 import re
 import string
+from collections.abc import Callable
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from grpojax.config.sections import DataConfig
+from grpojax.environments.schemas import Schema
 from grpojax.errors import Refusal
 from grpojax.samples import Messages, Row
 
@@ -19,6 +21,20 @@ _CLOCK = (
     "{% endfor %}{{ date.text }}{% endmacro %}\n"
 )
 _DIRECTIVES = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+MARK = "m7490286153"
+"""Stands for some text in a conversation, so that its place can be found in the rendered one."""
+TRIAL_TOOL: Schema = {
+    "type": "function",
+    "function": {
+        "name": MARK,
+        "description": "A tool.",
+        "parameters": {
+            "type": "object",
+            "properties": {"x": {"type": "integer", "description": "A number."}},
+            "required": ["x"],
+        },
+    },
+}
 log = logging.getLogger(__name__)
 
 
@@ -30,10 +46,15 @@ class Rendered(NamedTuple):
 
 
 class Template:
-    """A tokenizer's chat template under a run's settings. Its clock stands still on `day`."""
+    """A tokenizer's chat template under a run's settings. Its clock stands still on `day`.
 
-    def __init__(self, tokenizer: Any, data: DataConfig, day: date) -> None:
-        self._tokenizer, self._data, self.day = tokenizer, data, day
+    `tools_of` gives the tools that a row's prompt shows.
+    """
+
+    def __init__(
+        self, tokenizer: Any, data: DataConfig, day: date, tools_of: Callable[[Row], list[Schema]]
+    ) -> None:
+        self._tokenizer, self._data, self.day, self.tools_of = tokenizer, data, day, tools_of
         self._keywords = dict(data.template_args)
         if "strftime_now" in str(self._keywords.get("chat_template") or tokenizer.chat_template):
             source = tokenizer.get_chat_template(
@@ -55,9 +76,14 @@ class Template:
             is_done = bool(is_chat) and prompt.lstrip().startswith(self._markers)
             if is_done or not is_chat:
                 return self._as_it_stands(prompt, row, is_done)
-        turns = self._turns(row)
+        turns, tools = self.turns(row), self.tools_of(row)
+        if tools and not self._shows_tools:
+            raise Refusal(
+                f"{row.origin} has tools, and the chat template does not show any. Name a template "
+                "that does in data.chat_template."
+            )
         try:
-            return Rendered(self._apply(turns), True)
+            return Rendered(self._prompt(turns, tools), True)
         except Exception as error:
             raise Refusal(f"{row.origin}: the chat template failed: {error}") from None
 
@@ -65,9 +91,9 @@ class Template:
         """Refuse a row if the template has left any of its messages out of `text`."""
         if text is row.prompt:
             return
-        turns = self._turns(row)
+        turns = self.turns(row)
         dropped = self._dropped_role(turns) or next(
-            (turn["role"] for turn in turns if not _is_shown(turn, text)), None
+            (turn["role"] for turn in turns if not is_shown(turn, text)), None
         )
         if dropped:
             raise Refusal(
@@ -81,19 +107,22 @@ class Template:
                 "it is the whole prompt already, store it as text and set data.chat: false.",
             )
 
-    def after_a_turn(self, messages: Messages) -> str:
-        """Give what the template writes from the end of the model's text to its next turn."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
-        text: str = self._tokenizer.apply_chat_template(
-            turns + messages, tokenize=False, add_generation_prompt=bool(messages), **self._keywords
-        )
-        return text.partition("\0")[2]
+    def apply(self, turns: Messages, tools: list[Schema] | None = None, asks: bool = True) -> str:
+        """Render a conversation, which `asks` for the model's next turn or ends with its last."""
+        return self._applied(turns, tools, add_generation_prompt=asks)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        try:
+            return MARK in self.apply([{"role": "user", "content": "?"}], [TRIAL_TOOL])
+        except Exception:  # Rendering a real row names the fault.
+            return True
 
     @cached_property
     def _markers(self) -> tuple[str, ...]:
         """The tokens, or else the tags, that the template writes before a user's first words."""
         try:
-            opening = self._apply([{"role": "user", "content": "\0"}]).partition("\0")[0]
+            opening = self._prompt([{"role": "user", "content": "\0"}]).partition("\0")[0]
         except Exception:  # Rendering a real row names the fault.
             return ()
         added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
@@ -115,7 +144,8 @@ class Template:
         start = self._tokenizer.bos_token
         return Rendered(prompt, bool(start) and prompt.startswith(start))
 
-    def _turns(self, row: Row) -> Messages:
+    def turns(self, row: Row) -> Messages:
+        """Give the messages of a row's prompt."""
         if not self._tokenizer.chat_template:
             raise Refusal(f"{row.origin} holds messages, but the model has no chat template.")
         prompt, data = row.prompt, self._data
@@ -129,16 +159,15 @@ class Template:
             return [{"role": "system", "content": data.system_prompt}, *turns]
         return turns
 
-    def _apply(self, turns: Messages) -> str:
+    def _prompt(self, turns: Messages, tools: list[Schema] | None = None) -> str:
         continues = turns[-1]["role"] == "assistant"
-        text: str = self._tokenizer.apply_chat_template(
-            turns,
-            tokenize=False,
-            add_generation_prompt=not continues,
-            continue_final_message=continues,
-            **self._keywords,
-        )
-        return text
+        how = {"add_generation_prompt": not continues, "continue_final_message": continues}
+        return self._applied(turns, tools, **how)
+
+    def _applied(self, turns: Messages, tools: list[Schema] | None, **how: bool) -> str:
+        # Llama's template takes even an empty list for tools.
+        keywords = self._keywords | ({"tools": tools} if tools else {})
+        return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **how, **keywords))
 
     def _dropped_role(self, turns: Messages) -> str | None:
         """Render marked messages, as the words of a dropped one may stand elsewhere by chance."""
@@ -150,7 +179,7 @@ class Template:
             {**turn, "content": f"{turn['content']} {marks[n]}"} if n in marks else turn
             for n, turn in enumerate(turns)
         ]
-        text = self._apply(marked)
+        text = self._prompt(marked)
         if dropped := [roles[n] for n, mark in marks.items() if mark not in text]:
             return dropped[0]
         self._sound_roles.add(roles)
@@ -162,9 +191,14 @@ class Template:
             log.warning("%s: %s", row.origin, message)
 
 
-def _is_shown(turn: dict[str, Any], text: str) -> bool:
+def is_shown(turn: dict[str, Any], text: str) -> bool:
     """Templates may trim, escape or rearrange a message, and drop an earlier turn's thinking."""
     content = turn.get("content", "")
     if turn["role"] == "assistant":
         content = content.rpartition("</think>")[2]
+    return shows_all_words(content, text)
+
+
+def shows_all_words(content: str, text: str) -> bool:
+    """Tell whether `text` has all of `content`, if not in one piece."""
     return content.strip() in text or all(word in text for word in re.findall(r"\w+", content))

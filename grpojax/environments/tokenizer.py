@@ -1,7 +1,8 @@
 """Prompts and an environment's replies to token ids, and token ids back to text."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from itertools import chain
 from pathlib import Path
@@ -11,9 +12,10 @@ import numpy as np
 
 from grpojax.config.sections import DataConfig
 from grpojax.environments.prompts import Prompts
-from grpojax.environments.template import Rendered, Template
+from grpojax.environments.schemas import Schema
+from grpojax.environments.template import MARK, Rendered, Template
 from grpojax.errors import Refusal
-from grpojax.samples import Messages, Row
+from grpojax.samples import Prompt, Row
 from grpojax.text import decode
 
 _CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
@@ -24,10 +26,16 @@ class Tokenizer:
     """A model's tokenizer and chat template. The template takes `day` for today.
 
     `own_template` replaces the model's. By default it is read from any `data.chat_template`.
+    `inner` is transformers' tokenizer.
     """
 
     def __init__(
-        self, folder: Path, data: DataConfig, day: date, own_template: str | None = None
+        self,
+        folder: Path,
+        data: DataConfig,
+        day: date,
+        own_template: str | None = None,
+        tools_of: Callable[[Row], list[Schema]] = lambda row: [],
     ) -> None:
         # AutoTokenizer would import torch wherever it is installed.
         from transformers import PreTrainedTokenizerFast
@@ -41,39 +49,62 @@ class Tokenizer:
         verbosity = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()
         try:
-            self._inner: Any = PreTrainedTokenizerFast.from_pretrained(folder)
+            self.inner: Any = PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:
             raise Refusal(f"The tokenizer in {folder} cannot be loaded: {error}") from None
         finally:
             transformers_logging.set_verbosity(verbosity)
         self.own_template = own_template or _read_template(data)
-        self._inner.chat_template = self.own_template or self._inner.chat_template
-        self._data, self.template = data, Template(self._inner, data, day)
+        self.inner.chat_template = self.own_template or self.inner.chat_template
+        self._data, self.template = data, Template(self.inner, data, day, tools_of)
 
     def stop_ids(self) -> set[int]:
         """Find the EOS token, and the special token that ends an assistant's turn."""
-        stops = {self._inner.eos_token_id} - {None}
-        if self._inner.chat_template:
+        stops = {self.inner.eos_token_id} - {None}
+        if self.inner.chat_template:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
             try:
-                closing = self.template.after_a_turn([])
+                closing = self.template.apply(turns, asks=False).partition(MARK)[2]
             except Exception:  # A template may need arguments that only real rows bring.
                 return stops
-            added = self._inner.added_tokens_decoder
-            first = self._inner.encode(closing.strip(), add_special_tokens=False)[:1]
+            added = self.inner.added_tokens_decoder
+            first = self.inner.encode(closing.strip(), add_special_tokens=False)[:1]
             stops |= {token for token in first if token in added and added[token].special}
         return stops
 
-    def reply(self, messages: Messages, last_token: int) -> np.ndarray:
-        """Encode what the template writes from the end of the model's turn up to its next.
+    def encode(self, text: str) -> list[int]:
+        """Encode text that follows other text."""
+        return self._ids([text], False)[0]
 
-        If the model has sampled the turn's closing token as its `last_token`, that is not repeated.
-        """
-        ids = self._inner.encode(self.template.after_a_turn(messages), add_special_tokens=False)
-        return np.array(ids[ids[:1] == [last_token] :], np.int32)
+    def with_places(self, row: Row, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Encode a text that begins with a row's prompt. Also give the tokens' starts and ends."""
+        adds = not self.template.render(row).has_frame
+        found = self.inner(
+            text, add_special_tokens=adds, return_offsets_mapping=True, verbose=False
+        )
+        return np.array(found.input_ids, np.int32), np.array(found.offset_mapping).T
+
+    def extended(self, prompt: Prompt, opening: str) -> Prompt:
+        """Append an environment's text to the last message of a prompt."""
+        if not opening:
+            return prompt
+        turns, limit = prompt.row.prompt, self._data.max_prompt_tokens
+        opening = opening.encode(errors="replace").decode()
+        if isinstance(turns, str):
+            turns = [{"role": "user", "content": turns}]
+        last = {**turns[-1], "content": turns[-1].get("content", "") + opening}
+        row = replace(prompt.row, prompt=[*turns[:-1], last])
+        [ids] = self._encode([rendered := self.template.render(row)])
+        if ids is None or len(ids) > limit:
+            raise Refusal(
+                f"With the environment's text, the prompt of {row.origin} has more than {limit} "
+                "tokens, which is data.max_prompt_tokens."
+            )
+        return Prompt(row, rendered.text, np.array(ids, np.int32), prompt.index)
 
     def decode(self, ids: Sequence[np.ndarray]) -> list[str]:
         """Turn completions into text. Special tokens, and ids past the vocabulary, give none."""
-        backend = self._inner.backend_tokenizer
+        backend = self.inner.backend_tokenizer
         return list(backend.decode_batch([one.tolist() for one in ids], skip_special_tokens=True))
 
     def prompts(self, rows: Sequence[Row], key: str) -> Prompts:
@@ -123,16 +154,18 @@ class Tokenizer:
     def _encode(self, prompts: Sequence[Rendered]) -> list[list[int] | None]:
         """Give each prompt's ids, or None where its beginning alone is far too long."""
         ids: dict[int, list[int]] = {}
-        wanted = [n for n, prompt in enumerate(prompts) if not self._is_far_too_long(prompt.text)]
+        limit = self._data.max_prompt_tokens
+        wanted = [n for n, one in enumerate(prompts) if not self.is_far_too_long(one.text, limit)]
         for has_frame in (True, False):
             if chosen := [n for n in wanted if prompts[n].has_frame == has_frame]:
                 encoded = self._ids([prompts[n].text for n in chosen], not has_frame)
                 ids.update(zip(chosen, encoded, strict=True))
         return [ids.get(n) for n in range(len(prompts))]
 
-    def _is_far_too_long(self, text: str) -> bool:
+    def is_far_too_long(self, text: str, limit: int) -> bool:
+        """Tell whether a text's beginning alone passes the limit, without encoding the rest."""
         # A cut changes only the few tokens before it.
-        size, enough = 2**16, self._data.max_prompt_tokens + 256
+        size, enough = 2**16, limit + 256
         while size < len(text):
             if len(self._ids([text[:size]], False)[0]) > enough:
                 return True
@@ -141,7 +174,7 @@ class Tokenizer:
 
     def _ids(self, texts: list[str], with_special_tokens: bool) -> list[list[int]]:
         options = {"return_attention_mask": False, "verbose": False}
-        return list(self._inner(texts, add_special_tokens=with_special_tokens, **options).input_ids)
+        return list(self.inner(texts, add_special_tokens=with_special_tokens, **options).input_ids)
 
 
 def _read_template(data: DataConfig) -> str | None:

@@ -99,6 +99,12 @@ class Learner:
         """Score samples under the current weights, without a gradient."""
         return self._passes.score(self.frozen | self.arrays["params"], samples)
 
+    def score_held_out(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
+        """Score under the current weights, and count that as no step's work."""
+        scores = self.score_policy(samples)
+        self._passes.take_counts()
+        return scores
+
     def score_reference(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
         """Score samples under the initial weights: the same decoder, with no optimizer."""
         return self._passes.score(self.frozen | self._reference, samples)
@@ -184,7 +190,7 @@ def _engines_gap(sums: Counter[str]) -> float | None:
         ("fresh_gap", "fresh_tokens") if "fresh_gap" in sums else ("sampling/logprob_gap", "tokens")
     )
     total, tokens = (sums[name] for name in names)
-    return total / tokens if tokens else None
+    return total / tokens if tokens and names[0] in sums else None
 
 
 def _check(norm: float, sums: Counter[str], max_gap: float) -> None:

@@ -80,9 +80,13 @@ class Objective:
         others = self.kl_estimator, self.entropy_coef, self.custom, self.value_coef is not None
         return not any(others)
 
+    @property
+    def _is_sampled(self) -> bool:
+        return self.kind != "cross_entropy"
+
     def metric_names(self) -> list[str]:
         """List the sums that a call gives for the log."""
-        names = ["loss", "entropy", "sampling/logprob_gap", *_CLIP_METRICS]
+        names = ["loss", "entropy", *["sampling/logprob_gap", *_CLIP_METRICS] * self._is_sampled]
         names += ["kl"] * bool(self.kl_estimator) + (
             self.custom.metric_names if self.custom else []
         )
@@ -136,6 +140,8 @@ class Objective:
             inputs |= {"entropy": jnp.where(mask, scores.entropy_RT, 0), "mask": mask}
             inputs["reference_logprobs"] = reference
             loss, figures = self.custom(inputs, sequence_RT, targets.used)
+        elif not self._is_sampled:
+            loss = -logprobs
         elif self.kind == "rltt":
             loss = losses.rltt(logprobs_KRT, self._loop_weights(scores), advantage)
         elif self.kind == "cispo":
@@ -148,12 +154,10 @@ class Objective:
 
         low = (ratio < 1 - self.clip_low) & (advantage < 0) & (self.kind != "cispo")
         high = (ratio > 1 + self.clip_high) & (advantage > 0)
-        figures |= {
-            "tokens": mask,
-            "entropy": scores.entropy_RT,
-            "sampling/logprob_gap": jnp.abs(old - engine),
-            **dict(zip(_CLIP_METRICS, (low, high, low | high), strict=True)),
-        }
+        figures |= {"tokens": mask, "entropy": scores.entropy_RT}
+        if self._is_sampled:
+            figures["sampling/logprob_gap"] = jnp.abs(old - engine)
+            figures.update(zip(_CLIP_METRICS, (low, high, low | high), strict=True))
         if self.may_be_stale:
             figures["fresh_tokens"] = targets.fresh
             figures["fresh_gap"] = figures["sampling/logprob_gap"] * targets.fresh

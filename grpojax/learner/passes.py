@@ -127,7 +127,8 @@ class Passes:
         done.add(size)
         count = len(self._trained_sizes) + len(self._scored_sizes)
         scores = self._objective.needs_old_logprobs or self._objective.needs_reference
-        return phase(f"compiling {count} of {len(self._shapes.sizes) * (1 + scores)}")
+        kinds = 1 + bool(scores or self._scored_sizes)
+        return phase(f"compiling {count} of {len(self._shapes.sizes) * kinds}")
 
     def _microbatches(self, samples: Sequence[TrainingSample]) -> Iterator[tuple[_Part, ...]]:
         count = self._mesh.shape["replica"]

@@ -8,9 +8,11 @@ from typing import Any
 
 from grpojax.config.mixture import check_weights, sources_of
 from grpojax.config.schema import Config
+from grpojax.data.conversations import split
 from grpojax.data.rows import hold_out, read_rows
 from grpojax.data.sources import IN_MEMORY
 from grpojax.data.stream import prompt_at, take_turns
+from grpojax.environments.demonstrations import Demonstrations
 from grpojax.environments.prompts import Prompts
 from grpojax.environments.tokenizer import Tokenizer
 from grpojax.errors import Refusal
@@ -41,23 +43,44 @@ class Rows:
         is_count = isinstance(held, int) and not isinstance(held, bool)
         if given.validation_rows:
             return Rows(given.validation_rows, given.validation_rows, {}, weights[1], 0)
+
+        def read(named: Any, key: str) -> list[Row]:
+            rows = read_rows(named, key, data, True, dropped, bool(config.environment.factory))
+            is_supervised = config.algorithm.is_supervised
+            return [split(row, for_training) for row in rows] if is_supervised else rows
+
         if not (for_training or is_count) and str(data.train).endswith(IN_MEMORY):
-            rows = read_rows(held, "data.validation", data)
+            rows = read(held, "data.validation")
             return Rows(rows, rows, {}, weights[1], 0)
-        rows = read_rows(train, "data.train", data, dropped=dropped)
+        rows = read(train, "data.train")
         if is_count:
             rows, held = hold_out(rows, held)
         else:
-            held = [] if held is None else read_rows(held, "data.validation", data, dropped=dropped)
+            held = [] if held is None else read(held, "data.validation")
         return Rows(rows, held, *weights, dropped.total())
 
 
 class Dataset:
-    """The prompts. `weights` are a mixture's first shares: as stated, or else by its rows."""
+    """The prompts. `weights` are a mixture's first shares: as stated, or else by its rows.
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, config: Config) -> None:
-        self.train: Prompts = tokenizer.prompts(rows.train, "data.train")
-        self.validation: Prompts = tokenizer.prompts(rows.validation, "data.validation")
+    For supervised training, `demonstrations` gives what follows each prompt.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        tokenizer: Tokenizer,
+        config: Config,
+        demonstrations: Demonstrations | None,
+    ) -> None:
+        def prompts(rows: Sequence[Row], key: str) -> Prompts:
+            found = tokenizer.prompts(rows, key)
+            kept = demonstrations.fitting(found, key) if demonstrations else found.rows
+            return found if len(kept) == len(found) else tokenizer.prompts(kept, key)
+
+        self._tokenizer, self.demonstrations = tokenizer, demonstrations
+        self.train = prompts(rows.train, "data.train")
+        self.validation = prompts(rows.validation, "data.validation")
         self.dropped, self._order = rows.dropped, (config.run.seed, config.data.shuffle)
         if lost := [name for name in rows.weights if name not in self.members]:
             raise Refusal(
@@ -86,9 +109,10 @@ class Dataset:
         places = (prompt_at(self.members[name], n, *self._order, name) for name, n in chosen)
         return [self.train[index] for index in places], turns
 
-    def stored_prompt(self, draw: int, index: int | None) -> Prompt:
-        """Give the prompt of a group in a checkpoint. Format 1 has only its draw."""
-        return prompt_at(self.train, draw, *self._order) if index is None else self.train[index]
+    def stored_prompt(self, draw: int, index: int | None, opening: str = "") -> Prompt:
+        """Give a checkpoint's prompt, with an environment's text. Format 1 has only its draw."""
+        prompt = prompt_at(self.train, draw, *self._order) if index is None else self.train[index]
+        return self._tokenizer.extended(prompt, opening)
 
 
 def _stated(named: Any, key: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jax
 
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
-from grpojax.config.sections import LoraConfig, MeshConfig
+from grpojax.config.sections import LoraConfig, MeshConfig, RolloutConfig
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
 from grpojax.models.ops.backend import Backend
@@ -90,6 +90,8 @@ def fit(
 ) -> MemoryPlan:
     """Place a run and decide its `auto` values, keeping an `earlier` start's where they hold."""
     config = _with_earlier_choices(config, earlier, hardware)
+    if is_without_engine := trains and config.algorithm.is_supervised:
+        config = _without_sampling(config)
     if config.model.dtype == "auto":
         config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
     memory_plan = _placed(config, spec, prompt_tokens, hardware, trains)
@@ -116,12 +118,23 @@ def fit(
     config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
     config = config.changed("rollout", engine=placement.engine, layout=placement.layout)
     config = config.changed("rollout", sleep=placement.sleeps, offload=placement.offloads)
+    if rollout.lockstep == "auto":
+        config = config.changed("rollout", lockstep=config.run.deterministic or not hardware.gpus)
     if rollout.max_logprob_gap == "auto":
         config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[config.model.dtype])
     if config.algorithm.importance_cap == "auto":
         is_off_policy = placement.engine == "vllm" or rollout.max_staleness
         config = config.changed("algorithm", importance_cap=2.0 if is_off_policy else None)
-    return replace(memory_plan, config=config)
+    if is_without_engine:
+        placement = replace(placement, engine="none")
+    return replace(memory_plan, config=config, placement=placement)
+
+
+def _without_sampling(config: Config) -> Config:
+    """Keep only the size of a batch, so that any job's config can be run as `sft`."""
+    kept = config.rollout.model_dump(include={"prompts_per_step", "max_new_tokens"})
+    rollout = RolloutConfig(**kept, group_size=1, engine="jax", layout="inline")
+    return config.model_copy(update={"rollout": rollout}).changed("algorithm", importance_cap=None)
 
 
 def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: Hardware) -> Config:

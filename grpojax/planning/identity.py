@@ -67,7 +67,8 @@ _MAY_CHANGE = (
         "rollout.vllm",
         "rollout.max_logprob_gap",
     ),
-    *("rollout.timeout_seconds", "rollout.max_restarts"),
+    *("rollout.timeout_seconds", "rollout.max_restarts", "rollout.lockstep"),
+    *("environment.timeout_seconds", "environment.max_parallel_calls"),
     # These say where the model and the rows are. What they are is compared by its hashes.
     *(
         "model.name",
@@ -82,6 +83,7 @@ _MAY_CHANGE = (
     *("rewards.name", "rewards.workers", "rewards.timeout_seconds"),
 )
 _FUNCTIONS = [key + inner for key in FUNCTION_KEYS for inner in ("", ".function")]
+_FUNCTIONS += ["environment.tools", "environment.factory"]
 """These are compared apart from their folders."""
 _OWN_CODE = {
     "code": "your functions' files",
@@ -106,7 +108,7 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
     references = [reward.config.function for reward in plan.rewards if reward.is_importable]
     own = filter(None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss])
     references += [entry_of(named).function for named in (*own, *config.callbacks)]
-    code = [path for path in map(source_file, references) if path]
+    code = [path for path in map(source_file, references) if path] + plan.catalog.files
     small = ("tokenizer*.json", "special_tokens_map.json", "*.jinja", "generation_config.json")
     paths = {
         "model": [source.model / "config.json", *source.weight_files()],
@@ -136,6 +138,7 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         "at": datetime.now(UTC).isoformat(timespec="seconds"),
         "template_date": plan.tokenizer.template.day.isoformat(),
         "chat_template": plan.tokenizer.own_template,
+        "row_tools": plan.catalog.with_row_tools,
         "sources": {name: len(plan.data.members[name]) for name in plan.data.weights},
         "weights": plan.data.weights,
         "planned_steps": plan.steps,
@@ -188,6 +191,14 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
             f"the training data: {was['data.train']} → {now['data.train']}, with other rows or "
             "token ids"
         )
+    # Only a template's part in prompts shows in their hash.
+    has_turns = (
+        now["environment.tools"]
+        or now["environment.factory"]
+        or now["algorithm.baseline"] == "none"
+    )
+    if has_turns and old.get("chat_template") != new["chat_template"]:
+        yield f"the chat template: {now['data.chat_template']} has another text"
     is_shaped = now["train.schedule"] != "constant"
     if old["planned_steps"] != new["planned_steps"] and (is_shaped or now["train.warmup_ratio"]):
         shape = f"the {now['train.schedule']} train.schedule" if is_shaped else "the warm-up"
@@ -233,4 +244,14 @@ def _flat(tree: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
             kept = ({k: v for k, v in e.items() if not k.startswith(_MAY_CHANGE)} for e in entries)
             yield key, [{k.removeprefix(f"{key}."): v for k, v in entry.items()} for entry in kept]
         else:
-            yield key, Path(value).name if key in _FUNCTIONS and value else value
+            yield key, _without_folders(value) if key in _FUNCTIONS else value
+
+
+def _without_folders(named: Any) -> Any:
+    if isinstance(named, Mapping):
+        return {name: _without_folders(one) for name, one in named.items()}
+    return (
+        list(map(_without_folders, named))
+        if isinstance(named, list)
+        else named and Path(named).name
+    )

@@ -130,7 +130,7 @@ class MemoryPlan:
         if self.placement.engine == "jax":
             shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
             return self.cached_groups(rollout.prompts_per_step, *shape) * rollout.group_size
-        if not self.placement.trainer:
+        if not (self.placement.trainer and self.placement.engine == "vllm"):
             return None
         return max(int(self._vllm_cache_bytes() // self._cache_share(self.longest)), 0)
 
@@ -177,7 +177,9 @@ class MemoryPlan:
         in_compute_type = trained * self._width // 4
 
         policy, split = self._policy_bytes, config.rollout.width
-        if placement.layout == "inline":
+        if self.trains and config.algorithm.is_supervised:
+            engine = 0
+        elif placement.layout == "inline":
             engine = in_compute_type * (self._width < 4) + self._jax_cache()
         elif placement.engine == "vllm":
             engine = self._vllm_bytes(self.longest)

@@ -11,6 +11,10 @@ from typing import Any
 
 from grpojax.algorithms.own_advantage import OwnAdvantage
 from grpojax.config.schema import Config
+from grpojax.environments.catalog import Catalog
+from grpojax.environments.demonstrations import Demonstrations
+from grpojax.environments.dialogue import Dialogue
+from grpojax.environments.parser import Parser
 from grpojax.environments.prompts import Prompts
 from grpojax.environments.tokenizer import Tokenizer
 from grpojax.errors import Refusal
@@ -18,6 +22,7 @@ from grpojax.hosts import ALONE, Hosts
 from grpojax.models import folder as model_folder
 from grpojax.planning import process
 from grpojax.planning.dataset import Dataset, Rows
+from grpojax.planning.episodes import longest_prompt, parser_for
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.hardware import Hardware, fit
 from grpojax.planning.memory import MemoryPlan
@@ -27,7 +32,8 @@ from grpojax.records.folder import RunFolder
 from grpojax.records.loggers import check_installed
 from grpojax.rewards.assignment import check_rewards, pass_reward
 from grpojax.rewards.conventions import Reward
-from grpojax.samples import Row
+from grpojax.rewards.earned import EarnedReward
+from grpojax.samples import Completion, Row
 from grpojax.steering import Callbacks
 
 log = logging.getLogger(__name__)
@@ -35,7 +41,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that has passed every check. Its config has no `auto` left that matters."""
+    """A run that has passed every check. Its config has no `auto` left that matters.
+
+    It has a `parser` if episodes are played in an environment.
+    """
 
     memory_plan: MemoryPlan
     hardware: Hardware
@@ -45,6 +54,9 @@ class Plan:
     rewards: list[Reward]
     callbacks: Callbacks
     steps: int
+    catalog: Catalog
+    dialogue: Dialogue
+    parser: Parser | None
 
     @property
     def config(self) -> Config:
@@ -65,6 +77,15 @@ class Plan:
     def last_step(self) -> int:
         """The step after which this start ends."""
         return min(self.steps, self.config.run.stop_after or self.steps)
+
+    def texts(self, completions: Sequence[Completion]) -> list[str]:
+        """Decode completions, without the token that ended each."""
+        return self.tokenizer.decode(
+            [
+                c.ids[:-1] if c.finish_reason == "stop" and c.ids[-1] in self.stop_ids else c.ids
+                for c in completions
+            ]
+        )
 
     def pass_reward(self, row: Row) -> str:
         """Name the reward that decides whether a completion of this row passes."""
@@ -97,35 +118,53 @@ def make_plan(
         if start["config"]["data"].get("chat_template") == config.data.chat_template:
             template = start.get("chat_template")
     config, source, spec = read_model(config)
-    rows, rewards = read_scored_rows(config, given, for_training)
+    # A run that began before rows' `tools` were shown keeps its prompts.
+    catalog = Catalog(
+        config.environment, not begun or begun.manifest()["starts"][-1].get("row_tools", False)
+    )
+    rows, rewards = read_scored_rows(config, given, catalog, for_training)
     day = first_day(begun) if begun else date.today()
-    tokenizer = Tokenizer(source.model, config.data, day, template)
-    data = Dataset(rows, tokenizer, config)
-    check_rewards(rewards, [*data.train.rows, *data.validation.rows], for_training)
+    tokenizer = Tokenizer(source.model, config.data, day, template, catalog.schemas)
+    stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
+    dialogue, samples = Dialogue(tokenizer, stop_ids), samples_completions(config, for_training)
+    shown = None if samples else Demonstrations(tokenizer, dialogue, config, spec.vocabulary)
+    data = Dataset(rows, tokenizer, config, shown)
+    kept, parser = [*data.train.rows, *data.validation.rows], None
+    if samples:
+        parser = parser_for(catalog, tokenizer, dialogue, kept)
+        check_rewards(rewards, kept, for_training, bool(config.environment.factory))
 
     if imagined:
         hardware = Hardware(imagined, has_vllm=True, hosts=hosts)
     else:
         hardware = Hardware.here(config, hosts, earlier.get("devices", {}))
-    memory_plan = fit(config, spec, int(data.train.lengths.max()), hardware, earlier, for_training)
+    memory_plan = fit(
+        config, spec, longest_prompt(config, data.train), hardware, earlier, for_training
+    )
     if not imagined:
         hardware.check_installs(memory_plan.placement)
     _check_fit(memory_plan, data.train, data.validation)
     if source.is_at_hand(config) and not imagined:
         source.check(memory_plan)
-    stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
-    callbacks, steps = (
-        Callbacks(config.callbacks, data.weights),
-        planned_steps(config, len(data.train)),
+    callbacks = Callbacks(config.callbacks, data.weights)
+    steps = planned_steps(config, len(data.train))
+    episodes = catalog, dialogue, parser
+    return Plan(
+        memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *episodes
     )
-    return Plan(memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps)
+
+
+def samples_completions(config: Config, for_training: bool = True) -> bool:
+    """Tell whether an engine samples, as it does to evaluate a supervised run too."""
+    return not (for_training and config.algorithm.is_supervised)
 
 
 def read_scored_rows(
-    config: Config, given: PythonObjects, for_training: bool = True
+    config: Config, given: PythonObjects, catalog: Catalog, for_training: bool = True
 ) -> tuple[Rows, list[Reward]]:
     """Load the user's functions, and read the rows. That needs nothing of the model."""
     rewards = [Reward(reward, given.rewards.get(n)) for n, reward in enumerate(config.rewards)]
+    rewards += [EarnedReward(name, applies) for name, applies in catalog.rewards().items()]
     if config.algorithm.advantage:
         OwnAdvantage(config)
     return Rows.read(config, given, for_training), rewards

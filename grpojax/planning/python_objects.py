@@ -41,13 +41,14 @@ class PythonObjects:
     validation_rows: list[Row] | None = None
 
     def store(self, folder: RunFolder, config: Config, held_out: Sequence[Row]) -> None:
-        """Keep the rewards, the transform and the validation rows. A run can do without."""
-        transform = {name: x for name, x in self.others.items() if name == config.data.transform}
-        is_in_memory = self.train is not None or self.validation is not None or transform
-        functions = {"rewards": dict(self.rewards), "others": transform}
+        """Keep the rewards, transform, environment and validation rows. A run can do without."""
+        others = {name: x for name, x in self.others.items() if name in _evaluated(config)}
+        is_transformed = config.data.transform in others
+        is_in_memory = self.train is not None or self.validation is not None or is_transformed
+        functions = {"rewards": dict(self.rewards), "others": others}
         rows = [(r.id, r.origin, r.prompt, r.answer, r.columns, r.source) for r in held_out]
         for name, content, is_needed in (
-            (_FUNCTIONS, functions, self.rewards or transform),
+            (_FUNCTIONS, functions, self.rewards or others),
             (_ROWS, rows, is_in_memory and rows),
         ):
             (folder.path / name).unlink(missing_ok=True)
@@ -60,7 +61,7 @@ class PythonObjects:
         was = load(folder.manifest()["starts"][-1]["config"])
         found: dict[str, Any] = {}
         places = [n for n, r in enumerate(config.rewards) if r.function.startswith(FROM_PYTHON)]
-        if places or str(config.data.transform).startswith(FROM_PYTHON):
+        if places or any(name.startswith(FROM_PYTHON) for name in _evaluated(config)):
             found = _unpickled(folder, _FUNCTIONS) or {}
         rewards = {
             n: function
@@ -71,6 +72,10 @@ class PythonObjects:
         is_same = all(getattr(was.data, key) == getattr(config.data, key) for key in keys)
         rows = [Row(*fields) for fields in (is_same and _unpickled(folder, _ROWS)) or []]
         return PythonObjects(rewards, found.get("others", {}), validation_rows=rows)
+
+
+def _evaluated(config: Config) -> list[str]:
+    return [*filter(None, [config.data.transform]), *config.environment.references]
 
 
 class _Bounded(io.BytesIO):

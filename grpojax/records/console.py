@@ -169,8 +169,11 @@ class Display:
     def show(self, metrics: Mapping[str, float], was_useful: bool) -> None:
         """Show a step."""
         reward = f"{metrics['reward']:.3f}" if "reward" in metrics else "none"
+        headline = (
+            f"loss {metrics['loss']:.3f}" if "tokens/trained" in metrics else f"reward {reward}"
+        )
         figures = (
-            f"reward {reward}  length {metrics['completions/mean_length']:.0f}  "
+            f"{headline}  length {metrics['completions/mean_length']:.0f}  "
             f"{metrics['step_time']:.1f} s/step  ETA {clock(metrics['eta_seconds'])}"
         )
         log.log(
@@ -184,7 +187,7 @@ class Display:
             self._bar.update(self._task, completed=metrics["step"], description=figures)
         for sign, holds in (
             ("flat", not was_useful),
-            ("cut", metrics["completions/clipped_ratio"] > 0.5),
+            ("cut", metrics.get("completions/clipped_ratio", 0) > 0.5),
         ):
             self._streaks[sign] = streak = (self._streaks[sign] + 1) * holds
             if streak == _PATIENCE or (streak and streak % (10 * _PATIENCE) == 0):

@@ -17,7 +17,7 @@ import numpy as np
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.records.folder import FORMAT_VERSION, SEAL, RunFolder
-from grpojax.samples import Group, digest
+from grpojax.samples import Completion, Group, digest
 
 LOGS = {"step": "metrics.jsonl", "validation": "validation.jsonl"}
 
@@ -100,9 +100,9 @@ class Journal:
                     "group": number,
                     "row_id": group.prompt.row.id,
                     "source": group.prompt.row.source,
-                    "prompt": group.prompt.text,
+                    "prompt": group.prompt_of(completion).text,
                     "completion": completion.text,
-                    "prompt_ids": group.prompt.ids.tolist(),
+                    "prompt_ids": group.prompt_of(completion).ids.tolist(),
                     "completion_ids": completion.ids.tolist(),
                     "logprobs": completion.logprobs.tolist(),
                     "sampled": completion.sampled.tolist(),
@@ -114,6 +114,7 @@ class Journal:
                     "reward": completion.reward,
                     "advantage": next(remaining),
                     "extras": completion.extras,
+                    **_of_its_episode(completion),
                 }
             )
             for number, group in enumerate(groups[:kept_groups])
@@ -121,7 +122,7 @@ class Journal:
         )
         if samples:
             files.replace(self.folder.samples(step), samples)
-        completions = [(group.prompt.ids, c) for group in groups for c in group.completions]
+        completions = [(g.prompt_of(c).ids, c) for g in groups for c in g.completions]
         trajectory = {
             "tokens": _digest_of((x for p, c in completions for x in (p, c.ids)), "<i4"),
             "logprobs": _digest_of((c.logprobs for _, c in completions), "<f4"),
@@ -177,7 +178,7 @@ def completion_lines(groups: Sequence[Group]) -> bytes:
             {
                 "row_id": group.prompt.row.id,
                 "source": group.prompt.row.source,
-                "prompt": group.prompt.text,
+                "prompt": group.prompt_of(completion).text,
                 "answer": group.prompt.row.answer,
                 "completion": completion.text,
                 "length": len(completion.ids),
@@ -185,10 +186,19 @@ def completion_lines(groups: Sequence[Group]) -> bytes:
                 "rewards": completion.rewards,
                 "reward": completion.reward,
                 "extras": completion.extras,
+                **_of_its_episode(completion),
             }
         )
         for group in groups
         for completion in group.completions
+    )
+
+
+def _of_its_episode(completion: Completion) -> dict[str, Any]:
+    if not (episode := completion.transcript):
+        return {}
+    return {"messages": episode.messages} | (
+        {"failure": episode.failure} if episode.failure else {}
     )
 
 

@@ -6,13 +6,13 @@ arrays. Format 1 had them in the JSON, and had the KL coefficient at its top lev
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from grpojax.samples import Batch, Completion, Group, Prompt, Turns
+from grpojax.samples import Batch, Completion, Group, Prompt, Transcript, Turns
 from grpojax.steering import Steering
 
 _TOKENS = "ahead.npz"
@@ -82,21 +82,23 @@ class Progress:
 
     @staticmethod
     def read(
-        checkpoint: Path, stored: Mapping[str, Any], prompt_of: Callable[[int, Any], Prompt]
+        checkpoint: Path, stored: Mapping[str, Any], prompt_of: Callable[..., Prompt]
     ) -> "Progress":
-        """Undo `to_json` and `write_tokens`. `prompt_of` gives the prompt of a draw and its row."""
+        """Undo `to_json` and `write_tokens`. `prompt_of` takes a draw, its row, and any opening."""
         batch = stored["ahead"]
         outlines = [*(batch["groups"] if batch else ()), *stored["pending"]]
         entries = [entry for outline in outlines for entry in outline["completions"]]
         completions = iter(_completions(checkpoint, entries) if entries else ())
-        groups = tuple(
-            Group(
-                outline["draw"],
-                prompt_of(outline["draw"], outline.get("row")),
-                tuple(next(completions) for _ in outline["completions"]),
-            )
-            for outline in outlines
-        )
+
+        def group(outline: Mapping[str, Any]) -> Group:
+            place, own = (outline["draw"], outline.get("row")), []
+            for entry in outline["completions"]:
+                episode = Transcript(**entry["transcript"]) if "transcript" in entry else None
+                prompt = prompt_of(*place, episode.opening) if episode and episode.opening else None
+                own.append(replace(next(completions), transcript=episode, prompt=prompt))
+            return Group(outline["draw"], prompt_of(*place), tuple(own))
+
+        groups = tuple(map(group, outlines))
         first = len(groups) - len(stored["pending"])
         return Progress(
             **{name: stored[name] for name in _AS_STORED},
@@ -110,6 +112,7 @@ class Progress:
 def _outline(group: Group) -> dict[str, Any]:
     completions = [
         {"length": len(one.ids), **{name: getattr(one, name) for name in _PLAIN}}
+        | ({"transcript": asdict(one.transcript)} if one.transcript else {})
         for one in group.completions
     ]
     return {"draw": group.draw, "row": group.prompt.index, "completions": completions}

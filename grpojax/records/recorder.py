@@ -101,7 +101,7 @@ class Recorder:
         eta = (self._plan.steps - step) * statistics.fmean(self._recent or [seconds])
         # The step comes first in its line, and no reward function's extra may replace it.
         metrics = {"step": step, **measured} | dict(zip(METRICS, (step, eta), strict=True))
-        advantages = [float(sample.advantages[0]) for sample in samples]
+        advantages = [float(sample.advantages[:1].sum()) for sample in samples]
         weights = digest(tree_checksums(self._learner.arrays["params"]))
         keep = self._plan.config.run.keep_groups
         kept_groups = len(batch.groups) if keep == "all" else keep
@@ -134,8 +134,9 @@ class Recorder:
         """Store a validation."""
         self._lead(lambda journal: journal.add_validation(metrics, groups))
         self._mirror(metrics)
-        if (reward := metrics.get("validation/reward")) is not None:
-            log.info("validation at step %d: reward %.3f", metrics["step"], reward)
+        for name in [name for name in ("reward", "loss") if f"validation/{name}" in metrics][:1]:
+            figure = metrics[f"validation/{name}"]
+            log.info("validation at step %d: %s %.3f", metrics["step"], name, figure)
         self._require_metric(metrics, is_validation=True)
 
     def call_back(self, callbacks: Callbacks, event: str) -> None:

@@ -17,7 +17,7 @@ Record = Mapping[str, Any]
 _TEXT_BYTES = 3 * 2**20
 """What the page spends on training samples, and again on validations, shared among its runs."""
 _POINTS, _SAMPLED_STEPS, _VALIDATIONS = 400, 200, 16
-_OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason"
+_OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason", "messages", "failure"
 
 
 def page(folders: Sequence[RunFolder]) -> str:
@@ -87,9 +87,7 @@ def _samples(folder: RunFolder, room: int) -> dict[str, Any]:
         for line in folder.records(f"samples/{folder.samples(step).name}"):
             about = {"group": line["group"], "source": line.get("source"), "prompt": line["prompt"]}
             group = groups.setdefault(line["group"], about | {"completions": []})
-            group["completions"].append(
-                {key: line[key] for key in (*_OF_A_COMPLETION, "advantage")}
-            )
+            group["completions"].append(_shown(line, group) | {"advantage": line["advantage"]})
         return list(groups.values())
 
     steps = folder.sampled_steps()
@@ -115,9 +113,17 @@ def _validation(folder: RunFolder, room: int) -> dict[str, Any]:
         for line in lines:
             if row := rows.get((line["source"], line["row_id"])):
                 answers = row["steps"].setdefault(step, [])
-                answers.append({key: line[key] for key in _OF_A_COMPLETION})
+                answers.append(_shown(line, row))
         rows = dict(_leading(list(rows.items()), room))
     return {"of_steps": len(steps), "steps": len(shown), "of": count, "rows": list(rows.values())}
+
+
+def _shown(line: Record, beside: Record) -> dict[str, Any]:
+    """Take an episode's messages in place of its text, and its prompt if that is its own."""
+    shown = {key: line[key] for key in _OF_A_COMPLETION if key in line}
+    if "messages" in shown:
+        del shown["completion"]
+    return shown | ({} if line["prompt"] == beside["prompt"] else {"prompt": line["prompt"]})
 
 
 def _rows(lines: Iterable[Record]) -> dict[tuple[str, str], dict[str, Any]]:

@@ -32,23 +32,37 @@ def pass_reward(rewards: Sequence[Reward], chosen: str | None, row: Row) -> str:
     return chosen if chosen and (chosen in own or chosen not in reward_names(rewards)) else own[0]
 
 
+def examples(rows: Sequence[Row]) -> list[Row]:
+    """Give the first row of each kind that may have rewards of its own."""
+    kinds = {(row.source, str(row.columns.get("environment"))): row for row in reversed(rows)}
+    return list(kinds.values())
+
+
 def check_rewards(
-    rewards: Sequence[Reward], rows: Sequence[Row], has_all_rows: bool = True
+    rewards: Sequence[Reward],
+    rows: Sequence[Row],
+    has_all_rows: bool = True,
+    has_instances: bool = False,
 ) -> None:
     """Refuse a source that is named in vain, a row that nothing scores, or a function's misfit."""
-    examples = {row.source: row for row in reversed(rows)}
+    if not rewards:
+        raise Refusal(
+            "Nothing scores the completions. Name a function in `rewards`, or give an environment "
+            "a method `reward` (in TRL's kind, `get_reward`)."
+        )
+    sources = {row.source for row in rows}
     for reward in rewards:
-        unknown = [name for name in reward.config.sources or () if name not in examples]
+        unknown = [name for name in reward.config.sources or () if name not in sources]
         if unknown and has_all_rows:
             raise Refusal(
                 f"rewards: {reward.name} is for the source {unknown[0]!r}, but the data has "
-                f"{', '.join(sorted(filter(None, examples))) or 'no named source'}."
+                f"{', '.join(sorted(filter(None, sources))) or 'no named source'}."
             )
         if own := list(filter(reward.applies_to, rows)):
-            reward.check(own)
-    for source, row in examples.items():
+            reward.check(own, has_instances)
+    for row in examples(rows):
         if not names_for(rewards, row):
             raise Refusal(
-                f"{row.origin}: no reward is for this row, whose source is {source or 'unnamed'}. "
-                "Add the source's name to a reward's `sources`."
+                f"{row.origin}: no reward is for this row, whose source is "
+                f"{row.source or 'unnamed'}. Add the source's name to a reward's `sources`."
             )

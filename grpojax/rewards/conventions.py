@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from grpojax.awaiting import awaited
 from grpojax.config.functions import describe, load_function
 from grpojax.config.sections import RewardConfig
 from grpojax.errors import Refusal
-from grpojax.rewards.awaiting import awaited
 from grpojax.rewards.builtin import BUILT_IN
 from grpojax.rewards.output import RewardOutput
 from grpojax.samples import Completion, Messages, Row, copied
@@ -108,9 +108,18 @@ class Reward:
         """Tell whether it scores this row."""
         return self.config.sources is None or row.source in self.config.sources
 
-    def check(self, rows: Sequence[Row]) -> None:
+    def check(self, rows: Sequence[Row], has_instances: bool = False) -> None:
         """Refuse a function that could not be called on these rows, or could never score one."""
-        offered = _KEYWORDS[self.style]
+        offered = _KEYWORDS[self.style] | ({"environments"} if has_instances else set())
+        if (
+            has_instances
+            and "environments" in self._accepted
+            and self.config.workers not in (0, "auto")
+        ):
+            raise Refusal(
+                f"rewards: {self.name} takes `environments`, which cannot leave the trainer's "
+                "process. Unset its `workers`."
+            )
         if self.style == "trl":
             offered = offered | {name for row in rows for name in row.columns}
         if missing := sorted(self._required - offered - set(self._args)):
@@ -172,20 +181,24 @@ class Reward:
         """Give copies of what the function accepts, so that its changes to them do not last."""
         accepted = {k: v for k, v in offered.items() if self._takes_any or k in self._accepted}
         return {
-            name: value if name == "completion_ids" else copied(value)
+            name: value if name in ("completion_ids", "environments") else copied(value)
             for name, value in (accepted | self._args).items()
         }
 
     def _single(self, row: Row, completion: Completion) -> dict[str, Any]:
         if self.style == "built-in":
-            return {"text": completion.text, "answer": row.answer, "tokens": len(completion.ids)}
+            text, tokens = completion.last_turn, completion.own_tokens
+            return {"text": text, "answer": row.answer, "tokens": tokens}
         stored = row.columns.get("reward_model")
         truth = (stored if isinstance(stored, Mapping) else row.columns).get("ground_truth")
+        extra = row.columns.get("extra_info") or {}
+        if (episode := completion.transcript) and isinstance(extra, Mapping):
+            extra = {**extra, "tool_rewards": list(episode.call_rewards)}
         return {
             "data_source": row.columns.get("data_source", row.source),
             "solution_str": completion.text,
             "ground_truth": row.answer if truth is None else truth,
-            "extra_info": row.columns.get("extra_info") or {},
+            "extra_info": extra,
         }
 
     def _as_for_trl(
@@ -208,6 +221,15 @@ class Reward:
             "log_metric": output.log_metric,
             "log_extra": output.log_extra,
         }
+        if episodes := [(row, c, c.transcript) for row, c in items if c.transcript]:
+            prompts = ((c.prompt.row if c.prompt else row).prompt for row, c, _ in episodes)
+            offered["prompts"] = [
+                [{"role": "user", "content": one}] if isinstance(one, str) else one
+                for one in prompts
+            ]
+            offered["completions"] = [transcript.messages for *_, transcript in episodes]
+        if any(completion.instance is not None for _, completion in items):
+            offered["environments"] = [completion.instance for _, completion in items]
         if self._takes_any or "completion_ids" in self._accepted:  # Lists of ids are costly.
             offered["completion_ids"] = [completion.ids.tolist() for _, completion in items]
         return offered

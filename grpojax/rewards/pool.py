@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from grpojax.config.sections import RewardConfig
@@ -71,7 +72,7 @@ class Pool:
                 for worker in self._workers:
                     if waiting and worker not in busy:
                         number, items = waiting.pop()
-                        worker.send("score", 60, items=items, position=position)
+                        worker.send("score", 60, items=_portable(items), position=position)
                         busy[worker] = number, time.monotonic() + job_seconds
                 for worker in select.select(list(busy), [], [], 0.1)[0]:
                     outcomes[busy.pop(worker)[0]] = worker.receive(60)
@@ -110,5 +111,11 @@ class Pool:
             worker.receive(_START_SECONDS)
 
 
+def _portable(items: Sequence[Item]) -> list[Item]:
+    return [(row, replace(completion, instance=None)) for row, completion in items]
+
+
 def _key(job: Sequence[Item], position: Position) -> Hashable:
-    return position, *((id(row), c.ids.tobytes(), c.text, c.finish_reason) for row, c in job)
+    return position, *(
+        (id(row), c.ids.tobytes(), c.text, c.finish_reason, id(c.transcript)) for row, c in job
+    )

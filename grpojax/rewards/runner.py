@@ -21,7 +21,7 @@ from grpojax.rewards.deadline import Overdue, within
 from grpojax.rewards.output import RewardOutput
 from grpojax.rewards.pool import Pool
 from grpojax.rewards.witness import Witness
-from grpojax.samples import Group
+from grpojax.samples import Completion, Group
 from grpojax.worker.process import WorkerError, WorkerLost
 
 _SLOW_CALL_SECONDS = 0.05
@@ -50,16 +50,18 @@ class Score(NamedTuple):
 
 
 def with_scores(groups: Sequence[Group], scores: Iterable[Score]) -> list[Group]:
-    """Give each completion its score, in order."""
+    """Give each completion its score, in order. One whose environment failed has none."""
     waiting = iter(scores)
-    return [
-        replace(g, completions=tuple(replace(c, **next(waiting)._asdict()) for c in g.completions))
-        for g in groups
-    ]
+
+    def scored(one: Completion) -> Completion:
+        return one if one.has_failed else replace(one, **next(waiting)._asdict())
+
+    return [replace(group, completions=tuple(map(scored, group.completions))) for group in groups]
 
 
 def _items(groups: Sequence[Group]) -> list[list[Item]]:
-    return [[(group.prompt.row, one) for one in group.completions] for group in groups]
+    items = ([(g.prompt.row, c) for c in g.completions if not c.has_failed] for g in groups)
+    return list(filter(None, items))
 
 
 class RewardRunner:

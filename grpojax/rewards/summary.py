@@ -6,27 +6,39 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from grpojax.metrics import means
-from grpojax.rewards.assignment import names_for
+from grpojax.rewards.assignment import examples, names_for
 from grpojax.rewards.conventions import Reward
-from grpojax.samples import Completion, Group, Row
+from grpojax.samples import Completion, Group, Row, Transcript
 
 PassReward = Callable[[Row], str]
 """Names the reward that decides whether a row's completion passes."""
 _OF_COMPLETIONS: dict[str, Callable[[Completion], object]] = {
     "reward": lambda completion: completion.reward,
-    "completions/mean_length": lambda completion: len(completion.ids),
+    "completions/mean_length": lambda completion: completion.own_tokens,
     "completions/clipped_ratio": lambda completion: completion.finish_reason == "length",
     "completions/invalid_ratio": lambda completion: completion.reward is None,
 }
+_OF_EPISODES: dict[str, Callable[[Transcript], object]] = {
+    "turns/mean": lambda episode: episode.turns,
+    "tools/call_frequency": lambda episode: episode.calls,
+    "environment/failure_ratio": lambda episode: bool(episode.failure),
+}
+_OF_CALLS: dict[str, Callable[[Transcript], int]] = {
+    "tools/failure_frequency": lambda episode: episode.failed_calls,
+    "tools/cut_frequency": lambda episode: episode.cut_results,
+}
 
 
-def metric_names(rewards: Sequence[Reward], rows: Iterable[Row], size: int) -> list[str]:
+def metric_names(
+    rewards: Sequence[Reward], rows: Sequence[Row], size: int, has_episodes: bool
+) -> list[str]:
     """List a summary's names for groups of `size`, apart from what reward functions report."""
 
     def of_functions(functions: Iterable[str]) -> list[str]:
         own = (f"rewards/{name}/mean" for name in functions)
         return [
             *_OF_COMPLETIONS,
+            *[*_OF_EPISODES, *_OF_CALLS] * has_episodes,
             *own,
             "pass@1",
             f"pass@{size}",
@@ -34,10 +46,10 @@ def metric_names(rewards: Sequence[Reward], rows: Iterable[Row], size: int) -> l
             "reward_std",
         ]
 
-    examples = {row.source: row for row in rows}
-    names = of_functions(name for row in examples.values() for name in names_for(rewards, row))
-    for source in filter(None, examples):
-        own = of_functions(names_for(rewards, examples[source]))
+    kinds = examples(rows)
+    names = of_functions(name for row in kinds for name in names_for(rewards, row))
+    for source in filter(None, dict.fromkeys(row.source for row in kinds)):
+        own = of_functions(n for r in kinds if r.source == source for n in names_for(rewards, r))
         names += [f"{source}/{name}" for name in (*own, "share")]
     return names
 
@@ -80,6 +92,10 @@ def _summary(groups: Sequence[Group], pass_reward: PassReward) -> dict[str, floa
     for completion in completions:
         pairs += [(f"rewards/{name}/mean", score) for name, score in completion.rewards.items()]
         pairs += [(name, read(completion)) for name, read in _OF_COMPLETIONS.items()]
+    if episodes := [c.transcript for c in completions if c.transcript]:
+        calls = max(sum(episode.calls for episode in episodes), 1)
+        pairs += [(name, read(one)) for name, read in _OF_EPISODES.items() for one in episodes]
+        pairs += [(name, sum(map(read, episodes)) / calls) for name, read in _OF_CALLS.items()]
     for passed in (passes(group, pass_reward) for group in groups):
         pairs += [
             (f"pass@{k}", pass_at(k, len(passed), sum(passed))) for k in sorted({1, len(passed)})

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -16,6 +17,7 @@ from grpojax.engines.jax_engine import JaxEngine
 from grpojax.engines.publisher import Publisher, engine_architecture
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.engines.workers import Launch, WorkerEngine
+from grpojax.errors import Interrupted
 from grpojax.meters import Meters
 from grpojax.models.export import dense_config
 from grpojax.models.ops.backend import cache_folder
@@ -26,6 +28,7 @@ from grpojax.planning.plan import Plan
 from grpojax.planning.process import engine_cores, worker_environment
 from grpojax.rewards.runner import RewardRunner
 from grpojax.rollout.driver import Driver
+from grpojax.rollout.episodes import Episodes
 from grpojax.samples import digest
 
 
@@ -37,14 +40,25 @@ def start_driver(
     poll: Callable[[], None],
     stack: ExitStack,
 ) -> Driver:
-    """Start the engine and the reward functions. `stack` ends them."""
+    """Start the engine and the reward functions. `stack` ends them, and any episodes."""
+    abandoned = threading.Event()
+
+    def engines_poll() -> None:
+        poll()
+        if abandoned.is_set():  # Episodes are still being played on another thread.
+            raise Interrupted("the end of the run", 1)
+
     meters = stack.enter_context(closing(Meters(plan.memory_plan.peak_operations)))
-    engine = stack.enter_context(closing(_start_engine(plan, mesh, files.model, logs, poll)))
+    engine = stack.enter_context(
+        closing(_start_engine(plan, mesh, files.model, logs, engines_poll))
+    )
     rewards = stack.enter_context(closing(RewardRunner(plan.rewards, logs, poll)))
     if plan.memory_plan.placement.layout == "resident":
         engine.wake()  # vLLM measures the GPU as it starts, and would count our arrays as its own.
-    stops = _stop_strings(plan.config, files.model)
-    return Driver(plan, engine, rewards, meters, StopStrings(*stops) if stops else None)
+    stops, episodes = _stop_strings(plan.config, files.model), None
+    if plan.config.environment.is_set:
+        episodes = stack.enter_context(closing(Episodes(plan, engine, engines_poll, abandoned)))
+    return Driver(plan, engine, rewards, meters, StopStrings(*stops) if stops else None, episodes)
 
 
 def _stop_strings(config: Config, source: Path) -> tuple[list[str], str] | None:

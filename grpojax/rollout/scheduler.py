@@ -153,7 +153,7 @@ class Scheduler:
         grown = self._driver.grown(started)
         growing = [group for group in grown if not group.is_finished]
         if finished := [group for group in grown if group.is_finished]:
-            finished, logged = self._driver.finish(finished, self._sampling, step - 1)
+            finished, logged = self._driver.finish(finished, step - 1)
             tally.logged += logged.items()
         kept = list(filter(self._is_wanted, finished))
         self._pending = tuple(sorted([*self._ready(), *growing, *kept], key=_draw))
@@ -215,7 +215,7 @@ def _draw(group: Group) -> int:
 
 
 def _tokens(groups: Sequence[Group]) -> int:
-    return sum(len(completion.ids) for group in groups for completion in group.completions)
+    return sum(completion.own_tokens for group in groups for completion in group.completions)
 
 
 def _with_staleness(batch: Batch, version: int) -> Batch:

@@ -4,6 +4,7 @@ import statistics
 
 from grpojax.engines.engine import SamplingSettings
 from grpojax.metrics import require
+from grpojax.planning.episodes import longest_prompt
 from grpojax.planning.plan import Plan
 from grpojax.rewards.summary import summarize
 from grpojax.rollout.driver import Driver
@@ -15,7 +16,7 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     config = plan.config.validation
     prompts = list({(p.row.source, p.row.id): p for p in plan.validation}.values())
     new_tokens = config.max_new_tokens or plan.config.rollout.max_new_tokens
-    shape = new_tokens, max(len(prompt.ids) for prompt in prompts)
+    shape = new_tokens, longest_prompt(plan.config, plan.validation)
     cached = plan.memory_plan.cached_groups(len(prompts), config.samples, *shape)
     sampling = SamplingSettings(
         *shape, cached, config.samples, config.temperature, config.top_p, config.top_k
@@ -23,7 +24,7 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     with driver.engines_turn(), driver.meters("validation"):
         groups = [Group(-number, prompt) for number, prompt in enumerate(prompts, 1)]
         groups = driver.grown(driver.start(groups, sampling, step))
-        groups, logged = driver.finish(groups, sampling, step)
+        groups, logged = driver.finish(groups, step)
     if config.pass_reward:
         known = [{*c.rewards, *c.extras} for group in groups for c in group.completions]
         require("validation.pass_reward", config.pass_reward, {"reward"}.union(*known))

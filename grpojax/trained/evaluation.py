@@ -69,7 +69,7 @@ def evaluate(
 
 
 def _settings_digest(config: Config) -> str:
-    parts = {"model", "data", "rewards", "rollout", "validation"}
+    parts = {"model", "data", "rewards", "environment", "rollout", "validation"}
     return digest([config.run.seed, config.model_dump(mode="json", include=parts)])[:8]
 
 
@@ -153,5 +153,5 @@ def majority_at(k: int, votes: Sequence[tuple[Hashable, bool]]) -> float:
 
 def _vote(completion: Completion, read_vote: ReadVote) -> str:
     """Read the answer that a completion gives. One that gives none votes for its own text."""
-    answer = read_vote(completion.text)
-    return completion.text.strip() if answer is None else str(answer)
+    answer = read_vote(completion.last_turn)
+    return completion.last_turn.strip() if answer is None else str(answer)

@@ -16,7 +16,11 @@ from grpojax.training.start import Result, start
 
 Rows = Iterable[Mapping[str, Any]]
 Entry = Callable[..., Any] | str | Mapping[str, Any]
-_TAKE_FUNCTIONS = {"data.transform", *FUNCTION_KEYS, *(f"{key}.function" for key in FUNCTION_KEYS)}
+Factory = Callable[[], Any] | str
+_TAKE_FUNCTIONS = {
+    *("data.transform", "environment.tools", "environment.factory"),
+    *(key + inner for key in FUNCTION_KEYS for inner in ("", ".function")),
+}
 
 
 def train(
@@ -29,6 +33,8 @@ def train(
     advantage: Entry | None = None,
     loss: Entry | None = None,
     callbacks: Sequence[Entry] | None = None,
+    tools: Sequence[Callable[..., Any] | str] | None = None,
+    environment_factory: Factory | Mapping[str, Factory] | None = None,
 ) -> Result:
     """Train, or resume, as `grpojax train` does.
 
@@ -42,6 +48,8 @@ def train(
         advantage: Replaces `algorithm.advantage`, in the forms that a reward may take.
         loss: Replaces `algorithm.loss`, likewise.
         callbacks: Replaces the config's, likewise.
+        tools: Replaces `environment.tools`. Each is a function or a name.
+        environment_factory: Replaces `environment.factory`: a class, or a dictionary of them.
 
     Raises:
         Refusal: The input cannot be used.
@@ -53,6 +61,8 @@ def train(
         "algorithm.advantage": advantage,
         "algorithm.loss": loss,
         "callbacks": callbacks,
+        "environment.tools": tools,
+        "environment.factory": environment_factory,
     }
     rows = {"train": data, "validation": validation}
     changes = {**(overrides or {}), **{key: x for key, x in own.items() if x is not None}}
@@ -103,5 +113,7 @@ def _named(value: Any, key: str, objects: dict[str, Callable[..., Any]]) -> Any:
 
 
 def _inside(key: str, name: str) -> str:
-    """Extend a dotted key, leaving out the numbers of lists' items."""
+    """Extend a dotted key, leaving out the numbers of lists' items and the names of factories."""
+    if key == "environment.factory":
+        return key
     return ".".join(part for part in f"{key}.{name}".split(".") if part and not part.isdecimal())

@@ -5,7 +5,6 @@ import time
 from grpojax.algorithms.settings import learning_rate
 from grpojax.planning.plan import Plan
 from grpojax.records.recorder import Recorder
-from grpojax.rollout.validation import validate
 from grpojax.training.stopping import Stopping
 from grpojax.training.trainer import Trainer
 
@@ -39,7 +38,7 @@ def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder) -> None:
         learner.commit()
 
     metrics = {**batch.metrics, **algorithm.observe(credit, update.metrics)}
-    metrics |= trainer.meters.read(began, batch.metrics["tokens/generated"], update.operations)
+    metrics |= trainer.meters.read(began, batch.tokens, update.operations)
     is_useful = credit.has_signal and metrics["grad_norm"] > 0
     run.record(trainer.progress_after(run.progress, is_useful), batch, credit.samples, metrics)
 
@@ -48,6 +47,5 @@ def follow_up(plan: Plan, trainer: Trainer, run: Recorder) -> None:
     """Call back and validate, as far as that is due and has not been done for the last step."""
     run.call_back(plan.callbacks, "step")
     if run.wants_validation():
-        trainer.scheduler.publish(trainer.learner.policy, version=run.progress.step)
-        run.record_validation(*validate(plan, trainer.driver, run.progress.step))
+        run.record_validation(*trainer.validate(run.progress.step))
     run.call_back(plan.callbacks, "validation")

@@ -3,6 +3,7 @@
 from grpojax import meters
 from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.settings import objective_of
+from grpojax.environments.prompts import Prompts
 from grpojax.errors import Refusal
 from grpojax.learner import learner
 from grpojax.metrics import require
@@ -10,24 +11,38 @@ from grpojax.planning.plan import Plan
 from grpojax.records import recorder
 from grpojax.rewards import runner, summary
 from grpojax.rewards.assignment import reward_names
-from grpojax.rollout import scheduler
+from grpojax.rollout import demonstrating, scheduler
 
 
 def metric_names(plan: Plan) -> list[str]:
     """Collect the names that each part declares. Users' reward functions may add their own."""
     config = plan.config
-    timeouts = runner.metric_names(plan.rewards)
-    held_out = summary.metric_names(plan.rewards, plan.validation.rows, config.validation.samples)
     return [
-        *summary.metric_names(plan.rewards, plan.train.rows, config.rollout.group_size),
-        *timeouts,
-        *(f"validation/{name}" for name in held_out + timeouts if plan.validation),
-        *scheduler.metric_names(config),
+        *(_of_demonstrations if config.algorithm.is_supervised else _of_rollouts)(plan),
         *ALGORITHMS[config.algorithm.baseline].metric_names(config),
         *objective_of(config).metric_names(),
         *learner.METRICS,
         *meters.metric_names(plan.memory_plan.peak_operations),
         *recorder.METRICS,
+    ]
+
+
+def _of_demonstrations(plan: Plan) -> list[str]:
+    return [*demonstrating.METRICS, *demonstrating.validation_names(plan)]
+
+
+def _of_rollouts(plan: Plan) -> list[str]:
+    config, timeouts = plan.config, runner.metric_names(plan.rewards)
+
+    def summarized(prompts: Prompts, size: int) -> list[str]:
+        return summary.metric_names(plan.rewards, prompts.rows, size, config.environment.is_set)
+
+    held_out = summarized(plan.validation, config.validation.samples) + timeouts
+    return [
+        *summarized(plan.train, config.rollout.group_size),
+        *timeouts,
+        *(f"validation/{name}" for name in held_out if plan.validation),
+        *scheduler.metric_names(config),
     ]
 
 
@@ -39,7 +54,7 @@ def check_metrics(plan: Plan) -> None:
     config, metric = plan.config, plan.config.checkpoint.metric
     if config.checkpoint.is_ranked and metric.startswith("validation/") and not plan.validation:
         raise Refusal(f"checkpoint.metric is {metric}, but data.validation is not set.")
-    if any(reward.may_report for reward in plan.rewards):
+    if any(reward.may_report for reward in plan.rewards) and not config.algorithm.is_supervised:
         return
     filters = ["reward", *reward_names(plan.rewards)]
     require("algorithm.filter_metric", config.algorithm.filter_metric, filters)

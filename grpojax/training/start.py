@@ -137,7 +137,7 @@ def _train(
             trainer = Trainer(plan, source, logs, stopping.poll, stack)
             progress, before = _restore(plan, trainer, folder, origin)
         stopping.must_finish_step = lambda: trainer.learner.is_between_updates
-        if heartbeat:
+        if heartbeat and trainer.driver:
             heartbeat.worker_pids = trainer.driver.engine.pids
         planned = Planned(plan.config, plan.steps, len(plan.train), len(plan.validation), hosts)
         run = Recorder(planned, folder, journal, heartbeat, trainer.learner, progress, stack)
@@ -207,9 +207,11 @@ def _status(step: int, plan: Plan) -> str:
 
 def _summarize(result: Result, sentence: str) -> None:
     log.info("%s%s", sentence, " The same command resumes it." * (result.status == "interrupted"))
-    scores = [record for record in result.validation if "validation/reward" in record]
-    if len(scores) > 1:
-        ends = (
-            f"{r['validation/reward']:.3f} at step {r['step']}" for r in (scores[0], scores[-1])
-        )
-        log.info("Held-out reward: %s before, %s after.", *ends)
+    for name in ("reward", "loss"):
+        scores = [
+            (r[key], r["step"]) for r in result.validation if (key := f"validation/{name}") in r
+        ]
+        if len(scores) > 1:
+            ends = *scores[0], *scores[-1]
+            log.info("Held-out %s: %.3f at step %d before, %.3f at step %d after.", name, *ends)
+            break

@@ -1,7 +1,7 @@
 """The scheduler, the algorithm and the learner of a run, built from its plan."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,19 +10,23 @@ from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.learner.kernels import choose_kernel
 from grpojax.learner.learner import Learner
+from grpojax.meters import Meters
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan
 from grpojax.records import checkpoints
 from grpojax.records.progress import Progress
+from grpojax.rollout.demonstrating import Demonstrator, validate_by_loss
 from grpojax.rollout.launching import start_driver
 from grpojax.rollout.scheduler import Scheduler
 from grpojax.rollout.turns import engines_turn, prepare_turns
+from grpojax.rollout.validation import validate
+from grpojax.samples import Group
 
 
 class Trainer:
-    """Starts the engine and loads the initial model. `stack` ends whatever is started here."""
+    """Starts any engine and loads the initial model. `stack` ends whatever is started here."""
 
     def __init__(
         self, plan: Plan, files: ModelFiles, logs: Path, poll: Callable[[], None], stack: ExitStack
@@ -30,8 +34,12 @@ class Trainer:
         config, memory, hosts = plan.config, plan.memory_plan, plan.hardware.hosts
         architecture, placement = memory.architecture, memory.placement
         mesh = make_mesh(*placement.mesh)
-        self._plan, self.driver = plan, start_driver(plan, files, mesh, logs, poll, stack)
-        self.meters, engine = self.driver.meters, self.driver.engine
+        self._plan, self.driver = plan, None
+        if config.algorithm.is_supervised:
+            self.meters = stack.enter_context(closing(Meters(memory.peak_operations)))
+        else:
+            self.driver = start_driver(plan, files, mesh, logs, poll, stack)
+            self.meters, engine = self.driver.meters, self.driver.engine
         if placement.sleeps:
             hosts.gather(lambda: prepare_turns(engine, placement))
 
@@ -47,8 +55,8 @@ class Trainer:
             poll,
         )
         self.algorithm = ALGORITHMS[config.algorithm.baseline](config, self.learner)
-        self.scheduler = Scheduler(plan, self.driver)
-        if placement.sleeps:
+        self.scheduler = self._scheduler(Progress())
+        if self.driver and placement.sleeps:
             turn = partial(engines_turn, engine, self.learner, placement, self.meters)
             self.driver.engines_turn = turn
 
@@ -58,7 +66,15 @@ class Trainer:
         self.learner.arrays = {}
         self.learner.arrays = checkpoints.restore(checkpoint, shapes)
         self.algorithm.restore(progress.algorithm)
-        self.scheduler = Scheduler(self._plan, self.driver, progress)
+        self.scheduler = self._scheduler(progress)
+
+    def validate(self, step: int) -> tuple[list[Group], dict[str, float]]:
+        """Judge the current weights on the held-out rows: by sampling, or else by their loss."""
+        if not self.driver:
+            with self.meters("validation"):
+                return [], validate_by_loss(self._plan, self.learner, step)
+        self.scheduler.publish(self.learner.policy, version=step)
+        return validate(self._plan, self.driver, step)
 
     def progress_after(self, before: Progress, was_useful: bool) -> Progress:
         """Say where the run stands after one more step."""
@@ -68,3 +84,8 @@ class Trainer:
             useful_updates=before.useful_updates + was_useful,
             algorithm=self.algorithm.state(),
         )
+
+    def _scheduler(self, progress: Progress) -> Scheduler | Demonstrator:
+        if self.driver:
+            return Scheduler(self._plan, self.driver, progress)
+        return Demonstrator(self._plan, progress)

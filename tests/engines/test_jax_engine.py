@@ -150,7 +150,7 @@ def test_with_room_for_a_copy_neither_weights_nor_cache_move_while_decoding(mode
     engine = make_engine(models(), (4, 1))
     sampling = replace(SAMPLING, groups=4, unstacked=True)
     decoding = decoding_for(engine._architecture, engine._mesh, (0,), sampling)
-    slots = engine._placed([Lane(decoding.sizes).slots(3)] * 4)
+    slots = engine.open(decoding.sizes.sampling)._placed([Lane(decoding.sizes).slots(3)] * 4)
     lowered = decoding.decode.lower(*engine._weights(True), decoding.empty_cache(), slots, 0)
     collectives = "all-gather|all-reduce|all-to-all|collective-permute"
     moved = str(re.findall(rf"= (.*?) (?:{collectives})", lowered.compile().as_text()))

@@ -74,6 +74,9 @@ def test_more_loops_cost_only_their_saved_layer_inputs():
 RECIPE_HOSTS = {
     "quickstart": "1x16GB",
     "gsm8k_smollm2_cpu": "1x16GB",
+    "calculator_sft": "1x16GB",
+    "calculator_rl": "1x16GB",
+    "qwen3_calculator_8gpu": "8x80GB",
     "gsm8k_qwen_gpu": "1x80GB",
     "gsm8k_lora_1gpu": "1x24GB",
     "gsm8k_overlap_2gpu": "2x40GB",
@@ -86,7 +89,8 @@ RECIPE_HOSTS = {
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_each_recipe_fits_the_host_that_it_names_from_config_json_alone(recipe, tmp_path, capsys):
-    (tmp_path / "config.json").write_text(json.dumps(MODELS[load(recipe).model.name]))
+    name = load(recipe.replace("calculator_rl", "calculator_sft")).model.name
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
     assert (
         main(
             ["check", recipe, "--devices", RECIPE_HOSTS[recipe], f"model.name={tmp_path}", "--json"]

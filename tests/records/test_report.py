@@ -6,6 +6,7 @@ import pytest
 
 from grpojax.cli.main import main
 from grpojax.records import report
+from tests import agents
 
 HOSTILE = "</script><img src=x onerror='window.ran=1'><!-- RUNS_AS_JSON"
 
@@ -113,3 +114,34 @@ def test_wandb_gets_one_run_across_a_resume(job):
     stores = sorted(job.folder.glob("run/wandb/offline-run-*/*.wandb"))
     assert [store.name for store in stores] == [f"run-{job.run().manifest()['run_id']}.wandb"] * 2
     assert all(b"rewards/digits/mean" in store.read_bytes() for store in stores)
+
+
+@pytest.mark.slow
+def test_an_episode_is_shown_turn_by_turn_with_tool_text_as_text(
+    models, tmp_path, monkeypatch, browser_path
+):
+    from playwright.sync_api import sync_playwright
+
+    def echo(text: str) -> str:
+        """Echo.
+
+        Args:
+            text: Anything.
+        """
+        return text
+
+    job = agents.make_job(models, tmp_path)
+    agents.script(
+        monkeypatch, job, ["<think>Hm.</think>" + agents.call("echo", text=HOSTILE), "Done."]
+    )
+    job.train(environment__tools=[echo], data__validation=1)
+    assert main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "page.html")]) == 0
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        for section in ("#groups", "#answers"):
+            turns = page.locator(f"{section} td:last-child").first
+            assert turns.locator("b").all_text_contents() == ["assistant", "tool echo", "assistant"]
+            call = f'echo({{"text":{json.dumps(HOSTILE)}}})'
+            assert turns.locator("pre").all_text_contents() == ["Hm.", call, HOSTILE, "Done."]
+        assert page.locator("img").count() == 0

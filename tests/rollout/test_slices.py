@@ -52,7 +52,7 @@ def scripted_scheduler(lengths, layout, is_informative, **keys):
     memory.placement = SimpleNamespace(layout=layout)
     plan = SimpleNamespace(config=config, memory_plan=memory, train=prompts, steps=1, stop_ids=())
     plan.data = SimpleNamespace(draw=lambda first, count, *_: (prompts[first : first + count], {}))
-    plan.tokenizer = SimpleNamespace(decode=lambda ids: [""] * len(ids))
+    plan.texts = lambda completions: [""] * len(completions)
     plan.hardware, plan.pass_reward = SimpleNamespace(hosts=ALONE), lambda row: "reward"
 
     def score(groups, *_):

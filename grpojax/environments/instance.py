@@ -1,0 +1,168 @@
+"""The other side of one episode: its tools, and its instance of the user's class."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from grpojax.data.messages import read_prompt, text_of
+from grpojax.environments.calling import Caller, CallFailed
+from grpojax.environments.catalog import CALL_REWARDS, Catalog
+from grpojax.environments.environment import Environment
+from grpojax.environments.verl_tools import VerlTool
+from grpojax.samples import Messages, Row, copied
+
+
+class EnvironmentFailed(Exception):
+    """The environment itself went wrong, which says nothing about the policy."""
+
+
+class Instance:
+    """A tool's failure becomes its result. Any other method's is an EnvironmentFailed.
+
+    `own` is the user's object. `warn` gets what failed, and how.
+    """
+
+    def __init__(
+        self, catalog: Catalog, row: Row, call: Caller, warn: Callable[[str, str], None]
+    ) -> None:
+        self.own: Any = None
+        self.calls = self.failed_calls = 0
+        self.call_rewards: list[float] = []
+        self._catalog, self._row, self._call, self._warn = catalog, row, call, warn
+        self._kind, self._tools = catalog.kind(row), catalog.tools(row)
+        self._making: asyncio.Future[Any] | None = None
+        self._agent_data = SimpleNamespace(messages=[], extra_fields={}, metrics={})
+
+    async def reset(self) -> str:
+        """Make the user's object, and give the text that it adds to the prompt."""
+        if not (kind := self._kind):
+            return ""
+        # Shielded, so that an object which is made while the run stops is still closed.
+        self._making = asyncio.ensure_future(self._checked("The factory", kind.make, lambda x: x))
+        self.own = await asyncio.shield(self._making)
+        keywords = copied(self._catalog.reset_keywords(self._row, kind))
+        return str(await self._method("reset", _opening, **keywords))
+
+    def runs_calls_of(self, message: Mapping[str, Any]) -> bool:
+        """Tell whether tools answer this message. Without any, `step` gets the calls too."""
+        return bool(self._tools and message.get("tool_calls"))
+
+    async def results(self, conversation: Messages) -> Messages:
+        """Run the calls in the last message, and give their results in the same order."""
+        self._agent_data.messages = copied(conversation) if self._catalog.has_call_rewards else []
+        calls = [call["function"] for call in conversation[-1]["tool_calls"]]
+        found = await asyncio.gather(*(self._result(c["name"], c["arguments"]) for c in calls))
+        self.call_rewards += [reward for _, reward in found if reward is not None]
+        return [
+            {"role": "tool", "name": call["name"], "content": text}
+            for call, (text, _) in zip(calls, found, strict=True)
+        ]
+
+    async def step(self, message: dict[str, Any]) -> Messages | None:
+        """Give the environment's answer. Without `step`, a turn that calls no tool is the last."""
+        if not isinstance(self.own, Environment):
+            return None
+        return await self._method("step", _reply, copied(message))
+
+    async def rewards(self) -> dict[str, float | None]:
+        """Give what the episode has earned from the environment and from its calls."""
+        found: dict[str, float | None] = {}
+        if self._kind and self._kind.reward:
+            found[self._kind.name] = await self._method(self._kind.reward, _reward)
+        if self._catalog.has_call_rewards:
+            found[CALL_REWARDS] = float(sum(self.call_rewards))
+        return found
+
+    async def close(self) -> None:
+        """Close the user's object, if it was made and can be closed."""
+        with suppress(EnvironmentFailed):
+            self.own = await self._making if self._making else None
+        try:
+            if self._kind and self._kind.closes and self.own is not None:
+                await self._method("close", lambda _: None)
+        except EnvironmentFailed as failure:
+            self._warn("close", str(failure))
+        finally:
+            self._call.close()
+
+    async def _result(self, name: str, arguments: Any) -> tuple[str, float | None]:
+        """The errors' form is TRL's, so that a model sees the same in both."""
+        self.calls += 1
+        try:
+            if name not in self._tools:
+                raise CallFailed(f"Tool {name} not found.")
+            function = self._tools[name].function or getattr(self.own, name)
+            if isinstance(function, VerlTool):
+                work = partial(function.call, copied(arguments), self._row, self._agent_data)
+                text, reward = await self._call(work)
+                return text, _read(f"The tool {name}", _reward, reward)
+            if not isinstance(arguments, Mapping):
+                raise CallFailed("The arguments must be an object.")
+            return await self._call(_as_text(partial(function, **copied(arguments)))), None
+        except CallFailed as failure:
+            self.failed_calls += 1
+            if name in self._tools:
+                self._warn(name, f"The tool {name} failed, as the model is told: {failure.detail}")
+            return str({"error": str(failure)}), None
+
+    async def _method(
+        self, name: str, read: Callable[[Any], Any], /, *given: Any, **named: Any
+    ) -> Any:
+        work = partial(getattr(self.own, name), *given, **named)
+        return await self._checked(f"{type(self.own).__name__}.{name}", work, read)
+
+    async def _checked(self, what: str, work: Callable[[], Any], read: Callable[[Any], Any]) -> Any:
+        try:
+            return _read(what, read, await self._call(work))
+        except CallFailed as failure:
+            raise EnvironmentFailed(f"{what} failed: {failure.detail}") from None
+
+
+def _as_text(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Turn a tool's result into text as part of its call, since `str` runs users' code too."""
+
+    def shown(result: Any) -> Any:
+        if inspect.isawaitable(result):
+            return later(lambda: result)
+        are_blocks = isinstance(result, list) and all(
+            isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in result
+        )
+        return text_of(result, "The result") if are_blocks and result else str(result)
+
+    async def later(begin: Callable[[], Any]) -> Any:
+        return shown(await begin())
+
+    return partial(later, work) if inspect.iscoroutinefunction(work) else lambda: shown(work())
+
+
+def _read(what: str, read: Callable[[Any], Any], result: Any) -> Any:
+    try:
+        return read(result)
+    except (TypeError, ValueError) as problem:
+        raise EnvironmentFailed(f"{what} returned {result!r:.60}: {problem}") from None
+
+
+def _opening(result: Any) -> str:
+    if not isinstance(result, str | list | None):
+        raise ValueError("it must return text or None.")
+    return text_of(result or "", "it")
+
+
+def _reply(result: Any) -> Messages | None:
+    if result is None or isinstance(result, str):
+        return None if result is None else [{"role": "user", "content": result}]
+    messages = read_prompt(result, "it", may_be_blank=True)
+    assert isinstance(messages, list)
+    if any(message["role"] == "assistant" for message in messages):
+        raise ValueError("only the model writes the assistant's messages.")
+    return messages
+
+
+def _reward(result: Any) -> float | None:
+    if result is not None and (isinstance(result, str) or not abs(float(result)) < 1e18):
+        raise ValueError("a reward is a finite number, or None.")
+    return None if result is None else float(result)

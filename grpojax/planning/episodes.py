@@ -1,0 +1,38 @@
+"""Checking, before weights load, that episodes can be played with this template on these rows."""
+
+from collections.abc import Sequence
+
+from grpojax.config.schema import Config
+from grpojax.environments.catalog import Catalog
+from grpojax.environments.dialogue import Dialogue
+from grpojax.environments.parser import Parser
+from grpojax.environments.prompts import Prompts
+from grpojax.environments.tokenizer import Tokenizer
+from grpojax.errors import Refusal
+from grpojax.samples import Row
+
+
+def parser_for(
+    catalog: Catalog, tokenizer: Tokenizer, dialogue: Dialogue, rows: Sequence[Row]
+) -> Parser | None:
+    """Give the parser of the model's turns, if there is an environment."""
+    if not catalog.config.is_set:
+        return None
+    catalog.check(rows)
+    for row in rows:
+        if isinstance(row.prompt, str) and tokenizer.template.render(row).text is row.prompt:
+            raise Refusal(
+                f"{row.origin}: an environment needs data.chat, a chat template (the model's, or "
+                "data.chat_template), and prompts that are not in that template yet."
+            )
+    if with_tools := next(filter(catalog.schemas, rows), None):
+        dialogue.check_results(with_tools)
+    is_read = with_tools or catalog.config.parser != "auto"
+    return Parser(tokenizer, dialogue.closings, catalog.config.parser if is_read else None)
+
+
+def longest_prompt(config: Config, prompts: Prompts) -> int:
+    """Count the tokens that a prompt may have. What an environment adds is not known yet."""
+    if config.environment.factory:
+        return config.data.max_prompt_tokens
+    return int(prompts.lengths.max())
