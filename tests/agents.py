@@ -125,13 +125,16 @@ def teach_calls(models, folder):
     job, draws, rows = make_job(models, folder), np.random.default_rng(0), []
     for number in range(400):
         messages = [{"role": "user", "content": f"{number % 7 + 1} + {(number % 7 + 1) ** 2}?"}]
-        for x in draws.integers(0, 9, draws.integers(0, 4)).tolist():
+        messages[0]["content"] += "!" * (number % 4)
+        for x in draws.integers(0, 2, draws.integers(1, 4)).tolist():
             calls = [{"function": {"name": "add", "arguments": {"x": x}}}]
             messages += [{"role": "assistant", "tool_calls": calls}]
             messages += [{"role": "tool", "content": str(x + 1)}]
         rows.append({"messages": [*messages, {"role": "assistant", "content": "ok"}]})
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    keys = {"train": {"steps": 150, "learning_rate": 5e-3, "schedule": "linear"}}
+    keys = {
+        "train": {"steps": 200, "learning_rate": 1e-2, "warmup_steps": 10, "schedule": "linear"}
+    }
     job.train(algorithm__name="sft", rollout__prompts_per_step=2, **keys)
     assert main(["export", str(folder / "run"), str(folder / "taught")]) == 0
     return folder / "taught"

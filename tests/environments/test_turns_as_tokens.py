@@ -46,6 +46,12 @@ def test_the_newline_between_turns_stays_and_no_default_system_prompt_comes_in(p
     assert agents.text_of(job, sample, sampled=False) == QWEN_RESULT.format(2)
 
 
+def test_a_prompt_that_episodes_share_is_computed_once(play):
+    keys = {"rollout__group_size": 4, "train__microbatch_tokens": 2048}
+    job, sample = play("qwen2_5", [call(x=1), "Done."], ["No."], **keys)
+    assert job.metrics["tokens/computed"] < 2 * len(sample["prompt_ids"])
+
+
 def test_earlier_thinking_stays_though_the_template_would_drop_it(play):
     class Chat(Environment):
         def step(self, message):

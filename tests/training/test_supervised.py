@@ -214,7 +214,7 @@ def test_a_template_with_no_markers_and_no_newlines_works(job):
     (job.folder / "rows.jsonl").write_text(
         json.dumps({"messages": [say("user", "a"), say("assistant", "b")] * 2})
     )
-    job.train(algorithm__name="sft", train__steps=1)
+    job.train(algorithm__name="sft", train__steps=1, rollout__max_new_tokens=10)
     sample = job.samples(1)[0]
     assert sample["completion"] == "b<|im_end|><|im_start|>ua<|im_end|><|im_start|>ab<|im_end|>"
     assert sample["sampled"] == [True] * 2 + [False] * 6 + [True] * 2
