@@ -18,7 +18,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import grpojax
 from benchmarks.job import MODEL, REVISION
@@ -42,7 +42,7 @@ class Sleeper:
     """An episode's sleeps follow from its row and from how many of that row came before it."""
 
     median, first = 0.0, 0
-    resets = Counter[int]()
+    resets: ClassVar[Counter[int]] = Counter()
 
     def reset(self, number: int) -> None:
         """Draw the episode's sleeps."""

@@ -51,7 +51,7 @@ class CannedBatch:
 
     def __init__(self, length: int) -> None:
         self._length, self._draws = length, np.random.default_rng(0)
-        self._made: dict[int, tuple[Any, Any, str]] = {}
+        self._made: dict[int, tuple[Any, Any, str, None]] = {}
         self._waiting: list[int] = []
 
     @property
@@ -68,7 +68,7 @@ class CannedBatch:
         numbers, self._waiting = self._waiting, []
         for number in (number for number in numbers if number not in self._made):
             ids = self._draws.integers(0, 150_000, self._length, np.int32)
-            self._made[number] = ids, -self._draws.random(self._length, np.float32), "length"
+            self._made[number] = ids, -self._draws.random(self._length, np.float32), "length", None
         return {number: self._made[number] for number in numbers}
 
     def release(self, numbers: Any) -> None:

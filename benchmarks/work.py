@@ -83,7 +83,7 @@ def computed_work(spec: Spec, batch: Microbatch, kernel: Kernel) -> Work:
         for block in (FORWARD_BLOCK, BACKWARD_BLOCK, BACKWARD_BLOCK)
     )
     scored = round_up(int(batch.used.sum(axis=1).max()), Backend().head_chunk(tokens))
-    return Work.of(spec, rows * tokens, rows * scored, spec.layers * pairs / 3)
+    return Work.of(spec, rows * tokens, rows * scored, spec.repeats * pairs / 3)
 
 
 def measure(workload: Workload, seed: int = 0) -> dict[str, float]:

@@ -105,6 +105,9 @@ class Completion:
 
     In an environment it has a `transcript`, and a `prompt` if that is not its group's. While it is
     being scored it also has the user's environment object as `instance`.
+
+    `routes` has the experts that the engine chose, as [tokens, layers, choices], for the prompt and
+    then for `ids`, as far as it has read those.
     """
 
     ids: np.ndarray
@@ -122,6 +125,7 @@ class Completion:
     transcript: Transcript | None = None
     prompt: Prompt | None = None
     instance: Any = None
+    routes: np.ndarray | None = None
 
     @staticmethod
     def unsampled(ids: Any, policy_version: int, engine_epoch: int) -> "Completion":
@@ -149,6 +153,9 @@ class Completion:
         versions = self.later_versions
         if more.policy_version > (versions[-1][1] if versions else self.policy_version):
             versions = (*versions, (len(self.ids), more.policy_version))
+        routes = self.routes
+        if routes is not None and more.routes is not None:
+            routes = np.concatenate([routes, more.routes[len(routes) :]])
         fits = len(self.ids) + len(more.ids) <= limit
         return replace(
             self,
@@ -157,6 +164,7 @@ class Completion:
             sampled=np.concatenate([self.sampled, more.sampled])[:limit],
             finish_reason=more.finish_reason if fits else "length",
             later_versions=versions,
+            routes=routes,
         )
 
     def token_versions(self) -> np.ndarray:

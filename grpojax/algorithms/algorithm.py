@@ -130,4 +130,5 @@ class Algorithm(ABC):
             engine_logprobs=completion.logprobs,
             skipped=not trained.any(),
             stale_tokens=completion.stale_tokens,
+            routes=completion.routes,
         )

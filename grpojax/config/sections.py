@@ -14,7 +14,7 @@ def _no_boolean(value: Any) -> Any:
 
 
 def _all_linear(value: Any) -> Any:
-    return list(get_args(Projection)) if value in ("all-linear", ["all-linear"]) else value
+    return list(_USUAL_TARGETS) if value in ("all-linear", ["all-linear"]) else value
 
 
 _Number = BeforeValidator(_no_boolean)
@@ -25,7 +25,11 @@ NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Decay = Annotated[float, Field(ge=0, lt=1), _Number]
 Auto = Literal["auto"]
-Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Projection = Literal[
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
+    "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
+]  # fmt: skip
+_USUAL_TARGETS = get_args(Projection)[:7]
 
 
 class Section(BaseModel):
@@ -65,9 +69,12 @@ class LoraConfig(Section):
     alpha: Positive = 32
     """An adapter's output is scaled by alpha / rank."""
     targets: Annotated[list[Projection], Field(min_length=1), BeforeValidator(_all_linear)] = list(
-        get_args(Projection)
+        _USUAL_TARGETS
     )
-    """The projections that get adapters. `all-linear` is all of them, without the head."""
+    """The projections that get adapters. The default, or `all-linear`, is all that the model has.
+
+    Gated DeltaNet's are `in_proj_{qkv,z,b,a}` and `out_proj`. The head and experts get none.
+    """
     init: str | None = None
     """A PEFT adapter to start from. It sets rank, alpha and targets."""
 
@@ -212,6 +219,10 @@ class AlgorithmConfig(Section):
     """The weight of the value loss."""
     value_clip: Positive = 0.2
     """How far a value may move within a step before its loss is clipped."""
+    routing_replay: bool = True
+    """With experts, the learner uses those that the engine chose, if the engine reports them."""
+    router_aux_coef: NonNegative = 0.0
+    """The weight of a loss that evens out the experts' load in each micro-batch."""
     loop_weights: Literal["uniform", "progressive", "exit_pdf"] = "uniform"
     """How RLTT shares credit among loops."""
     loop_alpha: NonNegative = 1.0

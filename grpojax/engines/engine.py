@@ -125,8 +125,10 @@ def stamped(group: list[Output], version: int | None, epoch: int) -> list[Comple
     """Stamp what an engine sampled with the weights that it came from."""
     assert version is not None
     return [
-        Completion(ids, logprobs, np.broadcast_to(True, len(ids)), reason, version, epoch)
-        for ids, logprobs, reason in group
+        Completion(
+            ids, logprobs, np.broadcast_to(True, len(ids)), reason, version, epoch, routes=routes
+        )
+        for ids, logprobs, reason, routes in group
     ]
 
 

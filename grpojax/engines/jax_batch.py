@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from grpojax.engines.decoding import Decoding, Drawn
+from grpojax.engines.decoding import Decoding, Drawn, Tokens
 from grpojax.engines.engine import Request
 from grpojax.engines.lanes import Lane, Sampled
 from grpojax.engines.stop_strings import StopStrings
@@ -18,6 +18,7 @@ from grpojax.worker.batching import Output
 
 _ENDED_SHARE = 16
 """The host seats completions anew when one slot in this many has come free."""
+_NARROW = 8
 
 
 class JaxBatch:
@@ -43,6 +44,7 @@ class JaxBatch:
         self._lanes = [Lane(decoding.sizes) for _ in range(decoding.sizes.lanes)]
         self._waiting: deque[Request] = deque()
         self._homes: dict[int, Lane] = {}
+        self._has_resumed = False
         if not decoding.is_compiled:  # A width that is first needed late would stall that step.
             for width in self._widths:
                 self._decode(width, 0)
@@ -58,6 +60,7 @@ class JaxBatch:
         asked = Request(**request)
         if lane := self._homes.get(asked.numbers[0]):
             lane.resume(asked)
+            self._has_resumed = True
         else:
             self._waiting.append(asked)
 
@@ -74,18 +77,26 @@ class JaxBatch:
             self._admit()
         while any(lane.unread for lane in lanes):
             self._poll()
-            tokens = self._placed([lane.next_prefill() for lane in lanes])
-            filled = self._decoding.prefill(*self._weights, self._cache, tokens)
-            self._cache = jax.block_until_ready(filled)
+            room = self._prefill_room()
+            tokens = [lane.next_prefill(room) for lane in lanes]
+            filled = self._decoding.prefill(*self._weights, self._cache, self._placed(tokens))
+            self._cache, routes = jax.block_until_ready(filled)
+            self._note_routes(tokens, routes)
         fullest = max(len(lane.active) for lane in lanes)
         width = next((width for width in widths if width >= fullest), widths[-1])
         seated = sum(len(lane.active[:width]) for lane in lanes)
-        drawn = Drawn(*map(to_host, self._decode(width, seated - 1 - seated // _ENDED_SHARE)))
+        drawn = self._decode(width, seated - 1 - seated // _ENDED_SHARE)
         self._count_slots(int(drawn.steps) * drawn.counts_LT.size)
-        for lane, *results in zip(lanes, *drawn[1:], strict=True):
+        for lane, *results in zip(lanes, *drawn[1:-1], strict=True):
             for seat in zip(lane.active, *results, strict=False):
                 self._take(*seat)
-        return {one.number: one.output() for lane in lanes for one in lane.retire()}
+        return {one.number: lane.output(one) for lane in lanes for one in lane.retire()}
+
+    def _prefill_room(self) -> int:
+        """Episodes come back one by one with short replies, for which a narrow call is kept."""
+        whole = self._decoding.sizes.prefill_tokens
+        most = max(sum(len(part.ids) for part in lane.unread) for lane in self._lanes)
+        return whole // _NARROW if self._has_resumed and most <= whole // 2 else whole
 
     def _lanes_with_room(self) -> list[Lane]:
         return [lane for lane in self._lanes if self._waiting and lane.has_room(self._waiting[0])]
@@ -99,9 +110,18 @@ class JaxBatch:
 
     def _decode(self, width: int, floor: int) -> Drawn:
         self._poll()
-        slots = self._placed([lane.slots(width) for lane in self._lanes])
-        self._cache, drawn = self._decoding.decode(*self._weights, self._cache, slots, floor)
-        return drawn
+        slots = [lane.slots(width) for lane in self._lanes]
+        self._cache, drawn = self._decoding.decode(
+            *self._weights, self._cache, self._placed(slots), floor
+        )
+        self._note_routes([one.tokens for one in slots], drawn.routes)
+        return jax.tree.map(to_host, drawn._replace(routes=None))
+
+    def _note_routes(self, tokens: list[Tokens], routes: jax.Array | None) -> None:
+        """A place that the call did not reach gets nonsense, and its experts from a later call."""
+        if routes is not None:
+            for lane, own, found in zip(self._lanes, tokens, to_host(routes), strict=True):
+                lane.note_routes(own.places, found, self._decoding.experts)
 
     def _placed(self, by_lane: list[Any]) -> Any:
         def place(*parts: Any) -> jax.Array:

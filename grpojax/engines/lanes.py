@@ -16,6 +16,7 @@ from grpojax.engines.decoding import Slots, Tokens
 from grpojax.engines.engine import Request
 from grpojax.engines.reads import Reader, Stretch, in_passes
 from grpojax.engines.sizes import TOKENS_A_CALL, Sizes
+from grpojax.engines.states import Runs
 from grpojax.worker.batching import Output
 
 
@@ -40,11 +41,6 @@ class Sampled:
         self.ids[new], self.logprobs[new] = ids, logprobs
         self.drawn, self.position, self.last = new.stop, self.position + len(ids), ids[-1]
 
-    def output(self) -> Output:
-        """Give the result."""
-        ids, logprobs = (x[: self.drawn].copy() for x in (self.ids, self.logprobs))
-        return Output(ids, logprobs, self.finish_reason)
-
 
 @dataclass
 class _Unread:
@@ -65,12 +61,15 @@ class Lane:
 
     def __post_init__(self) -> None:
         self._free = list(range(self.sizes.pages))
+        self._free_states = list(range(self.sizes.state_rows))
         self._held: dict[int, Sampled] = {}
+        self._routes: np.ndarray | None = None
 
     def has_room(self, request: Request) -> bool:
         """Tell whether there are pages for a request."""
         lengths = [len(request.prompt) - 1, *(end for _, _, end in self._completions(request))]
-        return sum(-(-length // self.sizes.page) for length in lengths) <= len(self._free)
+        has_pages = sum(-(-length // self.sizes.page) for length in lengths) <= len(self._free)
+        return has_pages and not (self.sizes.recurs and len(lengths) > len(self._free_states))
 
     def admit(self, request: Request) -> None:
         """Give a request its pages, and queue what it has so far for prefill."""
@@ -87,6 +86,8 @@ class Lane:
         """Continue a completion that has ended, after the tokens that were added to it."""
         [(seed, earlier)], before = request.completions(), self._held[request.numbers[0]]
         stored = before.own.end - before.own.start - len(before.ids) + before.drawn
+        if self.sizes.recurs and before.position != before.own.start + stored:
+            stored = 0  # The state has taken in tokens past a stop string.
         ids = np.append(request.prompt[-1], earlier)
         self._activate(before.number, before.prompt, before.own, seed, ids, stored)
 
@@ -99,49 +100,83 @@ class Lane:
     def release(self, number: int) -> None:
         """Take back a completion's pages, and its prompt's if it was the last to read them."""
         one = self._held.pop(number)
-        self._free += one.own.pages.tolist()
-        if not any(other.prompt is one.prompt for other in self._held.values()):
-            self._free += one.prompt.pages.tolist()
+        is_read = any(other.prompt is one.prompt for other in self._held.values())
+        for stretch in [one.own] if is_read else [one.own, one.prompt]:
+            self._free += stretch.pages.tolist()
+            self._free_states += [stretch.state] * self.sizes.recurs
 
-    def next_prefill(self) -> Tokens:
-        """Take as many unread tokens as one call holds, with no padding between sequences."""
-        shape, room = self.sizes.prefill_reads(), self.sizes.prefill_tokens
+    def note_routes(self, places: np.ndarray, routes: np.ndarray, experts: int) -> None:
+        """Keep the experts of the tokens at these places of the cache."""
+        if self._routes is None:
+            shape = self._nowhere + 1, *routes.shape[-2:]
+            self._routes = np.zeros(shape, np.min_scalar_type(experts - 1))
+        self._routes[places] = routes
+
+    def output(self, one: Sampled) -> Output:
+        """Give the result of a completion that has ended."""
+        ids, logprobs = (x[: one.drawn].copy() for x in (one.ids, one.logprobs))
+        if self._routes is None:
+            return Output(ids, logprobs, one.finish_reason)
+        ends = (one.prompt, one.prompt.end), (one.own, one.own.end - len(one.ids) + one.drawn)
+        places = [x.places(np.arange(x.start, end), self._nowhere) for x, end in ends if end]
+        return Output(ids, logprobs, one.finish_reason, self._routes[np.concatenate(places)])
+
+    def next_prefill(self, room: int) -> Tokens:
+        """Take up to `room` unread tokens, with no padding between sequences."""
+        shape = self.sizes.prefill_reads(room)
         ids, positions = np.zeros((2, room), np.int32)
         places, used = np.full(room, self._nowhere, np.int32), 0
         readers: list[Reader] = []
+        runs = self._no_runs(self.sizes.prefill_runs)
         while self.unread and used < room and len(readers) < self.sizes.prefill_runs:
             part = self.unread[0]
             count = min(len(part.ids), shape.askers, room - used)
             run, until = slice(used, used + count), part.position + count
             ids[run], positions[run] = part.ids[:count], np.arange(part.position, until)
             places[run] = part.stretches[-1].places(positions[run], self._nowhere)
+            runs[:, len(readers)] = used, count, *self._state_rows(part.stretches, part.position)
             readers.append(Reader(used, count, part.stretches, until))
             part.ids, part.position, used = part.ids[count:], until, run.stop
             if not len(part.ids):
                 self.unread.popleft()
-        return Tokens(ids, positions, places, [in_passes(readers, shape)])
+        return Tokens(ids, positions, places, [in_passes(readers, shape)], self._if_recurrent(runs))
 
     def slots(self, width: int) -> Slots:
         """Describe the first `width` active completions. A group's are neighbours."""
         seated = self.active[:width]
         places = np.full((width, TOKENS_A_CALL), self._nowhere, np.int32)
         numbers = np.zeros((5, width), np.uint32)
-        own, prompts = [], []
+        own, prompts, runs = [], [], self._no_runs(width)
         for slot, one in enumerate(seated):
             positions = one.position + np.arange(TOKENS_A_CALL)
             places[slot] = one.own.places(positions, self._nowhere)
             numbers[:, slot] = one.seed, one.last, one.position, one.drawn, len(one.ids) - one.drawn
+            runs[2:, slot] = self._state_rows([one.prompt, one.own], one.position)
             own.append(Reader(slot, 1, [one.own], one.position + TOKENS_A_CALL))
         for prompt, members in groupby(range(len(seated)), lambda slot: seated[slot].prompt):
             first, *others = members
             prompts.append(Reader(first, 1 + len(others), [prompt], prompt.end))
         reads = list(map(in_passes, (prompts, own), self.sizes.decode_reads(width)))
         ids, positions, drawn, left = numbers[1:].astype(np.int32)
-        return Slots(Tokens(ids, positions, places, reads), numbers[0], drawn, left)
+        return Slots(
+            Tokens(ids, positions, places, reads, self._if_recurrent(runs)), numbers[0], drawn, left
+        )
 
     @property
     def _nowhere(self) -> int:
         return self.sizes.pages * self.sizes.page
+
+    def _no_runs(self, count: int) -> np.ndarray:
+        nothing = self.sizes.prefill_tokens, 0, self.sizes.state_rows, self.sizes.state_rows
+        return np.tile(np.array(nothing, np.int32)[:, None], count)
+
+    def _if_recurrent(self, runs: np.ndarray) -> Runs | None:
+        return Runs(*runs) if self.sizes.recurs else None
+
+    def _state_rows(self, stretches: list[Stretch], position: int) -> tuple[int, int]:
+        """Give the row that holds the state before `position`, and the row for that after it."""
+        begun = (stretch.state for stretch in reversed(stretches) if stretch.start < position)
+        return next(begun, self.sizes.state_rows), stretches[-1].state
 
     def _activate(
         self, number: int, prompt: Stretch, own: Stretch, seed: int, ids: np.ndarray, stored: int
@@ -162,4 +197,5 @@ class Lane:
 
     def _stretch(self, start: int, tokens: int) -> Stretch:
         pages = [self._free.pop() for _ in range(0, tokens, self.sizes.page)]
-        return Stretch(np.array(pages, np.int32), self.sizes.page, start, start + tokens)
+        state = self._free_states.pop() if self.sizes.recurs else 0
+        return Stretch(np.array(pages, np.int32), self.sizes.page, start, start + tokens, state)

@@ -12,12 +12,16 @@ from grpojax.engines.sizes import ReadShape
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """Pages of `page` tokens that hold the positions from `start` up to `end`."""
+    """Pages of `page` tokens that hold the positions from `start` up to `end`.
+
+    `state` is their row in the pools of recurrent layers.
+    """
 
     pages: np.ndarray
     page: int
     start: int
     end: int
+    state: int = 0
 
     def places(self, positions: np.ndarray, nowhere: int) -> np.ndarray:
         """Say where in the pool these positions lie."""

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from math import ceil
 
 from grpojax.engines.engine import SamplingSettings
+from grpojax.models.ops.delta_rule import CHUNK
 
 TOKENS_A_CALL = 16
 """The most that is decoded before the host looks for stop strings and signals."""
 _SHORT = 32
 """Completions of up to this many tokens get smaller pages, and are not worth further widths."""
 _NARROWER = 3 / 4, 1 / 2, 1 / 4, 1 / 8
-_PREFILL_RUN = 64
+_PREFILL_RUN = CHUNK
 
 
 def page_size(new_tokens: int) -> int:
@@ -40,6 +41,7 @@ class Sizes:
     sampling: SamplingSettings
     lanes: int
     on_cpus: bool
+    recurs: bool = False
 
     @property
     def page(self) -> int:
@@ -54,6 +56,11 @@ class Sizes:
         return ceil(sampling.groups / self.lanes) * group_pages(*shape)
 
     @property
+    def state_rows(self) -> int:
+        """The prompts and completions for which a model that `recurs` has room."""
+        return ceil(self.sampling.groups / self.lanes) * (self.sampling.group_size + 1)
+
+    @property
     def widths(self) -> list[int]:
         """The numbers of slots that decoding is compiled for, in rising order."""
         most = ceil(self.sampling.groups / self.lanes) * self.sampling.group_size
@@ -62,7 +69,7 @@ class Sizes:
 
     @property
     def prefill_tokens(self) -> int:
-        """The tokens of one call to prefill."""
+        """The most tokens of one call to prefill."""
         return 256 if self.on_cpus else 2048
 
     @property
@@ -70,11 +77,11 @@ class Sizes:
         """The most runs of neighbouring tokens in such a call."""
         return 4 * self.prefill_tokens // _PREFILL_RUN
 
-    def prefill_reads(self) -> ReadShape:
-        """Size what a call to prefill reads."""
+    def prefill_reads(self, room: int) -> ReadShape:
+        """Size what a call to prefill reads, if it has `room` tokens."""
         tokens = self.sampling.prompt_tokens + self.sampling.max_new_tokens + self.page
-        columns = self.prefill_tokens // _PREFILL_RUN
-        return self._reads(self.prefill_runs, tokens, columns, _PREFILL_RUN)
+        askers = min(_PREFILL_RUN, room // 2)
+        return self._reads(self.prefill_runs, tokens, room // askers, askers)
 
     def decode_reads(self, width: int) -> tuple[ReadShape, ReadShape]:
         """Size what `width` slots read of their prompts, and of their own tokens."""

@@ -9,15 +9,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
+from grpojax.learner.expert_metrics import routing_sums
 from grpojax.learner.head import Head, Part, Readout
 from grpojax.learner.packing import Microbatch
 from grpojax.models.decoder import Decoder, scalar_head
-from grpojax.models.ops.attention import packed_attention
+from grpojax.models.ops.attention import Visibility, packed_attention
+from grpojax.models.ops.delta_rule import Inputs, packed_convolution, packed_delta_rule
 from grpojax.models.ops.fused_attention import fused_attention
 from grpojax.models.ops.lookup import look_up
 from grpojax.models.ops.tiles import Kernel
+from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import MESH_AXES, constrain
 from grpojax.models.tensors import Architecture, Params
 
@@ -49,18 +53,22 @@ class ForwardPass:
     every_loop: bool = False
     entropy_gradient: bool = False
     block: int = 64
+    router_aux_coef: float = 0.0
 
     def __call__(self, params: Params, batch: Microbatch) -> Scores:
         """Score a micro-batch. This cannot be differentiated; `loss` can."""
-        head, _, extras = self._below_head(params, batch)
+        head, _, extras, _ = self._below_head(params, batch)
         return _scores(head.read(), extras)
 
-    def loss(self, params: Params, batch: Microbatch, loss: Loss, by_token: bool) -> Summed:
+    def loss(
+        self, params: Params, batch: Microbatch, loss: Loss, by_token: bool, share: jax.Array
+    ) -> Summed:
         """Give a number that has the gradient of `loss`, though not its value, and `loss`'s sums.
 
         If each token's term depends on that token alone, the logits are computed only once.
+        `share` is this micro-batch's part of the update, by which any balancing loss counts.
         """
-        head, inputs, extras = self._below_head(params, batch)
+        head, inputs, extras, routing = self._below_head(params, batch)
 
         def loss_of(readout: Readout, part: Part) -> jax.Array:
             return loss(_scores(readout, part(jax.lax.stop_gradient(extras))), part)[0]
@@ -71,17 +79,26 @@ class ForwardPass:
             slopes if by_token else lambda _, part: part(whole), self.entropy_gradient
         )
         total, sums = loss(_scores(readout, extras), _whole)
-        # `total` reaches the value head alone. Each x · d has the gradient d, which is the rest.
+        if routing:
+            total += self.router_aux_coef * share * routing.balance_loss()
+            sums |= routing_sums(routing, sums["tokens"])
+        # `total` reaches the value head and the routers alone. Each x · d has the gradient d.
         return total + sum((x * d).sum() for x, d in zip(inputs, gradients, strict=True)), sums
 
     def _below_head(
         self, params: Params, batch: Microbatch
-    ) -> tuple[Head, tuple[jax.Array, jax.Array], _Extras]:
-        """Give the head, its hidden states and weight as stored, and the values and gates."""
+    ) -> tuple[Head, tuple[jax.Array, jax.Array], _Extras, Routing | None]:
+        """Give the head, its hidden states and weight, the values and gates, and the routing."""
         decoder = Decoder(self.architecture, params, self.mesh)
-        rotation = self.architecture.spec.rope.rotation(batch.who.position)
-        hidden_KRTD = decoder(
-            batch.tokens, rotation, partial(self._attend, batch), self.rematerialize
+        spec, position = self.architecture.spec, batch.who.position
+        is_token = (position > 0) | (jnp.roll(position, -1, axis=1) > 0)
+        hidden_KRTD, routing = decoder(
+            batch.tokens,
+            spec.ropes.rotation(position),
+            partial(self._attend, batch),
+            _InRows(batch.who),
+            Replay(is_token, batch.routes),
+            self.rematerialize,
         )
         hidden_KRTD = hidden_KRTD if self.every_loop else hidden_KRTD[-1:]
         hidden_KRTD = jax.vmap(jax.vmap(look_up), (0, None))(hidden_KRTD, batch.source)
@@ -97,10 +114,10 @@ class ForwardPass:
             targets_RT=batch.target,
             slots=batch.used.sum(axis=1).max(),
             chunk=self.architecture.backend.head_chunk(batch.target.shape[1]),
-            temperature=self.temperature,
+            temperature=self.temperature * spec.logit_divisor,
             mesh=self.mesh,
         )
-        return head, (hidden_KRTD, decoder.head[...]), (values, gates)
+        return head, (hidden_KRTD, decoder.head[...]), (values, gates), routing
 
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""
@@ -117,6 +134,18 @@ class ForwardPass:
             local, mesh=self.mesh, in_specs=places, out_specs=heads, check_vma=False
         )
         return split(window, *qkv, batch.tiles if self.kernel else batch.who)
+
+
+class _InRows(NamedTuple):
+    """The recurrence over packed rows."""
+
+    who: Visibility
+
+    def convolve(self, depth: Any, x_RTD: jax.Array, taps_DW: jax.Array) -> jax.Array:
+        return jax.vmap(packed_convolution, (0, None, 0))(x_RTD, taps_DW, self.who)
+
+    def remember(self, depth: Any, tokens: Inputs) -> jax.Array:
+        return jax.vmap(packed_delta_rule)(tokens, self.who)
 
 
 def _scores(readout: Readout, extras: _Extras) -> Scores:

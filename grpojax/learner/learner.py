@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from grpojax.errors import PolicyMismatch, RunFailure
+from grpojax.learner.expert_metrics import take_mismatch
 from grpojax.learner.forward import ForwardPass
 from grpojax.learner.objective import Objective, token_weights
 from grpojax.learner.optimizer import AdamW
@@ -107,7 +108,8 @@ class Learner:
 
     def score_reference(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
         """Score samples under the initial weights: the same decoder, with no optimizer."""
-        return self._passes.score(self.frozen | self._reference, samples)
+        by_its_own_routers = [replace(sample, routes=None) for sample in samples]
+        return self._passes.score(self.frozen | self._reference, by_its_own_routers)
 
     def update(
         self,
@@ -142,11 +144,11 @@ class Learner:
             self._last_update = gradient, norm, rate
             del gradient
 
-        gap = _engines_gap(sums)
+        gap, mismatch = _engines_gap(sums), take_mismatch(sums)
         del sums["fresh_tokens"], sums["fresh_gap"]
         tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
         computed, operations = self._passes.take_counts()
-        metrics = {name: total / tokens for name, total in sums.items()} | {"loss": loss}
+        metrics = {name: total / tokens for name, total in sums.items()} | {"loss": loss} | mismatch
         metrics |= {} if gap is None else {"sampling/logprob_gap": gap}
         metrics |= dict(zip(METRICS, (float(np.mean(norms)), rate, computed), strict=True))
         return Update(metrics, operations)

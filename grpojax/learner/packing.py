@@ -37,13 +37,15 @@ class Shapes:
     """A replica's micro-batches: `rows` by one of `sizes`, all compiled before step 2 ends.
 
     With a `kernel`, each row comes with the table of its attention's tiles. A row holds at most
-    `sequences` samples, if that is set.
+    `sequences` samples, if that is set. With `routes`, the numbers of layers and of a token's
+    experts, a row comes with the engine's choices.
     """
 
     rows: int
     sizes: tuple[int, ...]
     kernel: Kernel | None = None
     sequences: int | None = None
+    routes: tuple[int, int] | None = None
 
     @staticmethod
     def of(rows: int, top: int, prompt: int, kernel: Kernel | None = None) -> "Shapes":
@@ -63,9 +65,9 @@ class Shapes:
 class Microbatch(NamedTuple):
     """Packed rows of tokens, and for each row the slots in which its samples' tokens are scored.
 
-    All arrays are [rows, size], except `tiles`. A slot scores `target` from the hidden state of
-    token `source`, and belongs to sample number `sequence` of its row. A row's slots follow its
-    samples in order, and those not `used` come last.
+    All arrays are [rows, size], except `tiles` and `routes`. A slot scores `target` from the hidden
+    state of token `source`, and belongs to sample number `sequence` of its row. A row's slots
+    follow its samples in order, and those not `used` come last.
     """
 
     tokens: Any
@@ -75,6 +77,7 @@ class Microbatch(NamedTuple):
     target: Any
     sequence: Any
     used: Any
+    routes: Any = None
 
 
 def pack(
@@ -185,6 +188,7 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
     position, own_start, prompt_start, prompt_end = np.zeros((4, *shape), np.int32)
     own_start[:] = count
     used = np.zeros(shape, bool)
+    routes = shapes.routes and np.full((*shape, *shapes.routes), -1, np.int16)
     pieces: list[list[Piece]] = [[] for _ in range(shapes.rows)]
 
     for r, row in enumerate(rows):
@@ -203,6 +207,10 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
             prompt_start[r, own], prompt_end[r, own] = prompt.start, prompt.stop
             pieces[r][-1].completions.append(length - 1)
             at += length - 1
+            if routes is not None and sample.routes is not None:
+                routes[r, own] = sample.routes[shared : shared + length - 1]
+                if len(pieces[r][-1].completions) == 1:
+                    routes[r, prompt] = sample.routes[:shared]
 
             slots = slice(slot, slot + length)
             source[r, slot], source[r, slot + 1 : slots.stop] = prompt.stop - 1, count[own]
@@ -211,7 +219,7 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
 
     who = Visibility(position, own_start, prompt_start, prompt_end)
     tiles = shapes.kernel and np.stack([shapes.kernel.table(row, size) for row in pieces])
-    return Microbatch(tokens, who, tiles, source, target, sequence, used)
+    return Microbatch(tokens, who, tiles, source, target, sequence, used, routes)
 
 
 def sample_slots(rows: Sequence[PackedRow]) -> Iterator[tuple[TrainingSample, tuple[int, slice]]]:

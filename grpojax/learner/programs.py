@@ -71,7 +71,7 @@ class Programs:
 
         def loss(trainable: Params) -> Summed:
             return self._forward.loss(
-                frozen | trainable, batch, objective, self._objective.by_token
+                frozen | trainable, batch, objective, self._objective.by_token, targets.weight.sum()
             )
 
         total, backward, sums = jax.vjp(loss, trainable, has_aux=True)

@@ -16,6 +16,7 @@ class TrainingSample:
 
     The optional arrays are those that the `Objective` asks for. `old_logprobs` and `old_values` are
     from before the step's first update. The first `stale_tokens` were sampled by older weights.
+    `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].
     """
 
     prefix_id: int
@@ -30,6 +31,7 @@ class TrainingSample:
     returns: np.ndarray | None = None
     skipped: bool = False
     stale_tokens: int = 0
+    routes: np.ndarray | None = None
 
     @property
     def prefix_key(self) -> tuple[int, bytes]:

@@ -24,7 +24,13 @@ class Work(NamedTuple):
         """Count for `tokens` in the layers, `scored` in the head, and all layers' `pairs`."""
         sizes, parts = spec.sizes(), spec.parts().values()
         layer = sum(sizes[p.outputs] * sizes[p.inputs] for p in parts if isinstance(p, Linear))
-        weights = tokens * spec.loops * spec.layers * layer + scored * spec.vocabulary * spec.hidden
+        if experts := spec.experts:
+            layer += len(spec.pattern) * experts.choices * 3 * experts.size * spec.hidden
+        if delta := spec.delta_net:  # A token reads its state twice, and adds to it once.
+            layer += (len(spec.pattern) - 1) * 3 * sizes["delta_values"] * delta.key_size
+        weights = (
+            tokens * spec.loops * spec.repeats * layer + scored * spec.vocabulary * spec.hidden
+        )
         return Work(2 * weights, int(4 * pairs * spec.loops * spec.heads * spec.head_size))
 
     def with_gradient(self, frozen: bool = False) -> int:

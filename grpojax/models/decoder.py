@@ -1,12 +1,12 @@
 """The one decoder. Axes: K loops, R rows, T tokens, D hidden features.
 
-The modules wrap a parameter dictionary, inside a jitted function, and hold no state of their own.
-Attention is passed in, because the learner's packed rows and the engine's cache differ only there.
+Whatever ties tokens together is passed in, because the learner's packed rows and the engine's cache
+differ only there.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,83 +14,37 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from grpojax.models.blocks.block import Context, Linear
-from grpojax.models.ops import nf4
+from grpojax.models.blocks.block import Context
+from grpojax.models.modules import Layer, Projection, RMSNorm
+from grpojax.models.ops.delta_rule import Inputs
 from grpojax.models.ops.lookup import look_up
-from grpojax.models.ops.norm import rms_norm
-from grpojax.models.ops.products import ALWAYS_KEPT, COSTLY, costly, linear
+from grpojax.models.ops.products import ALWAYS_KEPT, COSTLY, linear
 from grpojax.models.ops.rope import Rotation
+from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
-"""(depth, window, q, k, v) → attention's output. `depth` counts layers through all loops."""
+"""(depth, window, q, k, v) → attention's output. `depth` counts its layers through all loops."""
 
 NO_WINDOW = 2**30
 
 
-class RMSNorm(nnx.Module):
-    """Root-mean-square normalization, computed in float32."""
+class Recurrence(Protocol):
+    """Gated DeltaNet's two steps along a sequence. `depth` counts the layers that have them."""
 
-    def __init__(self, weight: jax.Array, epsilon: float) -> None:
-        self.weight, self.epsilon = nnx.Param(weight), epsilon
+    def convolve(self, depth: Any, x_RTD: jax.Array, taps_DW: jax.Array) -> jax.Array:
+        """Mix each token's features with those of the few before it."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.weight[...], self.epsilon)
-
-
-class Projection(nnx.Module):
-    """A linear map, with perhaps a bias, an adapter, or a weight in 4 bits."""
-
-    def __init__(
-        self, by_role: Params, linear: Linear, architecture: Architecture, mesh: Mesh
-    ) -> None:
-        self.parts = nnx.Dict({role: nnx.Param(array) for role, array in by_role.items()})
-        self.axes, self.dtype, self.mesh = (linear.outputs, linear.inputs), architecture.dtype, mesh
-        self.product = architecture.backend.product
-        self.lora_scale = architecture.lora.scale if architecture.lora else 0.0
-
-    def __call__(self, x_RTI: jax.Array) -> jax.Array:
-        parts = {name: part[...] for name, part in self.parts.items()}
-        # With one axis of tokens, a weight's gradient is a product that needs no transposed copy.
-        x = x_RTI.reshape(-1, x_RTI.shape[-1])
-
-        def gathered(array: jax.Array, *axes: str) -> jax.Array:
-            return constrain(array, self.mesh, *axes, whole=["fsdp"])
-
-        # Casting comes before gathering, and dequantizing after it, so that the fewest bytes move.
-        if "weight" in parts:
-            weight = parts["weight"].astype(self.dtype)
-        else:
-            packed = gathered(parts["codes"]), gathered(parts["absmax"])
-            weight = nf4.dequantize(*packed).astype(self.dtype)
-        y = self.product(x, gathered(weight, *self.axes))
-        if "bias" in parts:
-            y += parts["bias"].astype(self.dtype)
-        if "lora_A" in parts:
-            down = gathered(parts["lora_A"].astype(self.dtype), "rank", self.axes[1])
-            up = gathered(parts["lora_B"].astype(self.dtype), self.axes[0], "rank")
-            y += linear(linear(x, down) * self.lora_scale, up)
-        outputs = "" if self.axes[0] == "hidden" else self.axes[0]
-        y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
-        return costly(y_RTO, self.dtype)
+    def remember(self, depth: Any, tokens: Inputs) -> jax.Array:
+        """Apply the delta rule."""
 
 
-class Layer(nnx.Module):
-    """The parts of the spec's blocks. It holds stacked tensors, and a scan slices it."""
+class Decoded(NamedTuple):
+    """The hidden states after each loop, and what any routers did in each layer."""
 
-    def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
-        spec, tensors = architecture.spec, architecture.tensors
-        self.modules: Any = nnx.Dict()
-        for part, kind in spec.parts().items():
-            by_role: Params = {
-                t.role: params[name] for name, t in tensors.items() if t.part == part
-            }
-            self.modules[part] = (
-                Projection(by_role, kind, architecture, mesh)
-                if isinstance(kind, Linear)
-                else RMSNorm(by_role["norm"], spec.norm_epsilon)
-            )
+    hidden_KRTD: jax.Array
+    routing: Routing | None
 
 
 class Decoder(nnx.Module):
@@ -98,18 +52,33 @@ class Decoder(nnx.Module):
 
     The scan over layers copies each weight out of its stack, which costs as much as multiplying a
     few tokens. Given the layers from `unstack`, it switches among their projections instead.
-    Unrolling the layers would do the same, and take four times as long to compile.
+    Unrolling the layers would do the same, and take four times as long to compile. Experts that
+    get no gradient, and need no gathering, are read from their stacks in place.
     """
 
     def __init__(
-        self, architecture: Architecture, params: Params, mesh: Mesh, layers: Sequence[Params] = ()
+        self,
+        architecture: Architecture,
+        params: Params,
+        mesh: Mesh,
+        layers: Sequence[Params] = (),
+        samples: bool = False,
     ) -> None:
         self.architecture, self.mesh = architecture, mesh
+        spec, is_whole = (
+            architecture.spec,
+            layers or architecture.whole_base or mesh.shape["fsdp"] == 1,
+        )
+        stays = (samples or architecture.lora) and is_whole and mesh.shape["tensor"] == 1
+        in_place = {
+            n: x for n, x in params.items() if stays and architecture.tensors[n].holds_experts
+        }
         self.embedding = nnx.Param(params["embed_tokens.weight"])
         self.head = nnx.Param(params.get("lm_head.weight", params["embed_tokens.weight"]))
-        self.layers = Layer(architecture, params, mesh)
+        self.layers = Layer(architecture, {n: params[n] for n in params if n not in in_place}, mesh)
+        self.in_place = Layer(architecture, in_place, mesh)
         self.unstacked = nnx.List([Layer(architecture, layer, mesh) for layer in layers])
-        self.norm = RMSNorm(params["norm.weight"], architecture.spec.norm_epsilon)
+        self.norm = RMSNorm(params["norm.weight"], spec.norm_epsilon, spec.norm_offset)
 
     def head_weight(self) -> jax.Array:
         """Give the output matrix, [vocabulary, D], ready to multiply by."""
@@ -121,49 +90,89 @@ class Decoder(nnx.Module):
         tokens_RT: jax.Array,
         rotation: Rotation,
         attend: Attend,
+        recurrence: Recurrence,
+        replay: Replay | None = None,
         rematerialize: bool = False,
-    ) -> jax.Array:
-        """Return the hidden states after each loop: [K, R, T, D]."""
-        spec = self.architecture.spec
-        windows_L = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
+    ) -> Decoded:
+        """Run all layers. One turn of the scan is one repeat of the spec's pattern."""
+        spec, period = self.architecture.spec, len(self.architecture.spec.pattern)
+        counted, forced = replay or Replay(jnp.ones(tokens_RT.shape, bool))
 
-        def run_layer(h_RTD: jax.Array, inputs: tuple[Layer, jax.Array, jax.Array]) -> Any:
-            layer, depth, window = inputs
-            modules = dict(layer.modules)
-            for part, module in modules.items():
-                if self.unstacked and isinstance(module, Projection):
-                    choices = [other.modules[part] for other in self.unstacked]
-                    modules[part] = partial(jax.lax.switch, depth % spec.layers, choices)
-            context = Context(rotation, partial(attend, depth, window))
-            for block in spec.blocks:
-                h_RTD += block(modules, h_RTD, context)
-            return h_RTD, None
+        def run_layer(place: int, h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
+            layer, depth, window, rope = inputs
+            modules, routed, recurrent = (
+                self._modules(layer, depth, place),
+                [],
+                depth * (period - 1) + place,
+            )
+
+            def route(chances_RTE: jax.Array) -> jax.Array:
+                assert spec.experts
+                own = None if forced is None else forced[:, :, depth * period + place]
+                routed.append(Routing.of(chances_RTE, spec.experts.choices, Replay(counted, own)))
+                return routed[0].chosen
+
+            context = Context(
+                spec.ropes.pick(rotation, rope),
+                partial(attend, depth, window),
+                route,
+                partial(recurrence.convolve, recurrent),
+                lambda *tokens: recurrence.remember(recurrent, Inputs(*tokens)),
+            )
+            for block in spec.pattern[place]:
+                y_RTD = block(modules, h_RTD, context)
+                h_RTD += y_RTD if spec.residual_scale == 1 else y_RTD * spec.residual_scale
+            return h_RTD, routed[0] if routed else None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
         names = [ALWAYS_KEPT] if rematerialize else [ALWAYS_KEPT, COSTLY]
         kept = jax.checkpoint_policies.save_only_these_names(*names)
-        scanned = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
 
+        def run_pattern(h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
+            routed = []
+            for place in range(period):
+                # Within one turn, only a barrier keeps XLA from recomputing all layers at once.
+                run = jax.checkpoint(partial(run_layer, place), prevent_cse=period > 1, policy=kept)
+                h_RTD, routing = run(h_RTD, inputs)
+                routed.append(routing)
+            return h_RTD, jax.tree.map(lambda *each: jnp.stack(each), *routed)
+
+        windows = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
+        h_RTD, hidden = self._embedded(tokens_RT), []
+        # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
+        for depths in np.arange(spec.loops * spec.repeats, dtype=np.int32).reshape(spec.loops, -1):
+            inputs = self.layers, depths, windows, np.array(spec.ropes.of_layers, np.int32)
+            h_RTD, routing = jax.lax.scan(run_pattern, h_RTD, inputs)
+            hidden.append(h_RTD := self.norm(h_RTD))
+        by_layer = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), routing)
+        return Decoded(jnp.stack(hidden), by_layer)
+
+    def _embedded(self, tokens_RT: jax.Array) -> jax.Array:
         # The lookup stays in the master type, where a frequent token's gradient can add up.
         embedded = look_up(self.embedding[...], tokens_RT.ravel()).reshape(*tokens_RT.shape, -1)
-        embedded = constrain(
-            embedded.astype(self.architecture.backend.carried), self.mesh, "", "", "hidden"
-        )
-        h_RTD = constrain(embedded, self.mesh, "rows")
-        # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
-        hidden = []
-        for depths_L in np.arange(spec.loops * spec.layers, dtype=np.int32).reshape(spec.loops, -1):
-            h_RTD, _ = jax.lax.scan(scanned, h_RTD, (self.layers, depths_L, windows_L))
-            hidden.append(h_RTD := self.norm(h_RTD))
-        return jnp.stack(hidden)
+        embedded = embedded.astype(self.architecture.backend.carried)
+        if (scale := self.architecture.spec.embedding_scale) != 1:
+            embedded *= scale
+        return constrain(constrain(embedded, self.mesh, "", "", "hidden"), self.mesh, "rows")
+
+    def _modules(self, layer: Layer, depth: jax.Array, place: int) -> dict[str, Any]:
+        """Give the parts of the layer at `place` in the pattern, by their names within it."""
+        spec, modules = self.architecture.spec, dict(layer.modules)
+        for part, module in modules.items():
+            if self.unstacked and isinstance(module, Projection):
+                choices = [other.modules[part] for other in self.unstacked]
+                modules[part] = partial(jax.lax.switch, depth % spec.repeats, choices)
+        modules |= {part: partial(x, layer=depth) for part, x in self.in_place.modules.items()}
+        return {name: modules[spec.part_name(place, name)] for name in spec.parts_at(place)}
 
 
 def unstack(architecture: Architecture, params: Params, mesh: Mesh) -> tuple[Params, list[Params]]:
-    """Copy each layer's tensors into a dictionary of its own, and gather all along `fsdp`."""
+    """Copy each layer's tensors, but for experts, into a dictionary. Gather all along `fsdp`."""
+    tensors = architecture.tensors
     stacks = {
-        name: array for name, array in params.items() if architecture.tensors[name].is_stacked
+        n: x for n, x in params.items() if tensors[n].is_stacked and not tensors[n].holds_experts
     }
-    layers = [_gathered(architecture, mesh, stacks, n) for n in range(architecture.spec.layers)]
+    layers = [_gathered(architecture, mesh, stacks, n) for n in range(architecture.spec.repeats)]
     if mesh.shape["fsdp"] > 1:
         others = {name: array for name, array in params.items() if name not in stacks}
         params = params | _gathered(architecture, mesh, others, None)

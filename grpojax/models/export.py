@@ -11,7 +11,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from grpojax.models import unloading
-from grpojax.models.folder import SMALL_FILES, read_json
+from grpojax.models.folder import SMALL_FILES, Weights, read_json, weight_files
+from grpojax.models.storage import cut_up, layout_of
 from grpojax.models.tensors import Architecture, Params, Tensor
 
 _SHARD_BYTES = 4 * 2**30
@@ -24,6 +25,9 @@ def dense_config(source: Path, architecture: Architecture, dtype: str) -> dict[s
     config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype
     if "dtype" in config:
         config["dtype"] = dtype
+    for inner in (config.get(name) for name in ("text_config", "vision_config")):
+        if inner and "dtype" in inner:
+            inner["dtype"] = dtype
     if architecture.spec.looped:
         config["total_ut_steps"] = architecture.spec.loops
     return config
@@ -41,10 +45,10 @@ def write_settings(architecture: Architecture, source: Path, out: Path, dtype: s
 def write_model(
     params: Params, architecture: Architecture, source: Path, out: Path, dtype: str
 ) -> None:
-    """Write the policy, with any adapters merged, beside its settings."""
+    """Write the policy, with any adapters merged, in the source's layout, and its settings."""
     write_settings(architecture, source, out, dtype)
     shards, total = [], 0
-    for shard in _shards(_policy(params, architecture), dtype):
+    for shard in _shards(_as_stored(params, architecture, source, dtype)):
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         save_file(shard, out / f"part{len(shards)}", {"format": "pt"})
@@ -115,15 +119,28 @@ def _policy(params: Params, architecture: Architecture) -> Iterator[tuple[Tensor
         yield tensor, array
 
 
-def _shards(
-    tensors: Iterator[tuple[Tensor, jax.Array]], dtype: str
-) -> Iterator[dict[str, np.ndarray]]:
+def _as_stored(
+    params: Params, architecture: Architecture, source: Path, dtype: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the tensors as the source holds them, and then those of it that were never loaded."""
+    stored = Weights(weight_files(source))
+    layout = layout_of(architecture, stored.shapes)
+    for tensor, array in _policy(params, architecture):
+        for name, matrix in unloading.named(tensor, array.astype(dtype)):
+            yield from cut_up(matrix, layout[name])
+    for name in stored.shapes:
+        if name.startswith(architecture.spec.unused):
+            yield name, stored.read(name)
+
+
+def _shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
-    for tensor, array in tensors:
-        if sum(part.nbytes for part in shard.values()) > _SHARD_BYTES:
+    size = 0
+    for name, array in tensors:
+        if size > _SHARD_BYTES:
             yield shard
-            shard = {}
-        shard.update(unloading.named(tensor, array.astype(dtype)))
+            shard, size = {}, 0
+        shard[name], size = array, size + array.nbytes
     yield shard
 
 

@@ -1,6 +1,7 @@
 """Hugging Face and PEFT folders: finding them, and checking them without reading any weight."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from grpojax.errors import Refusal
-from grpojax.models.spec import Spec
+from grpojax.models.spec import Spec, text_config
+from grpojax.models.storage import Piece
 from grpojax.models.tensors import Architecture, Lora, lora_target
 from grpojax.text import decode
 
@@ -72,7 +74,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 def stop_ids(folder: Path) -> set[int]:
     """Collect every EOS id that the model's own settings name."""
     paths = [folder / "config.json", folder / "generation_config.json"]
-    found = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
+    settings = [read_json(path) for path in paths if path.is_file()]
+    found = [one.get("eos_token_id") for one in (*settings, *map(text_config, settings))]
     return {token for ids in found if ids is not None for token in np.ravel(ids).tolist()}
 
 
@@ -105,7 +108,7 @@ def read_adapter(folder: Path, spec: Spec) -> Lora:
         if tensor.part and tensor.role == "lora_A" and names.keys() & tensor.public
     ]
     alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
-    return Lora(config["r"], alpha, tuple(targets))
+    return Lora(config["r"], alpha, tuple(dict.fromkeys(targets)))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -123,6 +126,7 @@ class Weights:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, Any] = {}
         self._aliases: dict[str, str] = {}
+        self._joined: dict[str, list[str]] = {}
         for path in paths:
             try:
                 file = safe_open(path, "numpy")
@@ -136,8 +140,35 @@ class Weights:
         if name not in self.shapes and stored in self.shapes:
             self._aliases[name], self.shapes[name] = stored, self.shapes[stored]
 
+    def join(self, name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> None:
+        """Have the stored `pieces` answer as one tensor, or refuse them."""
+        for piece in pieces:
+            if (found := self.shapes.pop(piece.name, None)) is None:
+                raise Refusal(f"The model's files lack the tensor {piece.name}.")
+            if found != piece.shape:
+                raise Refusal(
+                    f"{piece.name} has the shape {found}, but the config makes it {piece.shape}."
+                )
+        self._joined[name], self.shapes[name] = [piece.name for piece in pieces], shape
+
+    def _read_joined(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        pieces, shape = self._joined[name], self.shapes[name]
+        rows, *columns = index or [slice(0, length) for length in shape]
+        each, parts = shape[0] // len(pieces), []
+        first = rows.start // each
+        for piece in pieces[first : math.ceil(rows.stop / each)]:
+            stored = self._files[piece].get_slice(piece)
+            part = np.asarray(
+                stored[(slice(None),) * (len(stored.get_shape()) - len(columns)) + (*columns,)]
+            )
+            parts.append(part.reshape(each, -1) if columns else part)
+        whole = np.concatenate(parts) if parts[1:] else parts[0]
+        return whole[rows.start - first * each : rows.stop - first * each]
+
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
         """Read a tensor, or only the part at `index`."""
         name = self._aliases.get(name, name)
+        if name in self._joined:
+            return self._read_joined(name, index)
         file = self._files[name]
         return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))

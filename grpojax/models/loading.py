@@ -12,10 +12,21 @@ from grpojax.errors import Refusal
 from grpojax.models.folder import Weights
 from grpojax.models.ops import nf4
 from grpojax.models.sharding import shardings
+from grpojax.models.storage import layout_of
 from grpojax.models.tensors import Architecture, Params, Tensor
 
 QUANT_STATE = ".quant_state.bitsandbytes__nf4"
 _BESIDE_CODES = (QUANT_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+
+
+def join_pieces(architecture: Architecture, weights: Weights) -> None:
+    """Have every tensor answer under its public name, however it is stored."""
+    layout = layout_of(architecture, weights.shapes)
+    for tensor in architecture.dense.tensors.values():
+        for name in tensor.public:
+            is_plain = layout[name] == [(name, tensor.public_shape)]
+            if not is_plain and layout[name][0].name in weights.shapes:
+                weights.join(name, tensor.public_shape, layout[name])
 
 
 def check_weights(architecture: Architecture, weights: Weights, with_adapter: bool) -> None:
@@ -44,7 +55,7 @@ def check_weights(architecture: Architecture, weights: Weights, with_adapter: bo
             raise Refusal(f"{name} has the shape {found}, but the config makes it {shape}.")
     for name in weights.shapes:
         is_harmless = name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")
-        if not (name in known or is_harmless):
+        if not (name in known or is_harmless or name.startswith(architecture.spec.unused)):
             raise Refusal(f"The model's files hold {name}, which is not implemented.")
 
 
@@ -56,7 +67,10 @@ def load(
     wanted: Callable[[str], bool] = lambda _: True,
 ) -> Params:
     """Load the wanted tensors. Adapters and a value head that the files lack start fresh."""
-    reader, places = _Reader(weights, architecture.spec.layers, seed), shardings(architecture, mesh)
+    reader, places = (
+        _Reader(weights, architecture.spec.repeats, seed),
+        shardings(architecture, mesh),
+    )
     return {
         name: jax.make_array_from_callback(
             tensor.shape, places[name], partial(reader.shard, tensor)

@@ -16,7 +16,12 @@ MESH_AXES = {
     "rows": ("replica", "fsdp"),
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
+    "gated_heads": ("tensor",),
+    "delta_values": ("tensor",),
     "mlp": ("tensor",),
+    "expert_rows": ("tensor",),
+    "expert_outputs": ("tensor",),
+    "expert_size": ("fsdp",),
     "vocabulary": ("tensor",),
 }
 

@@ -1,12 +1,13 @@
 """What a `config.json` says about a model's maths. Each family reads it into a `Spec`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from grpojax.errors import Refusal
 from grpojax.models.blocks.block import Block, Parts
-from grpojax.models.ops.rope import Rope, context_length, read_rope
+from grpojax.models.blocks.delta_net import DeltaNet
+from grpojax.models.ops.rope import Ropes, context_length, read_rope
 
 HubConfig = Mapping[str, Any]
 """A model's `config.json`."""
@@ -15,7 +16,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
     "rope_interleaved": (False,),
-    "partial_rotary_factor": (1,),
+    "use_bidirectional_attention": (False,),
     "is_causal": (True,),
     "early_exit_threshold": (1,),
     "early_exit_step": (),
@@ -27,11 +28,25 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
+class ExpertSizes:
+    """A layer has `count` experts of `size` features, and a token makes `choices` among them."""
+
+    count: int
+    choices: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Spec:
     """A decoder's shape.
 
-    Every layer is made of `blocks`, in order. `windows` has each layer's sliding window, or 0 for
-    full attention. A `looped` model runs its layers `loops` times, and has an exit gate.
+    The layers repeat a `pattern`, which lists each one's blocks. It is one layer long in most
+    families, and only its last layer attends. For each repeat, `windows` has that layer's sliding
+    window, or 0 for full attention. A `looped` model runs its layers `loops` times, and has an exit
+    gate. `mlp` counts the features of a dense MLP, if there is one.
+
+    `spellings` has parts of our tensors' names, each with what files may say in its place. Tensors
+    whose names begin with one of `unused` are no part of the text model.
     """
 
     layers: int
@@ -43,15 +58,27 @@ class Spec:
     vocabulary: int
     max_positions: int
     norm_epsilon: float
-    rope: Rope
+    ropes: Ropes
     windows: tuple[int, ...]
     tied: bool
-    blocks: tuple[Block, ...]
+    pattern: tuple[tuple[Block, ...], ...]
     looped: bool = False
     loops: int = 1
+    experts: ExpertSizes | None = None
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+    spellings: tuple[tuple[str, str], ...] = ()
+    unused: tuple[str, ...] = ()
 
     @staticmethod
-    def of(config: HubConfig, blocks: tuple[Block, ...], windows: tuple[int, ...] = ()) -> "Spec":
+    def of(
+        config: HubConfig,
+        blocks: tuple[Block, ...],
+        windows: tuple[int, ...] = (),
+        ropes: Ropes | None = None,
+    ) -> "Spec":
         """Read the fields that all families spell alike."""
         layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
         return Spec(
@@ -64,20 +91,50 @@ class Spec:
             vocabulary=config["vocab_size"],
             max_positions=context_length(config),
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            rope=read_rope(config),
+            ropes=ropes or Ropes.of([read_rope(config)] * layers),
             windows=windows or (0,) * layers,
             tied=bool(config.get("tie_word_embeddings")),
-            blocks=blocks,
+            pattern=(blocks,),
         )
 
+    @property
+    def repeats(self) -> int:
+        """How often the pattern comes, which is the length of each stack of tensors."""
+        return self.layers // len(self.pattern)
+
+    @property
+    def delta_net(self) -> DeltaNet | None:
+        """The block of the layers that do not attend, if there are any."""
+        return next((block for block in self.pattern[0] if isinstance(block, DeltaNet)), None)
+
+    def parts_at(self, place: int) -> Parts:
+        """List the parts of one layer of the pattern."""
+        return {name: part for block in self.pattern[place] for name, part in block.parts().items()}
+
+    def part_name(self, place: int, name: str) -> str:
+        """Name a part so that it differs from those of the pattern's other layers."""
+        return f"{place}.{name}" if len(self.pattern) > 1 else name
+
     def parts(self) -> Parts:
-        """List the parts of a layer."""
-        return {name: part for block in self.blocks for name, part in block.parts().items()}
+        """List the parts of the whole pattern."""
+        return {
+            self.part_name(place, name): part
+            for place in range(len(self.pattern))
+            for name, part in self.parts_at(place).items()
+        }
 
     def sizes(self) -> dict[str, int]:
         """Give the length of each logical axis."""
+        experts = self.experts or ExpertSizes(0, 0, 0)
         return {
-            "layers": self.layers,
+            **(self.delta_net.sizes() if self.delta_net else {}),
+            "experts": experts.count,
+            "expert_rows": experts.count * 2 * experts.size,
+            "expert_outputs": experts.count * self.hidden,
+            "expert_size": experts.size,
+            "gated_heads": 2 * self.heads * self.head_size,
+            "one": 1,
+            "layers": self.repeats,
             "hidden": self.hidden,
             "mlp": self.mlp,
             "heads": self.heads * self.head_size,
@@ -102,15 +159,40 @@ def head_size(config: HubConfig) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
+def text_config(config: HubConfig) -> HubConfig:
+    """Give the config of the text model, where Qwen3.5's wraps that with a vision tower's."""
+    if (family := config.get("model_type")) not in ("qwen3_5", "qwen3_5_moe"):
+        return config
+    name = "Qwen3_5MoeForCausalLM" if "moe" in family else "Qwen3_5ForCausalLM"
+    inner = config.get("text_config") or config
+    tied = any(one.get("tie_word_embeddings") for one in (inner, config))
+    named = {"model_type": f"{family}_text", "architectures": [name]}
+    return {**inner, **named, "tie_word_embeddings": tied}
+
+
+def layer_kinds(config: HubConfig, other: str, interval: int) -> list[str]:
+    """Read `layer_types`. By default, one layer in `interval` has full attention."""
+    layers = range(1, config["num_hidden_layers"] + 1)
+    kinds = config.get("layer_types") or [
+        other if n % interval else "full_attention" for n in layers
+    ]
+    if unknown := set(kinds) - {other, "full_attention"}:
+        raise Refusal(f"config.json: layer_types {sorted(unknown)} are not implemented.")
+    return list(kinds)
+
+
+def windows_of(config: HubConfig, kinds: Sequence[str]) -> tuple[int, ...]:
+    """Give each layer's window."""
+    window = config.get("sliding_window") or 0
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
 def layer_windows(config: HubConfig) -> tuple[int, ...]:
     """Read each layer's window from `layer_types`, or from Qwen's older `max_window_layers`."""
-    layers, window = config["num_hidden_layers"], config.get("sliding_window") or 0
+    layers, first = config["num_hidden_layers"], config.get("max_window_layers", 28)
     if not config.get("use_sliding_window"):
         return (0,) * layers
-    first = config.get("max_window_layers", 28)
     kinds = config.get("layer_types") or [
         "sliding_attention" if layer >= first else "full_attention" for layer in range(layers)
     ]
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
-        raise Refusal(f"config.json: layer_types {sorted(unknown)} are not implemented.")
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+    return windows_of(config, layer_kinds({**config, "layer_types": kinds}, "sliding_attention", 1))

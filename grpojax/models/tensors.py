@@ -14,7 +14,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from grpojax.models.blocks.block import Linear, Norm
+from grpojax.models.blocks.block import Experts, Linear, Norm, Part, Values
 from grpojax.models.ops import nf4
 from grpojax.models.ops.backend import Backend
 from grpojax.models.spec import Spec
@@ -22,9 +22,12 @@ from grpojax.models.spec import Spec
 Params = dict[str, jax.Array]
 Role = Literal[
     "embedding", "head", "norm", "weight", "bias", "codes", "absmax", "lora_A", "lora_B",
-    "exit_gate", "value_head",
+    "values", "gate_up", "down", "exit_gate", "value_head",
 ]  # fmt: skip
-"""`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place."""
+"""`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place.
+
+`gate_up` and `down` hold the rows of all a layer's experts, one expert after another.
+"""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ class Tensor:
     def is_adapter(self) -> bool:
         """Whether it is one of LoRA's matrices."""
         return self.role in ("lora_A", "lora_B")
+
+    @property
+    def holds_experts(self) -> bool:
+        """Whether it has a matrix of every expert."""
+        return self.role in ("gate_up", "down")
 
     @property
     def is_packed(self) -> bool:
@@ -121,30 +129,41 @@ class Architecture:
         return {name: x for name, x in params.items() if self.tensors[name].role != "value_head"}
 
     def _stacked(self) -> Iterator[tuple[str, Tensor]]:
-        for part, kind in self.spec.parts().items():
+        spec, period = self.spec, len(self.spec.pattern)
+        for place, own, kind in (
+            (n, *item) for n in range(period) for item in spec.parts_at(n).items()
+        ):
+            part, layers = spec.part_name(place, own), range(place, spec.layers, period)
             for suffix, role, axes in self._of_part(part, kind):
                 peft = "base_model.model." if role in ("lora_A", "lora_B") else ""
-                layers = range(self.spec.layers)
-                public = tuple(f"{peft}model.layers.{n}.{part}.{suffix}" for n in layers)
-                name = f"layers.{part}.{suffix}"
-                tensor = self._tensor(("layers", *axes), role, part, public)
+                public = tuple(f"{peft}model.layers.{n}.{own}{suffix}" for n in layers)
+                name, tensor = (
+                    f"layers.{part}{suffix}",
+                    self._tensor(("layers", *axes), role, part, public),
+                )
                 if role == "weight" and self.quantized:
                     yield from _packed(name, tensor)
                 else:
                     yield name, tensor
 
-    def _of_part(
-        self, part: str, kind: Norm | Linear
-    ) -> Iterator[tuple[str, Role, tuple[str, ...]]]:
+    def _of_part(self, part: str, kind: Part) -> Iterator[tuple[str, Role, tuple[str, ...]]]:
         if isinstance(kind, Norm):
-            yield "weight", "norm", (kind.axis,)
-            return
-        yield "weight", "weight", (kind.outputs, kind.inputs)
+            yield ".weight", "norm", (kind.axis,)
+        elif isinstance(kind, Values):
+            yield "", "values", kind.axes
+        elif isinstance(kind, Experts):
+            yield ".gate_up_proj", "gate_up", ("expert_rows", "hidden")
+            yield ".down_proj", "down", ("expert_outputs", "expert_size")
+        else:
+            yield from self._of_linear(part, kind)
+
+    def _of_linear(self, part: str, kind: Linear) -> Iterator[tuple[str, Role, tuple[str, ...]]]:
+        yield ".weight", "weight", (kind.outputs, kind.inputs)
         if kind.bias:
-            yield "bias", "bias", (kind.outputs,)
+            yield ".bias", "bias", (kind.outputs,)
         if self.lora and lora_target(part) in self.lora.targets:
-            yield "lora_A.weight", "lora_A", ("rank", kind.inputs)
-            yield "lora_B.weight", "lora_B", (kind.outputs, "rank")
+            yield ".lora_A.weight", "lora_A", ("rank", kind.inputs)
+            yield ".lora_B.weight", "lora_B", (kind.outputs, "rank")
 
     def _unstacked(self) -> Iterator[tuple[str, Tensor]]:
         spec = self.spec
@@ -164,7 +183,7 @@ class Architecture:
     def _tensor(
         self, axes: tuple[str, ...], role: Role, part: str | None, public: tuple[str, ...]
     ) -> Tensor:
-        sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0, "one": 1}
+        sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0}
         is_added = role in ("lora_A", "lora_B", "value_head")
         trainable = is_added or not (self.lora or role == "exit_gate")
         shape, dtype = tuple(sizes[axis] for axis in axes), "float32" if trainable else self.dtype

@@ -1,6 +1,7 @@
 """Fitting a run to devices: the placement, the values that `auto` takes, and what would fit."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -227,10 +228,16 @@ def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:
 
 
 def _check(config: Config, spec: Spec, placement: Placement) -> None:
+    jax_width = config.rollout.width if placement.engine == "jax" else 1
     if spec.kv_heads % placement.tensor or spec.mlp % placement.tensor:
         raise Refusal(
             f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} "
             f"key-value heads and its MLP's {spec.mlp} features."
+        )
+    if spec.experts and spec.experts.count % (split := math.lcm(placement.tensor, jax_width)):
+        raise Refusal(
+            f"The model's {spec.experts.count} experts cannot be shared among {split} devices. "
+            "Change train.mesh.tensor or rollout.tensor_parallel."
         )
     if spec.heads % config.rollout.width:
         raise Refusal(

@@ -17,6 +17,7 @@ from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.tiles import Kernel, kernels_for
 from grpojax.models.sharding import stored_as
 from grpojax.models.tensors import Architecture, Tensor
+from grpojax.planning.activations import activation_bytes
 from grpojax.planning.gpus import GIB
 from grpojax.planning.layouts import SHARED_GPU, Placement
 
@@ -82,6 +83,14 @@ class MemoryPlan:
             return None
         return kind.peak * placement.rows * placement.tensor
 
+    @property
+    def replays_routes(self) -> bool:
+        """Whether the engine reports its experts to the learner. vLLM can do that only on GPUs."""
+        algorithm, placement = self.config.algorithm, self.placement
+        is_wanted = self.architecture.spec.experts and algorithm.routing_replay and self.trains
+        can_report = placement.engine == "jax" or (placement.engine == "vllm" and placement.trainer)
+        return bool(is_wanted and can_report and not algorithm.is_supervised)
+
     def kernels(self) -> list[Kernel]:
         """List the fused attention kernels to try, the fastest first."""
         if not self.placement.trainer or self.architecture.dtype != "bfloat16":
@@ -92,7 +101,11 @@ class MemoryPlan:
     def shapes(self, kernel: Kernel | None) -> Shapes:
         """Give the shapes of the micro-batches."""
         shapes = Shapes.of(self.placement.fsdp, self.choose()[0], self.prompt_tokens, kernel)
-        return replace(shapes, sequences=self.own_loss.sequences_a_row if self.own_loss else None)
+        sequences, spec = self.own_loss and self.own_loss.sequences_a_row, self.architecture.spec
+        routes = (
+            (spec.layers, spec.experts.choices) if spec.experts and self.replays_routes else None
+        )
+        return replace(shapes, sequences=sequences, routes=routes)
 
     def forward(self, mesh: Mesh, kernel: Kernel | None) -> ForwardPass:
         """Give the forward pass that this plan counts on."""
@@ -106,6 +119,7 @@ class MemoryPlan:
             every_loop=algorithm.objective == "rltt",
             entropy_gradient=algorithm.entropy_coef > 0 or bool(own and "entropy" in own.wants),
             block=least_block(self.longest),
+            router_aux_coef=algorithm.router_aux_coef,
         )
 
     def divided(self) -> "MemoryPlan":
@@ -192,7 +206,10 @@ class MemoryPlan:
         host = local * held + policy * (placement.layout != "inline")
         # Under LoRA, each sleeping replica keeps its base there too.
         host += policy * len(placement.replicas) * (placement.sleeps and bool(config.model.lora))
-        activations = self._activations(tokens, rematerialize)
+        loops = self.architecture.spec.loops if config.algorithm.objective == "rltt" else 1
+        activations = activation_bytes(
+            self.architecture, placement.tensor, self.kernels(), tokens, rematerialize, loops
+        )
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 
     def cached_groups(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
@@ -247,7 +264,17 @@ class MemoryPlan:
     def _cache_share(self, tokens: int) -> int:
         """Give one GPU's part. With more GPUs than key-value heads, vLLM repeats the heads."""
         split = min(self.config.rollout.width, self.architecture.spec.kv_heads)
-        return tokens * self._cache_per_token() // split
+        return (tokens * self._cache_per_token() + self._state_bytes * bool(tokens)) // split
+
+    @property
+    def _state_bytes(self) -> int:
+        """What one sequence's recurrent layers keep."""
+        spec = self.architecture.spec
+        if not (delta := spec.delta_net):
+            return 0
+        sizes = delta.sizes()
+        values = sizes["delta_values"] * delta.key_size + sizes["delta_channels"] * delta.taps
+        return 4 * values * (spec.layers - spec.repeats)
 
     @property
     def _policy_bytes(self) -> int:
@@ -274,11 +301,11 @@ class MemoryPlan:
             self.architecture.spec,
             4 if self.architecture.backend.carried == "float32" else 2,
         )
-        return 2 * spec.loops * spec.layers * spec.kv_heads * spec.head_size * width
+        return 2 * spec.loops * spec.repeats * spec.kv_heads * spec.head_size * width
 
     def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:
         tokens = group_pages(size, new_tokens, prompt_tokens) * page_size(new_tokens)
-        cache = tokens * self._cache_per_token()
+        cache = tokens * self._cache_per_token() + (size + 1) * self._state_bytes
         logits = 4 * 4 * size * self.architecture.spec.vocabulary
         is_inline = self.placement.layout == "inline"
         split = self.placement.tensor if is_inline else self.config.rollout.width
@@ -289,32 +316,6 @@ class MemoryPlan:
         shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
         groups = self.cached_groups(rollout.prompts_per_step, *shape) // self._lanes
         return groups * self._group_bytes(*shape)
-
-    def _activations(self, tokens: int, rematerialize: bool) -> int:
-        """Add up what every layer saves, and what one layer and the head need while they run."""
-        spec, width, split = self.architecture.spec, self._width, self.placement.tensor
-        attention = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_size // split
-        mlp, vocabulary = spec.mlp // split, spec.vocabulary // split
-        products = attention + 2 * mlp + spec.hidden * (1 + spec.looped)
-        saved = tokens * spec.loops * spec.layers * (spec.hidden + products * (not rematerialize))
-
-        # Gathered weights have the compute type; their gradients, before scattering, are float32.
-        gradient = 0 if self.architecture.lora else 4
-        layer = tokens * (4 * mlp + 4 * attention + 6 * spec.hidden) * width
-        layer += spec.hidden * (attention + 3 * mlp) * (width + gradient)
-        if kernels := self.kernels():
-            heads = spec.heads // split
-            saved += tokens * spec.loops * spec.layers * heads * spec.head_size * rematerialize
-            # The start-up check may choose any of them. The padded form gathers its inputs.
-            layer += max(
-                kernel.workspace(tokens, heads, spec.head_size)
-                + 2 * kernel.room(tokens) * attention * width * (not kernel.packed)
-                for kernel in kernels
-            )
-        scored_loops = spec.loops if self.config.algorithm.objective == "rltt" else 1
-        head = 2 * 4 * scored_loops * self.architecture.backend.head_chunk(tokens) * vocabulary
-        head += vocabulary * spec.hidden * (width + 2 * gradient)
-        return saved * width + layer + head
 
     def _options(self) -> Iterator[tuple[int, bool]]:
         """Yield (row size, rematerialize) from the fastest to the smallest."""

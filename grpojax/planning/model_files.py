@@ -4,17 +4,20 @@ import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
+from grpojax.config.sections import LoraConfig, Projection
 from grpojax.errors import Refusal
 from grpojax.models import export, fidelity
 from grpojax.models import folder as model_folder
+from grpojax.models.blocks.block import Linear
 from grpojax.models.families import read_spec
 from grpojax.models.folder import Weights
-from grpojax.models.loading import check_weights
+from grpojax.models.loading import check_weights, join_pieces
 from grpojax.models.spec import Spec
-from grpojax.models.tensors import Architecture
+from grpojax.models.tensors import Architecture, lora_target
 from grpojax.planning import stages
 from grpojax.planning.memory import MemoryPlan
 from grpojax.records.folder import RunFolder
@@ -57,6 +60,7 @@ class ModelFiles:
     def weights(self, architecture: Architecture) -> Weights:
         """Open the files, and check their tensors' names and shapes."""
         weights = Weights(self.weight_files())
+        join_pieces(architecture, weights)
         if architecture.spec.tied:
             weights.stand_in("model.embed_tokens.weight", "lm_head.weight")
         check_weights(architecture, weights, self.adapter is not None)
@@ -91,12 +95,33 @@ def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
         found = model_folder.read_adapter(source.adapter, spec)
         shape = {"rank": found.rank, "alpha": float(found.alpha), "targets": list(found.targets)}
         config = config.changed("model", lora=config.model.lora.model_copy(update=shape))
+    config = _with_its_targets(config, spec, str(settings.get("model_type")))
+    if config.algorithm.router_aux_coef and not spec.experts:
+        raise Refusal("algorithm.router_aux_coef balances experts, and this model has none.")
     if config.algorithm.objective == "rltt" and not spec.looped:
         raise Refusal(
             "algorithm.objective: rltt shares credit among loops, so it needs a looped model "
             "(Ouro)."
         )
     return config, source, spec
+
+
+def _with_its_targets(config: Config, spec: Spec, family: str) -> Config:
+    """Keep the adapters' targets that this family has. One that was chosen by name must exist."""
+    if not (lora := config.model.lora):
+        return config
+    if spec.experts and config.model.quantize:
+        raise Refusal(
+            f"model.quantize: the experts of {family} cannot be held in 4 bits. Unset it."
+        )
+    present = {lora_target(name) for name, part in spec.parts().items() if isinstance(part, Linear)}
+    if lora.targets == LoraConfig().targets:
+        targets = [name for name in get_args(Projection) if name in present]
+        return config.changed("model", lora=lora.model_copy(update={"targets": targets}))
+    if absent := [name for name in lora.targets if name not in present]:
+        reason = " Its experts get no adapters." * bool(spec.experts)
+        raise Refusal(f"model.lora.targets: {family} has no {absent[0]} to adapt.{reason}")
+    return config
 
 
 def _settings_of(earlier: RunFolder) -> "tempfile.TemporaryDirectory[str]":

@@ -78,6 +78,8 @@ class Progress:
                 name: np.concatenate([getattr(c, name) for c in completions], dtype=dtype)
                 for name, dtype in _ARRAYS.items()
             }
+            routed = enumerate(completion.routes for completion in completions)
+            arrays |= {f"routes_{n}": routes for n, routes in routed if routes is not None}
             np.savez(checkpoint / _TOKENS, **arrays)
 
     @staticmethod
@@ -120,15 +122,19 @@ def _outline(group: Group) -> dict[str, Any]:
 
 def _completions(checkpoint: Path, entries: list[dict[str, Any]]) -> list[Completion]:
     columns: dict[str, list[Any]]
+    routes: list[Any] = [None] * len(entries)
     if "ids" in entries[0]:
         columns = {n: [np.array(e[n], dtype) for e in entries] for n, dtype in _ARRAYS.items()}
     else:
         ends = np.cumsum([entry["length"] for entry in entries[:-1]], dtype=int)
         with np.load(checkpoint / _TOKENS) as arrays:
             columns = {name: np.split(arrays[name], ends) for name in _ARRAYS}
+            routes = [arrays.get(f"routes_{n}") for n in range(len(entries))]
     return [
         Completion(
-            **{n: columns[n][index] for n in _ARRAYS}, **{n: entry[n] for n in _PLAIN if n in entry}
+            **{n: columns[n][index] for n in _ARRAYS},
+            **{n: entry[n] for n in _PLAIN if n in entry},
+            routes=routes[index],
         )
         for index, entry in enumerate(entries)
     ]

@@ -21,8 +21,9 @@ from grpojax.errors import Interrupted
 from grpojax.meters import Meters
 from grpojax.models.export import dense_config
 from grpojax.models.ops.backend import cache_folder
+from grpojax.models.spec import text_config
 from grpojax.models.tensors import Architecture
-from grpojax.planning.layouts import Placement
+from grpojax.planning.memory import MemoryPlan
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan
 from grpojax.planning.process import engine_cores, worker_environment
@@ -80,7 +81,7 @@ def _start_engine(
         settings = {"architecture": held, "tensor_parallel": rollout.width}
     else:
         backend = "grpojax.worker.vllm_backend:VllmBackend"
-        settings = _vllm_settings(config, placement, held, source)
+        settings = _vllm_settings(plan.memory_plan, held, source)
     launches = [
         Launch(
             backend,
@@ -98,9 +99,8 @@ def _start_engine(
     )
 
 
-def _vllm_settings(
-    config: Config, placement: Placement, held: Architecture, source: Path
-) -> dict[str, Any]:
+def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) -> dict[str, Any]:
+    config, placement = memory_plan.config, memory_plan.placement
     rollout, spec = config.rollout, held.spec
     longest = config.data.max_prompt_tokens + max(
         rollout.max_new_tokens, config.validation.max_new_tokens or 0
@@ -116,11 +116,14 @@ def _vllm_settings(
             "gpu_memory_utilization": placement.engine_share,
             "enable_sleep_mode": placement.sleeps,
         }
+        if spec.experts:  # Other kernels reorder the weights, which could then not be read back.
+            options["moe_backend"] = "triton"
+            options["enable_return_routed_experts"] = memory_plan.replays_routes
     else:
         options["enforce_eager"] = True
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
             options["kv_cache_memory_bytes"] = placement.cache_bytes
-    model = dense_config(source, held, held.dtype)
+    model = dict(text_config(dense_config(source, held, held.dtype)))
     model.pop("auto_map", None)
     # vLLM does not apply YaRN's factor to the stated number.
     model["max_position_embeddings"] = spec.max_positions

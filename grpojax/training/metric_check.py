@@ -5,7 +5,7 @@ from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.settings import objective_of
 from grpojax.environments.prompts import Prompts
 from grpojax.errors import Refusal
-from grpojax.learner import learner
+from grpojax.learner import expert_metrics, learner
 from grpojax.metrics import require
 from grpojax.planning.plan import Plan
 from grpojax.records import recorder
@@ -22,6 +22,8 @@ def metric_names(plan: Plan) -> list[str]:
         *ALGORITHMS[config.algorithm.baseline].metric_names(config),
         *objective_of(config).metric_names(),
         *learner.METRICS,
+        *expert_metrics.METRICS * bool(plan.memory_plan.architecture.spec.experts),
+        *[expert_metrics.MISMATCH] * plan.memory_plan.replays_routes,
         *meters.metric_names(plan.memory_plan.peak_operations),
         *recorder.METRICS,
     ]

@@ -12,11 +12,15 @@ import numpy as np
 
 
 class Output(NamedTuple):
-    """A completion's token ids in int32, their log-probabilities in float32, and why it ended."""
+    """A completion's token ids in int32, their log-probabilities in float32, and why it ended.
+
+    `routes` has the experts of every token that the engine read, the prompt's included.
+    """
 
     ids: np.ndarray
     logprobs: np.ndarray
     finish_reason: str
+    routes: np.ndarray | None = None
 
 
 Tell = Callable[[int, list[Output]], None]

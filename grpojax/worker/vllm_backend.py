@@ -45,6 +45,7 @@ class VllmBackend:
             worker_extension_cls="grpojax.worker.vllm_extension.Extension",
             **{"enable_prefix_caching": True, "disable_log_stats": True, **options},
         )
+        self.llm.collective_rpc("grpojax_mend_seeds")
         self._earlier_slots = 0
         self._batch: VllmBatch | None = None
 

@@ -63,16 +63,22 @@ class VllmBatch:
 
         with patch.object(processor, "process_outputs", noting):
             ended = [one for one in self._llm.llm_engine.step() if one.finished]
-        return {self._numbers.pop(one.request_id): _as_arrays(one.outputs[0]) for one in ended}
+        return {self._numbers.pop(one.request_id): _as_arrays(one) for one in ended}
 
     def release(self, numbers: Iterable[int]) -> None:
         """Do nothing: vLLM evicts the prefixes that were used least recently."""
 
 
-def _as_arrays(output: Any) -> Output:
+def _as_arrays(request: Any) -> Output:
     """Each position's entries begin with the token that was sampled there."""
+    [output], prompt_tokens = request.outputs, len(request.prompt_token_ids)
     ids, flat = np.array(output.token_ids, np.int32), output.logprobs
     first = np.asarray(flat.start_indices, np.int64)
     if not np.array_equal(np.asarray(flat.token_ids)[first], ids):
         raise RuntimeError("vLLM's log-probabilities are not those of the sampled tokens.")
-    return Output(ids, np.asarray(flat.logprobs, np.float32)[first], output.finish_reason)
+    logprobs, routes = np.asarray(flat.logprobs, np.float32)[first], output.routed_experts
+    if routes is not None and len(routes) != prompt_tokens + len(ids) - 1:
+        raise RuntimeError(
+            "vLLM did not report the experts of every token. Set algorithm.routing_replay=false."
+        )
+    return Output(ids, logprobs, output.finish_reason, routes)

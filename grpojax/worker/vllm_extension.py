@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from vllm.config import set_current_vllm_config
 
 from grpojax.worker import segment, vllm_plugin, vllm_reading
 from grpojax.worker.server import Probes
+from grpojax.worker.vllm_experts import as_on_disk
 
 vllm_plugin.register()  # Each rank imports this module before it builds the model.
 
@@ -43,14 +45,33 @@ class Extension:
     model_runner: Any
     vllm_config: Any
 
+    def grpojax_mend_seeds(self) -> None:
+        """Let a CPU split the prefill of a seeded request.
+
+        vLLM then rewinds the request's random generator, and only a GPU's can be rewound. Left as
+        it is, the generator still gives the same numbers for the same batches.
+        """
+        runner = self.model_runner
+        if torch.cuda.is_available() or not hasattr(runner, "_bookkeeping_sync"):
+            return
+        keep_books = runner._bookkeeping_sync
+
+        def without_generators(*given: Any, **named: Any) -> Any:
+            with patch.object(runner.input_batch, "generators", {}):
+                return keep_books(*given, **named)
+
+        runner._bookkeeping_sync = without_generators
+
     def grpojax_load(self, path: str) -> None:
         """Copy a segment into the live parameters."""
         with set_current_vllm_config(self.vllm_config):
-            self.model_runner.reload_weights(weights_iterator=iter(tensors_of(path).items()))
+            config = self.vllm_config.model_config.hf_config
+            weights = (as_on_disk(*item, config) for item in tensors_of(path).items())
+            self.model_runner.reload_weights(weights_iterator=weights)
             # The CPU backend multiplies by a repacked copy of the head, which a reload leaves as it
             # was if the head is tied.
             head = vllm_reading.plain(self.model_runner.get_model().lm_head)
-            if head.weight.is_cpu and self.vllm_config.model_config.hf_config.tie_word_embeddings:
+            if head.weight.is_cpu and config.tie_word_embeddings:
                 head.quant_method.process_weights_after_loading(head)
         if torch.cuda.is_available():
             torch.cuda.synchronize()

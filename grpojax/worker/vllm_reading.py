@@ -6,15 +6,23 @@ from typing import Any, NamedTuple
 import torch
 
 from grpojax.worker.server import Probes
+from grpojax.worker.vllm_experts import expert_value
 
 _Cell = tuple[int, int]
 _FUSED = {
-    "q_proj": ("qkv_proj", 0),
-    "k_proj": ("qkv_proj", 1),
-    "v_proj": ("qkv_proj", 2),
-    "gate_proj": ("gate_up_proj", 0),
-    "up_proj": ("gate_up_proj", 1),
+    "q_proj": ("qkv_proj", [0]),
+    "k_proj": ("qkv_proj", [1]),
+    "v_proj": ("qkv_proj", [2]),
+    "gate_proj": ("gate_up_proj", [0]),
+    "up_proj": ("gate_up_proj", [1]),
+    "in_proj_qkv": ("in_proj_qkvz", [0, 1, 2]),
+    "in_proj_z": ("in_proj_qkvz", [3]),
+    "in_proj_b": ("in_proj_ba", [0]),
+    "in_proj_a": ("in_proj_ba", [1]),
+    "conv1d": ("conv1d", [0, 1, 2]),
+    "router": ("gate", [0]),
 }
+"""vLLM's layer for a part of ours, and which of that layer's runs of outputs are the part's."""
 
 
 class _Shard(NamedTuple):
@@ -42,21 +50,25 @@ class _Shard(NamedTuple):
 
 def read_back(model: Any, probes: Probes) -> dict[str, list[float | None]]:
     """Read the probed places. One gives None if this rank lacks it, or holds copies that differ."""
-    copies = {name: _copies(model, name) for name in probes}
+    of_experts = {name: places for name, places in probes.items() if ".experts." in name}
+    copies = {name: _copies(model, name) for name in probes if name not in of_experts}
     # A product streams its layer's whole weight, so the tensors that are fused in it share one.
     wanted: dict[tuple[Any, int], list[_Cell]] = defaultdict(list)
-    for name, places in probes.items():
-        for shard in copies[name]:
-            wanted[shard.store, len(shard.columns)] += filter(None, map(shard.cell, places))
+    for name, shards in copies.items():
+        for shard in shards:
+            wanted[shard.store, len(shard.columns)] += filter(None, map(shard.cell, probes[name]))
     found = {
         store: _values(store, width, cells) for (store, width), cells in wanted.items() if cells
     }
 
-    def value(shards: list[_Shard], place: _Cell) -> float | None:
-        values = {found[s.store][cell] if (cell := s.cell(place)) else None for s in shards}
+    def value(name: str, place: _Cell) -> float | None:
+        if name in of_experts:
+            path, _, matrix = name.rpartition(".")
+            return expert_value(plain(model.get_submodule(path)), matrix, place)
+        values = {found[s.store][cell] for s in copies[name] if (cell := s.cell(place))}
         return values.pop() if len(values) == 1 else None
 
-    return {name: [value(copies[name], place) for place in probes[name]] for name in probes}
+    return {name: [value(name, place) for place in probes[name]] for name in probes}
 
 
 def plain(module: Any) -> Any:
@@ -75,12 +87,13 @@ def _values(store: Any, width: int, cells: list[_Cell]) -> dict[_Cell, float]:
 
 
 def _copies(model: Any, name: str) -> list[_Shard]:
-    """Find this rank's part of a tensor, in each place where generation uses it."""
+    """Find this rank's parts of a tensor, in each place where generation uses it."""
     path, _, attribute = name.removeprefix("base_model.model.").rpartition(".")
     path, _, matrix = path.partition(".lora_")
-    parent, _, leaf = path.rpartition(".")
-    leaf, part = _FUSED.get(leaf, (leaf, 0))
-    module = model.get_submodule(f"{parent}.{leaf}".lstrip("."))
+    above, _, leaf = path.rpartition(".")
+    parent, (fused, runs) = model.get_submodule(above), _FUSED.get(leaf, (leaf, [0]))
+    leaf, runs = (fused, runs) if hasattr(parent, fused) else (leaf, [0])
+    module = getattr(parent, leaf)
     layer = plain(module)
 
     if hasattr(layer, "shard_indices"):
@@ -88,21 +101,38 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         stored = _Shard.of(layer.weight[: held.num_org_elements], held.org_vocab_start_index)
         is_head = leaf == "lm_head" or model.config.tie_word_embeddings
         return [stored, stored._replace(store=plain(model.lm_head))] if is_head else [stored]
-    if not hasattr(layer, "input_size_per_partition"):
-        return [_Shard.of(torch.atleast_2d(getattr(layer, attribute)))]
+    if not hasattr(layer, "output_partition_sizes"):
+        vector = torch.atleast_2d(getattr(layer, attribute))
+        # Gated DeltaNet's own vectors are split by heads.
+        return [
+            _Shard.of(vector, 0, layer.tp_rank * vector.numel() if leaf == "linear_attn" else 0)
+        ]
+    shards, top = [], 0
+    for run in runs:
+        shard, rows = _of_a_run(module, leaf, run, matrix or attribute)
+        moved = range(shard.rows.start + top, shard.rows.stop + top)
+        shards.append(shard if matrix == "A" else shard._replace(rows=moved))
+        top += rows
+    return shards
 
+
+def _of_a_run(module: Any, leaf: str, run: int, what: str) -> tuple[_Shard, int]:
+    """Find the weight, bias, A or B of one run of a layer's outputs, and count all ranks' rows."""
+    layer = plain(module)
     # This rank holds `rows` of the outputs from `top`, and `columns` of the inputs from `left`.
-    rows, columns = layer.output_partition_sizes[part], layer.input_size_per_partition
-    offset = sum(layer.output_partition_sizes[:part])
-    replicas = layer.num_kv_head_replicas if leaf == "qkv_proj" and part else 1
-    splits_inputs = leaf in ("o_proj", "down_proj")
-    top = 0 if splits_inputs else layer.tp_rank // replicas * rows
-    left = layer.tp_rank * columns if splits_inputs else 0
-    if attribute == "bias":
-        return [_Shard.of(layer.bias[None, offset : offset + rows], 0, top)]
-    if matrix == "A":
-        return [_Shard.of(module.lora_a_stacked[part][0, 0], 0, left)]
-    if matrix == "B":
-        return [_Shard.of(module.lora_b_stacked[part][0, 0], top, 0)]
-    store = layer.weight if layer.weight.numel() else layer
-    return [_Shard(store, range(top, top + rows), range(left, left + columns), offset)]
+    sizes = layer.output_partition_sizes
+    rows, columns = sizes[run], getattr(layer, "input_size_per_partition", layer.input_size)
+    offset, splits = sum(sizes[:run]), layer.tp_size if sum(sizes) < layer.output_size else 1
+    replicas = layer.num_kv_head_replicas if leaf == "qkv_proj" and run else 1
+    top = layer.tp_rank // replicas * rows if splits > 1 else 0
+    left = layer.tp_rank * columns if columns < layer.input_size else 0
+    if what == "bias":
+        shard = _Shard.of(layer.bias[None, offset : offset + rows], 0, top)
+    elif what == "A":
+        shard = _Shard.of(module.lora_a_stacked[run][0, 0], 0, left)
+    elif what == "B":
+        shard = _Shard.of(module.lora_b_stacked[run][0, 0], top, 0)
+    else:
+        store = layer.weight.flatten(1) if layer.weight.numel() else layer
+        shard = _Shard(store, range(top, top + rows), range(left, left + columns), offset)
+    return shard, rows * splits

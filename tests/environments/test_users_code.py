@@ -12,7 +12,6 @@ import pytest
 
 import grpojax
 from grpojax import Environment, Refusal, RunFailure
-from grpojax.cli.main import main
 from tests import agents
 from tests.agents import call
 
@@ -271,7 +270,8 @@ class Checker(BaseTool):
     @rollout_trace_op
     async def execute(self, instance_id, parameters, **kwargs):
         is_right = parameters["x"] == self.truths[instance_id]
-        return ToolResponse(text=f"{is_right} {len(self.truths)}"), self.config["pay"] * is_right, {}
+        response = ToolResponse(text=f"{is_right} {len(self.truths)}")
+        return response, self.config["pay"] * is_right, {}
 
     async def release(self, instance_id, **kwargs):
         del self.truths[instance_id]
@@ -341,6 +341,6 @@ def test_what_cannot_work_is_refused_before_the_run(keys, cause, job):
 
 
 def test_checking_tools_imports_no_torch(job):
-    code = f"from grpojax.cli.main import main; import sys; main(['check', '{job.file}']); assert 'torch' not in sys.modules"
-    assert main(["check", str(job.file)]) == 0
+    code = f"from grpojax.cli.main import main; assert main(['check', '{job.file}']) == 0"
+    code += "; import sys; assert 'torch' not in sys.modules"
     agents.tiny.finish(agents.tiny.grpojax_command(program=["-c", code]))

@@ -80,8 +80,8 @@ def assert_sampled_by_the_model(job, taught, name="run"):
 def test_a_later_turn_prefills_only_what_is_new(job, taught, monkeypatch):
     prefilled, take = [], Lane.next_prefill
 
-    def counting(lane):
-        tokens = take(lane)
+    def counting(lane, room):
+        tokens = take(lane, room)
         prefilled.append((tokens.places != lane._nowhere).sum())
         return tokens
 

@@ -1,46 +1,63 @@
 """Grouped-query self-attention (arXiv 2305.13245) with rotary positions (arXiv 2104.09864)."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 
-from grpojax.models.blocks.block import Context, Linear, Modules, Norm, Parts
+from grpojax.models.blocks.block import Context, Linear, Modules, Norm, Norms, Parts
 from grpojax.models.ops.rope import rotate
 
 
 @dataclass(frozen=True)
 class Attention:
-    """`qk_norm` normalizes each head's queries and keys; `output_norm` the block's result."""
+    """`qk_norm` normalizes queries and keys, each head's or all heads' together.
+
+    `scale` multiplies the scores in place of 1 / √head_size. If it is `gated`, each head's query
+    comes with a sigmoid gate for its result (arXiv 2505.06708).
+    """
 
     head_size: int
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: bool = False
-    output_norm: bool = False
+    qk_norm: Literal["head", "whole"] | None = None
+    scale: float | None = None
+    gated: bool = False
+    norms: Norms = Norms("input_layernorm")
 
     def parts(self) -> Parts:
         """Declare the parts."""
+        queries = "gated_heads" if self.gated else "heads"
         parts: Parts = {
-            "input_layernorm": Norm(),
-            "self_attn.q_proj": Linear("heads", "hidden", self.qkv_bias),
+            **self.norms.parts(),
+            "self_attn.q_proj": Linear(queries, "hidden", self.qkv_bias),
             "self_attn.k_proj": Linear("kv_heads", "hidden", self.qkv_bias),
             "self_attn.v_proj": Linear("kv_heads", "hidden", self.qkv_bias),
             "self_attn.o_proj": Linear("hidden", "heads", self.output_bias),
         }
         if self.qk_norm:
-            parts |= {"self_attn.q_norm": Norm("head_size"), "self_attn.k_norm": Norm("head_size")}
-        if self.output_norm:
-            parts["input_layernorm_2"] = Norm()
+            axes = ("heads", "kv_heads") if self.qk_norm == "whole" else ("head_size",) * 2
+            parts |= {"self_attn.q_norm": Norm(axes[0]), "self_attn.k_norm": Norm(axes[1])}
         return parts
 
     def __call__(self, modules: Modules, h_RTD: jax.Array, context: Context) -> jax.Array:
-        x, tokens = modules["input_layernorm"](h_RTD), h_RTD.shape[:2]
-        q, k, v = (
-            modules[f"self_attn.{name}_proj"](x).reshape(*tokens, -1, self.head_size)
-            for name in "qkv"
-        )
-        if self.qk_norm:
-            q, k = modules["self_attn.q_norm"](q), modules["self_attn.k_norm"](k)
-        mixed = context.attend(rotate(q, *context.rotation), rotate(k, *context.rotation), v)
-        y = modules["self_attn.o_proj"](mixed.reshape(*tokens, -1))
-        return modules["input_layernorm_2"](y) if self.output_norm else y
+        tokens, size = h_RTD.shape[:2], self.head_size
+
+        def attended(x: jax.Array) -> jax.Array:
+            q, k, v = (modules[f"self_attn.{name}_proj"](x) for name in "qkv")
+            if self.qk_norm == "whole":
+                q, k = modules["self_attn.q_norm"](q), modules["self_attn.k_norm"](k)
+            if self.gated:
+                q, gate = jnp.split(q.reshape(*tokens, -1, 2 * size), 2, axis=-1)
+            q, k, v = (array.reshape(*tokens, -1, size) for array in (q, k, v))
+            if self.qk_norm == "head":
+                q, k = modules["self_attn.q_norm"](q), modules["self_attn.k_norm"](k)
+            cos, sin = context.rotation
+            factor = self.scale * size**0.5 if self.scale else 1
+            mixed = context.attend(rotate(q, cos, sin, factor), rotate(k, cos, sin), v)
+            if self.gated:
+                mixed = mixed.reshape(gate.shape) * jax.nn.sigmoid(gate)
+            return modules["self_attn.o_proj"](mixed.reshape(*tokens, -1))
+
+        return self.norms.around(modules, h_RTD, attended)

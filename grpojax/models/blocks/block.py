@@ -1,4 +1,4 @@
-"""What a block is, and the two kinds of part that it can declare."""
+"""What a block is, and the kinds of part that it can declare."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,15 +8,16 @@ import jax
 
 from grpojax.models.ops.rope import Rotation
 
-Modules = Mapping[str, Callable[[jax.Array], jax.Array]]
+Modules = Mapping[str, Callable[..., jax.Array]]
 """One layer's parts with their weights, by name."""
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm over a logical axis."""
+    """An RMSNorm over a logical axis. If it is `plain`, the spec's `norm_offset` does not apply."""
 
     axis: str = "hidden"
+    plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,34 @@ class Linear:
     bias: bool = False
 
 
-Parts = dict[str, Norm | Linear]
+@dataclass(frozen=True)
+class Values:
+    """A small tensor that the block uses as it likes. Its module takes nothing, and gives it."""
+
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs. Their module takes the tokens, each one's experts, and those experts' weights."""
+
+
+Part = Norm | Linear | Values | Experts
+Parts = dict[str, Part]
 
 
 class Context(NamedTuple):
-    """What ties a layer's tokens together: their positions, and attention from q, k and v."""
+    """What a block cannot do from one token alone, or does differently when it samples.
+
+    `attend` takes q, k and v. `route` takes the router's probabilities, and gives the experts.
+    `convolve` and `remember` are those of a `Recurrence`, for this layer.
+    """
 
     rotation: Rotation
     attend: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+    route: Callable[[jax.Array], jax.Array]
+    convolve: Callable[..., jax.Array]
+    remember: Callable[..., jax.Array]
 
 
 class Block(Protocol):
@@ -46,3 +67,20 @@ class Block(Protocol):
 
     def __call__(self, modules: Modules, h_RTD: jax.Array, context: Context) -> jax.Array:
         """Give what the block adds to the hidden states."""
+
+
+@dataclass(frozen=True)
+class Norms:
+    """The names of the norms before and after a block, where it has them."""
+
+    before: str | None
+    after: str | None = None
+
+    def parts(self) -> Parts:
+        """Declare them."""
+        return {name: Norm() for name in (self.before, self.after) if name}
+
+    def around(self, modules: Modules, h: jax.Array, inner: Callable[..., jax.Array]) -> jax.Array:
+        """Apply `inner` between them."""
+        y = inner(modules[self.before](h) if self.before else h)
+        return modules[self.after](y) if self.after else y

@@ -1,33 +1,31 @@
-"""The gated MLP with SiLU, known as SwiGLU (arXiv 2002.05202)."""
+"""The gated MLP (arXiv 2002.05202): SwiGLU, or GEGLU."""
 
 from dataclasses import dataclass
 
 import jax
 
-from grpojax.models.blocks.block import Context, Linear, Modules, Norm, Parts
+from grpojax.models.blocks.block import Context, Linear, Modules, Norms, Parts
 
 
 @dataclass(frozen=True)
 class GatedMlp:
-    """down(silu(gate x) × up x). `output_norm` normalizes the block's result."""
+    """down(silu(gate x) × up x), or with GELU's tanh form. `path` is where its parts lie."""
 
     bias: bool = False
-    output_norm: bool = False
+    gelu: bool = False
+    norms: Norms = Norms("post_attention_layernorm")
+    path: str = "mlp"
 
     def parts(self) -> Parts:
         """Declare the parts."""
-        parts: Parts = {
-            "post_attention_layernorm": Norm(),
-            "mlp.gate_proj": Linear("mlp", "hidden", self.bias),
-            "mlp.up_proj": Linear("mlp", "hidden", self.bias),
-            "mlp.down_proj": Linear("hidden", "mlp", self.bias),
+        return {
+            **self.norms.parts(),
+            f"{self.path}.gate_proj": Linear("mlp", "hidden", self.bias),
+            f"{self.path}.up_proj": Linear("mlp", "hidden", self.bias),
+            f"{self.path}.down_proj": Linear("hidden", "mlp", self.bias),
         }
-        if self.output_norm:
-            parts["post_attention_layernorm_2"] = Norm()
-        return parts
 
     def __call__(self, modules: Modules, h_RTD: jax.Array, context: Context) -> jax.Array:
-        x = modules["post_attention_layernorm"](h_RTD)
-        gated = jax.nn.silu(modules["mlp.gate_proj"](x)) * modules["mlp.up_proj"](x)
-        y = modules["mlp.down_proj"](gated)
-        return modules["post_attention_layernorm_2"](y) if self.output_norm else y
+        gate, up, down = (modules[f"{self.path}.{name}_proj"] for name in ("gate", "up", "down"))
+        activation = jax.nn.gelu if self.gelu else jax.nn.silu
+        return self.norms.around(modules, h_RTD, lambda x: down(activation(gate(x)) * up(x)))

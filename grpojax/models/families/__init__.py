@@ -8,14 +8,34 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from grpojax.errors import Refusal
-from grpojax.models.families import llama, mistral, ouro, qwen2, qwen3
-from grpojax.models.spec import HubConfig, Spec, refuse_unimplemented
+from grpojax.models.families import (
+    gemma3,
+    granite,
+    granitemoe,
+    llama,
+    mistral,
+    olmo3,
+    ouro,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
+from grpojax.models.spec import HubConfig, Spec, refuse_unimplemented, text_config
 
 FAMILIES: dict[str, Callable[[HubConfig], Spec]] = {
     "llama": llama.read,
     "mistral": mistral.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
+    "qwen3_moe": qwen3_moe.read,
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5.read),
+    "gemma3_text": gemma3.read,
+    "olmo3": olmo3.read,
+    "smollm3": smollm3.read,
+    "granite": granite.read,
+    "granitemoe": granitemoe.read,
     "ouro": ouro.read,
 }
 """By `model_type`."""
@@ -28,7 +48,7 @@ def read_spec(config: HubConfig, loops: int | None = None) -> Spec:
         raise Refusal(
             f"model.name: model_type {family!r} is not supported. Supported: {', '.join(FAMILIES)}."
         )
-    refuse_unimplemented(config)
+    refuse_unimplemented(config := text_config(config))
     try:
         spec = FAMILIES[family](config)
     except KeyError as missing:

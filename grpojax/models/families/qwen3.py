@@ -9,5 +9,5 @@ def read(config: HubConfig) -> Spec:
     """Read a config."""
     config = {"sliding_window": 4096, "num_key_value_heads": 32, "head_dim": 128, **config}
     biased = bool(config.get("attention_bias"))
-    attention = Attention(head_size(config), qkv_bias=biased, output_bias=biased, qk_norm=True)
+    attention = Attention(head_size(config), qkv_bias=biased, output_bias=biased, qk_norm="head")
     return Spec.of(config, (attention, GatedMlp()), layer_windows(config))

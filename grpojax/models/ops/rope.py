@@ -1,7 +1,7 @@
 """Rotary position embeddings, with linear, llama3 and YaRN (arXiv 2309.00071) scaling."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,29 +21,82 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float
 
+    def still(self) -> "Rope":
+        """Give one of the same size that leaves everything as it is."""
+        return Rope((0.0,) * len(self.frequencies), 1.0)
+
+
+@dataclass(frozen=True)
+class Ropes:
+    """A model's distinct ropes, and the number among them of each attention layer's."""
+
+    kinds: tuple[Rope, ...]
+    of_layers: tuple[int, ...]
+
+    @staticmethod
+    def of(each: Sequence[Rope]) -> "Ropes":
+        """Take one rope for each attention layer."""
+        kinds = tuple(dict.fromkeys(each))
+        return Ropes(kinds, tuple(map(kinds.index, each)))
+
     def rotation(self, positions: jax.Array) -> Rotation:
-        """Give cosines and sines that broadcast over heads: [..., 1, head_size / 2]."""
-        angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
-        return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+        """Give the cosines and sines of every kind: [..., kinds, pairs]."""
+        frequencies = np.array([rope.frequencies for rope in self.kinds], np.float32)
+        amplitudes = np.array([[rope.amplitude] for rope in self.kinds], np.float32)
+        angles = positions[..., None, None] * frequencies
+        return jnp.cos(angles) * amplitudes, jnp.sin(angles) * amplitudes
+
+    def pick(self, rotation: Rotation, kind: jax.Array) -> Rotation:
+        """Keep one kind, whose axis then broadcasts over heads."""
+        if len(self.kinds) == 1:
+            return rotation
+        cos, sin = (jax.lax.dynamic_slice_in_dim(x, kind, 1, axis=-2) for x in rotation)
+        return cos, sin
 
 
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turn feature i of each head with feature i + head_size / 2."""
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, factor: float = 1) -> jax.Array:
+    """Turn feature i of each head with feature i + pairs. Any beyond those stay. Scale them all."""
+    if (turning := 2 * cos.shape[-1]) < x.shape[-1]:
+        turned = rotate(x[..., :turning], cos, sin, factor)
+        return jnp.concatenate([turned, x[..., turning:] * factor], axis=-1)
     # With the halves on an axis of their own this is elementwise, and needs no concatenation.
     halves = x.reshape(*x.shape[:-1], 2, -1)
     turned = halves * cos[..., None, :] + halves[..., ::-1, :] * jnp.stack([-sin, sin], -2)
-    return turned.reshape(x.shape).astype(x.dtype)
+    return (turned if factor == 1 else turned * factor).reshape(x.shape).astype(x.dtype)
 
 
-def read_rope(config: Mapping[str, Any]) -> Rope:
+def ropes_by_kind(
+    config: Mapping[str, Any], kinds: Sequence[str], full_base: float, sliding_base: float
+) -> Ropes:
+    """Read a rope for each kind of layer. The older, flat settings are the full layers' alone."""
+    given = config.get("rope_parameters") or {}
+    if given.keys() - {"full_attention", "sliding_attention"}:
+        raise Refusal("config.json: rope_parameters must have an entry for each kind of layer.")
+    settings = {
+        "full_attention": {
+            "rope_theta": config.get("rope_theta", full_base),
+            **(given.get("full_attention") or {}),
+            **(config.get("rope_scaling") or {}),
+        },
+        "sliding_attention": {"rope_theta": sliding_base, **(given.get("sliding_attention") or {})},
+    }
+    return Ropes.of([read_rope({**config, "rope_scaling": settings[kind]}) for kind in kinds])
+
+
+def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> Rope:
     """Read `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {key: value for key, value in given.items() if value is not None}
-    if rope.get("partial_rotary_factor", 1) != 1 or any(isinstance(v, dict) for v in rope.values()):
-        raise Refusal("config.json: partial_rotary_factor and per-layer RoPE are not implemented.")
+    share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
+    if (share != 1 and not may_be_partial) or any(isinstance(v, dict) for v in rope.values()):
+        raise Refusal(
+            "config.json: partial_rotary_factor and per-layer RoPE are not implemented for this "
+            "model_type."
+        )
     kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.get("rope_theta") or config.get("rope_theta") or 10_000.0
     size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    size = int(size * share)
     length = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
     frequencies = 1 / (theta ** (np.arange(0, size, 2) / size)).astype(np.float32)
     factor, amplitude = rope.get("factor", config["max_position_embeddings"] / length), 1.0
@@ -72,6 +125,7 @@ def context_length(config: Mapping[str, Any]) -> int:
     """Count the positions. Users add YaRN to a config, and leave its stated number as it was."""
     stated = config["max_position_embeddings"]
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope
     if rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
         return int(stated)
     return int(max(stated, rope["factor"] * (rope.get("original_max_position_embeddings") or 0)))

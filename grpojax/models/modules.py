@@ -1,0 +1,144 @@
+"""The parts of a layer with their weights. Axes: R rows, T tokens, I and O features in and out.
+
+The modules wrap a parameter dictionary, inside a jitted function, and hold no state of their own.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, PartitionSpec
+
+from grpojax.models.blocks.block import Experts, Linear, Norm
+from grpojax.models.ops import nf4
+from grpojax.models.ops.experts import Blocking, through_experts
+from grpojax.models.ops.norm import rms_norm
+from grpojax.models.ops.products import costly, linear
+from grpojax.models.sharding import MESH_AXES, constrain
+from grpojax.models.tensors import Architecture, Params
+
+
+class RMSNorm(nnx.Module):
+    """Root-mean-square normalization, computed in float32, and scaled by weight + `offset`."""
+
+    def __init__(self, weight: jax.Array, epsilon: float, offset: float) -> None:
+        self.weight, self.epsilon, self.offset = nnx.Param(weight), epsilon, offset
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight = self.weight[...]
+        if self.offset:
+            weight = weight.astype(jnp.float32) + self.offset
+        return rms_norm(x, weight, self.epsilon)
+
+
+class Plain(nnx.Module):
+    """A small tensor, in float32 but rounded as an engine's copy is."""
+
+    def __init__(self, values: jax.Array, dtype: str) -> None:
+        self.values, self.dtype = nnx.Param(values), dtype
+
+    def __call__(self) -> jax.Array:
+        return self.values[...].astype(self.dtype).astype(jnp.float32)
+
+
+class Projection(nnx.Module):
+    """A linear map, with perhaps a bias, an adapter, or a weight in 4 bits."""
+
+    def __init__(
+        self, by_role: Params, linear: Linear, architecture: Architecture, mesh: Mesh
+    ) -> None:
+        self.parts = nnx.Dict({role: nnx.Param(array) for role, array in by_role.items()})
+        self.axes, self.dtype, self.mesh = (linear.outputs, linear.inputs), architecture.dtype, mesh
+        self.product = architecture.backend.product
+        self.lora_scale = architecture.lora.scale if architecture.lora else 0.0
+
+    def __call__(self, x_RTI: jax.Array) -> jax.Array:
+        parts = {name: part[...] for name, part in self.parts.items()}
+        # With one axis of tokens, a weight's gradient is a product that needs no transposed copy.
+        x = x_RTI.reshape(-1, x_RTI.shape[-1])
+
+        def gathered(array: jax.Array, *axes: str) -> jax.Array:
+            return constrain(array, self.mesh, *axes, whole=["fsdp"])
+
+        # Casting comes before gathering, and dequantizing after it, so that the fewest bytes move.
+        if "weight" in parts:
+            weight = parts["weight"].astype(self.dtype)
+        else:
+            packed = gathered(parts["codes"]), gathered(parts["absmax"])
+            weight = nf4.dequantize(*packed).astype(self.dtype)
+        y = self.product(x, gathered(weight, *self.axes))
+        if "bias" in parts:
+            y += parts["bias"].astype(self.dtype)
+        if "lora_A" in parts:
+            down = gathered(parts["lora_A"].astype(self.dtype), "rank", self.axes[1])
+            up = gathered(parts["lora_B"].astype(self.dtype), self.axes[0], "rank")
+            y += linear(linear(x, down) * self.lora_scale, up)
+        outputs = "" if self.axes[0] == "hidden" else self.axes[0]
+        y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
+        return costly(y_RTO, self.dtype)
+
+
+class ExpertMlps(nnx.Module):
+    """A layer's experts. Each device along `tensor` holds some, and computes only their tokens.
+
+    With a `layer`, the tensors are still the whole stacks, and are read where they lie.
+    """
+
+    def __init__(self, by_role: Params, architecture: Architecture, mesh: Mesh) -> None:
+        self.gate_up, self.down = nnx.Param(by_role["gate_up"]), nnx.Param(by_role["down"])
+        self.architecture, self.mesh = architecture, mesh
+
+    def __call__(self, x_RTD: jax.Array, *choice_RTK: jax.Array, layer: Any = 0) -> jax.Array:
+        architecture, spec = self.architecture, self.architecture.spec.experts
+        assert spec
+        own, hidden = spec.count // self.mesh.shape["tensor"], x_RTD.shape[-1]
+        sizes = Blocking(
+            x_RTD.shape[1], spec.choices, own, architecture.backend, not architecture.lora
+        )
+        shapes = (self.gate_up, 2 * spec.size, hidden), (self.down, hidden, spec.size)
+        matrices = (
+            constrain(
+                weight[...].astype(architecture.dtype).reshape(-1, *shape), self.mesh, "expert_rows"
+            )
+            for weight, *shape in shapes
+        )
+
+        def local(x: Any, chosen: Any, weights: Any, gate_up: Any, down: Any, first: Any) -> Any:
+            chosen -= own * jax.lax.axis_index("tensor")
+            y = through_experts(sizes, x[0], chosen[0], weights[0], gate_up, down, first)
+            return y[None, None]
+
+        rows, experts = PartitionSpec(MESH_AXES["rows"]), PartitionSpec("tensor")
+        split = jax.shard_map(
+            local,
+            mesh=self.mesh,
+            in_specs=(rows, rows, rows, experts, experts, PartitionSpec()),
+            out_specs=PartitionSpec("tensor", MESH_AXES["rows"]),
+            check_vma=False,
+        )
+        y_RTD = split(x_RTD, *choice_RTK, *matrices, jnp.int32(layer * own)).sum(0)
+        return constrain(y_RTD, self.mesh, "rows")
+
+
+class Layer(nnx.Module):
+    """The parts of the spec's pattern that `params` has. A scan slices stacked ones."""
+
+    def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
+        spec, tensors = architecture.spec, architecture.tensors
+        self.modules: Any = nnx.Dict()
+        for part, kind in spec.parts().items():
+            by_role: Params = {
+                tensors[n].role: x for n, x in params.items() if tensors[n].part == part
+            }
+            if not by_role:
+                continue
+            if isinstance(kind, Linear):
+                self.modules[part] = Projection(by_role, kind, architecture, mesh)
+            elif isinstance(kind, Experts):
+                self.modules[part] = ExpertMlps(by_role, architecture, mesh)
+            elif isinstance(kind, Norm):
+                offset = 0 if kind.plain else spec.norm_offset
+                self.modules[part] = RMSNorm(by_role["norm"], spec.norm_epsilon, offset)
+            else:
+                self.modules[part] = Plain(by_role["values"], architecture.dtype)

@@ -1,0 +1,176 @@
+"""Experts' MLPs, at a cost that follows the experts that are used.
+
+Each token is assigned to K experts. The assignments are sorted by expert and cut into blocks, with
+each expert's last block padded, and a loop multiplies blocks by their experts' weights for as many
+turns as are needed. `jax.lax.ragged_dot` would multiply every token by every expert instead.
+
+Axes: T tokens, K choices, D hidden features, I an expert's features, F twice that, U turns,
+G blocks of a turn, B assignments of a block.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.products import COSTLY, linear
+
+_PADDING = 0.25
+"""The most that padding may add to the work, however unevenly the tokens are routed."""
+_LEAST_BLOCK, _LARGEST_BLOCK = 16, 256
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The static sizes for `tokens` with `choices` among `experts`, which `learn` or are frozen."""
+
+    tokens: int
+    choices: int
+    experts: int
+    backend: Backend
+    learn: bool
+
+    @property
+    def size(self) -> int:
+        """B."""
+        allowed = int(_PADDING * self.tokens * self.choices / self.experts) // 8 * 8
+        return min(max(allowed, min(_LEAST_BLOCK, self.tokens)), _LARGEST_BLOCK)
+
+    @property
+    def together(self) -> int:
+        """G. A GPU needs several blocks to be busy. With more than K, turns might go unfilled."""
+        return 1 if self.backend.on_cpus else self.choices
+
+    @property
+    def most_turns(self) -> int:
+        """U."""
+        assignments = self.tokens * self.choices
+        blocks = min((assignments + self.experts * (self.size - 1)) // self.size, assignments)
+        return max(-(-blocks // self.together), -(-self.tokens // self.size))
+
+
+class _Seating(NamedTuple):
+    """Who sits where. An unused block's expert, and an absent expert's seat, are past the end."""
+
+    turns: jax.Array
+    expert_UG: jax.Array
+    token_UGB: jax.Array
+    weight_UGB: jax.Array
+    seat_TK: jax.Array
+
+    @staticmethod
+    def of(sizes: Blocking, chosen_TK: jax.Array, weights_TK: jax.Array) -> "_Seating":
+        """Filling one column after the other keeps an expert's blocks in different turns."""
+        count, size, columns = sizes.experts, sizes.size, sizes.together
+        chosen = jnp.where((chosen_TK >= 0) & (chosen_TK < count), chosen_TK, count).ravel()
+        by_expert, order = jax.lax.sort_key_val(chosen, jnp.arange(len(chosen)))
+        starts = jnp.searchsorted(by_expert, jnp.arange(count + 1), method="compare_all")
+        loads = jnp.append(jnp.diff(starts), 0)
+        blocks = -(-loads // size)
+        ends = blocks.cumsum()
+        turns = jnp.maximum(jnp.maximum(-(-ends[-1] // columns), blocks.max()), 1)
+
+        block_UG = jnp.arange(sizes.most_turns)[:, None] + turns * jnp.arange(columns)
+        expert_UG = (ends[:-1] <= block_UG[..., None]).sum(-1)
+        rank_UGB = (block_UG - (ends - blocks)[expert_UG])[..., None] * size + jnp.arange(size)
+        assignment = order.at[starts[expert_UG][..., None] + rank_UGB].get(mode="clip")
+        weight = jnp.where(
+            rank_UGB < loads[expert_UG][..., None], weights_TK.ravel()[assignment], 0
+        )
+
+        block, offset = divmod(jnp.argsort(order) - starts[chosen], size)
+        column, turn = divmod((ends - blocks)[chosen] + block, turns)
+        seat = jnp.where(chosen < count, (turn * columns + column) * size + offset, weight.size)
+        token = assignment // sizes.choices
+        return _Seating(turns, expert_UG, token, weight, seat.reshape(chosen_TK.shape))
+
+    def of_tokens(self, seated: jax.Array) -> jax.Array:
+        """Bring [U, G, B, ...] back to [T, K, ...]."""
+        rows = seated.reshape(-1, *seated.shape[3:])
+        return rows.at[self.seat_TK].get(mode="fill", fill_value=0)
+
+
+def _taken(weights: jax.Array, experts_G: jax.Array) -> jax.Array:
+    if len(experts_G) == 1:
+        return jax.lax.dynamic_slice_in_dim(weights, experts_G[0], 1)
+    return weights.at[experts_G].get(mode="clip")
+
+
+def _added(sums: jax.Array, experts_G: jax.Array, more: jax.Array) -> jax.Array:
+    if len(experts_G) == 1:  # Only a turn without any token is past the end, and that adds zeros.
+        return jax.lax.dynamic_update_slice_in_dim(
+            sums, _taken(sums, experts_G) + more, experts_G[0], 0
+        )
+    return sums.at[experts_G].add(more.astype(sums.dtype), mode="drop", unique_indices=True)
+
+
+def _each(product: Any, x_GBI: jax.Array, weight_GOI: jax.Array) -> jax.Array:
+    if len(x_GBI) == 1:  # A CPU's fast products have no batch axis.
+        return product(x_GBI[0], weight_GOI[0])[None].astype(x_GBI.dtype)
+    return jax.vmap(product)(x_GBI, weight_GOI)
+
+
+def _gated(h_GBF: jax.Array, weight_GB: jax.Array) -> jax.Array:
+    gate, up = jnp.split(h_GBF, 2, axis=-1)
+    return (jax.nn.silu(gate) * up * weight_GB[..., None]).astype(h_GBF.dtype)
+
+
+def _forward(sizes: Blocking, *inputs: jax.Array) -> tuple[jax.Array, Any]:
+    x_TD, chosen_TK, weights_TK, gate_up, down, first = inputs
+    seating, product = (
+        _Seating.of(sizes, chosen_TK, weights_TK),
+        partial(_each, sizes.backend.product),
+    )
+
+    def one_turn(turn: jax.Array, seated: tuple[jax.Array, jax.Array]) -> Any:
+        experts = first + seating.expert_UG[turn]
+        h = product(x_TD[seating.token_UGB[turn]], _taken(gate_up, experts))
+        y = product(_gated(h, seating.weight_UGB[turn]), _taken(down, experts))
+        return seated[0].at[turn].set(h), seated[1].at[turn].set(y)
+
+    empty = (jnp.zeros((*seating.token_UGB.shape, w.shape[1]), x_TD.dtype) for w in (gate_up, down))
+    h, y = jax.lax.fori_loop(0, seating.turns, one_turn, tuple(empty))
+    y_TD = seating.of_tokens(y).sum(1, dtype=jnp.float32).astype(x_TD.dtype)
+    return y_TD, (seating, checkpoint_name(h, COSTLY), x_TD, gate_up, down, first)
+
+
+def _backward(sizes: Blocking, saved: Any, d_y: jax.Array) -> tuple[Any, ...]:
+    seating, h, x_TD, gate_up, down, first = saved
+    product = partial(_each, linear)
+
+    def one_turn(turn: jax.Array, sums: Any) -> Any:
+        experts, tokens = seating.expert_UG[turn], seating.token_UGB[turn]
+        gated, ungate = jax.vjp(_gated, h[turn], seating.weight_UGB[turn])
+        d_gated, d_down = jax.vjp(product, gated, _taken(down, first + experts))[1](d_y[tokens])
+        d_h, d_weight = ungate(d_gated)
+        d_x, d_gate_up = jax.vjp(product, x_TD[tokens], _taken(gate_up, first + experts))[1](d_h)
+        learned = zip(sums[2], (d_gate_up, d_down), strict=False)
+        matrices = tuple(_added(total, experts, more) for total, more in learned)
+        return sums[0].at[turn].set(d_x), sums[1].at[turn].set(d_weight), matrices
+
+    seats = seating.token_UGB.shape
+    matrices = tuple(jnp.zeros(w.shape) for w in (gate_up, down) if sizes.learn)
+    empty = jnp.zeros((*seats, x_TD.shape[1]), x_TD.dtype), jnp.zeros(seats), matrices
+    d_x, d_weights, matrices = jax.lax.fori_loop(0, seating.turns, one_turn, empty)
+    d_x = seating.of_tokens(d_x).sum(1, dtype=jnp.float32).astype(x_TD.dtype)
+    d_matrices = [total.astype(down.dtype) for total in matrices] or [None, None]
+    return d_x, None, seating.of_tokens(d_weights), *d_matrices, None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def through_experts(sizes: Blocking, *inputs: jax.Array) -> jax.Array:
+    """Sum each token's experts' results, each times its weight.
+
+    The inputs are x [T, D], the chosen experts and their weights [T, K], the matrices
+    [experts, F, D] and [experts, D, I], and the place in those of the first expert. A token's
+    choices must differ. One that is no expert here, because another device holds it,
+    adds nothing.
+    """
+    return _forward(sizes, *inputs)[0]
+
+
+through_experts.defvjp(_forward, _backward)

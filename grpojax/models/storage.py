@@ -1,0 +1,60 @@
+"""How a folder's files hold the tensors, where that is not one for one.
+
+Our tensors are vectors and matrices under the names that transformers gives them in memory. On
+disk one may have another name or more axes, or be stored expert by expert. In every case its rows
+are those of its pieces, one after another.
+"""
+
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from grpojax.models.spec import Spec
+from grpojax.models.tensors import Architecture, Tensor
+
+
+class Piece(NamedTuple):
+    """A tensor on disk."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+Layout = dict[str, list[Piece]]
+"""The pieces of each public name."""
+
+
+def layout_of(architecture: Architecture, stored: Container[str]) -> Layout:
+    """Find each tensor among the `stored` names. One that is missing gets its usual form."""
+    found = {}
+    for tensor in architecture.dense.tensors.values():
+        for public in tensor.public:
+            forms = list(_forms(architecture.spec, tensor, public))
+            found[public] = next((form for form in forms if form[0].name in stored), forms[0])
+    return found
+
+
+def cut_up(matrix: np.ndarray, pieces: list[Piece]) -> Iterator[tuple[str, np.ndarray]]:
+    """Give a tensor as its pieces, which are all of one size."""
+    for piece, rows in zip(pieces, np.split(matrix, len(pieces)), strict=True):
+        yield piece.name, rows.reshape(piece.shape)
+
+
+def _forms(spec: Spec, tensor: Tensor, public: str) -> Iterator[list[Piece]]:
+    shape = tensor.public_shape
+    for name in dict.fromkeys([public, *(public.replace(*pair, 1) for pair in spec.spellings)]):
+        if tensor.holds_experts and spec.experts:
+            count, kinds = (
+                spec.experts.count,
+                ["gate", "up"] if tensor.role == "gate_up" else ["down"],
+            )
+            yield [Piece(name, (count, shape[0] // count, shape[1]))]
+            one, path = (shape[0] // count // len(kinds), shape[1]), name.rpartition(".")[0]
+            yield [
+                Piece(f"{path}.{n}.{kind}_proj.weight", one) for n in range(count) for kind in kinds
+            ]
+        elif "taps" in tensor.axes:
+            yield [Piece(name, (shape[0], 1, shape[1]))]
+        else:
+            yield [Piece(name, shape)]

@@ -1,0 +1,63 @@
+"""Experts in vLLM: the names and shapes that it loads, and where its kernels keep their values."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+_GRANITE = {
+    "router.weight": "router.layer.weight",
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+}
+
+
+def as_on_disk(name: str, tensor: torch.Tensor, config: Any) -> tuple[str, torch.Tensor]:
+    """Give a published tensor, which is a matrix at most, as a checkpoint would have it."""
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        count = getattr(config, "num_local_experts", None) or config.num_experts
+        tensor = tensor.unflatten(0, (count, -1))
+    if name.endswith("conv1d.weight"):
+        tensor = tensor[:, None]
+    for ours, theirs in _GRANITE.items() if config.model_type == "granitemoe" else ():
+        name = name.replace(ours, theirs)
+    return name, tensor
+
+
+def expert_value(runner: Any, matrix: str, place: tuple[int, int]) -> float | None:
+    """Read one place of a published matrix of experts, if this rank has it.
+
+    Each rank has a share of every expert's features, with its gate's rows before the others.
+    """
+    layer, (row, column) = runner.routed_experts, place
+    config = layer.moe_config
+    own, rank = config.intermediate_size_per_partition, config.tp_rank
+    size = own * config.tp_size
+    if matrix == "gate_up_proj":
+        weight, (expert, row) = layer.w13_weight, divmod(row, 2 * size)
+        half, feature = divmod(row, size)
+        row = half * (weight.shape[1] // 2) + feature % own
+    else:
+        weight, (expert, row) = layer.w2_weight, divmod(row, layer.w2_weight.shape[1])
+        feature, column = column, column % own
+    if feature // own != rank:
+        return None
+    index = row * weight.shape[2] + column
+    if weight.is_cpu:
+        isa = layer.quant_method.moe_kernel.fused_experts.isa
+        index = int(_packed_places(weight.shape[1:], weight.dtype, isa)[index])
+    return float(weight[expert].flatten()[index])
+
+
+@cache
+def _packed_places(shape: torch.Size, dtype: torch.dtype, isa: str) -> torch.Tensor:
+    """The CPU's kernel reorders each expert. Find how, by having it reorder the places' numbers."""
+    from vllm._custom_ops import cpu_prepack_moe_weight
+
+    numbers = torch.arange(shape.numel()).view(1, *shape)
+    # bfloat16 holds one byte of a number exactly.
+    digits = (
+        cpu_prepack_moe_weight((numbers >> n & 255).to(dtype), isa).long() << n
+        for n in (0, 8, 16, 24)
+    )
+    return torch.stack(list(digits)).sum(0).flatten().argsort()

@@ -1,0 +1,70 @@
+"""Settings for a small model of each newer family, with as many as possible off their defaults."""
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_BY_KIND = {
+    "num_hidden_layers": 3,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-3,
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": {"rope_theta": 7e3, **YARN},
+    },
+}
+_GRANITE = {
+    "attention_bias": True,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 1.7,
+    "tie_word_embeddings": True,
+}
+_DELTA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 300.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+SETTINGS = {
+    "gemma3_text": _BY_KIND | {"query_pre_attn_scalar": 11, "tie_word_embeddings": False},
+    "olmo3": _BY_KIND,
+    "smollm3": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "no_rope_layers": [0, 1],
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "bos_token_id": 1,
+    },
+    "granite": _GRANITE | {"mlp_bias": True},
+    "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3},
+    "qwen3_moe": _EXPERTS
+    | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 9},
+    "qwen3_5_text": _DELTA
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+        "linear_conv_kernel_dim": 3,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 96},
+}
+
+
+def model_of(models, family, **changes):
+    return models(family, **SETTINGS[family] | changes)
