@@ -18,3 +18,20 @@ MODELS: dict[str, dict[str, Any]] = {
         "ByteDance/Ouro-1.4B": ("ouro", 24, 2048, 5632, 16, 16, 49152, False),
     }.items()
 }
+MODELS["Qwen/Qwen3-30B-A3B"] = MODELS["Qwen/Qwen3-8B"] | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+MODELS["Qwen/Qwen3.5-9B"] = {
+    "model_type": "qwen3_5",
+    "text_config": MODELS["Qwen/Qwen3-8B"]
+    | {"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4}
+    | {"vocab_size": 248320, "head_dim": 256},
+}

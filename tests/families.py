@@ -24,6 +24,7 @@ _DELTA = {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "full_attention"] * 2,
     "attention_bias": True,
+    "rms_norm_eps": 1e-3,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,

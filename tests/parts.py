@@ -35,13 +35,28 @@ def open_model(folder, on_cpus=False, **overrides):
 
 
 def make_algorithm(
-    folder, mesh=(1, 1), tokens=256, kernel=None, rematerialize=False, block=64, **overrides
+    folder,
+    mesh=(1, 1),
+    tokens=256,
+    kernel=None,
+    rematerialize=False,
+    block=64,
+    routes=None,
+    **overrides,
 ):
     config, architecture, weights = open_model(folder, **overrides)
     devices, algorithm = make_mesh(*mesh), config.algorithm
     flags = rematerialize, algorithm.objective == "rltt", algorithm.entropy_coef > 0
-    forward = ForwardPass(architecture, devices, config.rollout.temperature, kernel, *flags, block)
-    shapes = Shapes(mesh[0], (tokens,), kernel)
+    forward = ForwardPass(
+        architecture,
+        devices,
+        config.rollout.temperature,
+        kernel,
+        *flags,
+        block,
+        algorithm.router_aux_coef,
+    )
+    shapes = Shapes(mesh[0], (tokens,), kernel, routes=routes)
     params = loading.load(architecture, weights, devices)
     learner = Learner(forward, shapes, objective_of(config), update_settings(config), params)
     return ALGORITHMS[algorithm.baseline](config, learner)

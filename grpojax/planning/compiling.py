@@ -51,7 +51,9 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
         memory_plan.placement,
         memory_plan.architecture.spec,
     )
-    mesh = make_mesh(placement.fsdp, placement.tensor, devices=_absent_devices(memory_plan))
+    kind = placement.trainer[0].kind if placement.trainer else None
+    devices = absent_devices(kind, placement.fsdp * placement.tensor)
+    mesh = make_mesh(placement.fsdp, placement.tensor, devices=devices)
     kernel = next(iter(memory_plan.kernels()), None)
     forward, shapes = memory_plan.forward(mesh, kernel), memory_plan.shapes(kernel)
     tokens, places = shapes.sizes[-1], shardings(memory_plan.architecture, mesh)
@@ -96,10 +98,9 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
     return Compiled(peak, program.collective_bytes(unknown_trips=chunks), program)
 
 
-def _absent_devices(memory_plan: MemoryPlan) -> list[Any]:
+def absent_devices(kind: GpuKind | None, count: int) -> list[Any]:
     """Make devices that can be compiled for, and not run on."""
-    placement = memory_plan.placement
-    if not (placement.trainer and (kind := placement.trainer[0].kind)):
+    if not kind:
         raise Refusal(
             f"--compile needs to know the GPU, as in --devices 8xH100. Known: {', '.join(KINDS)}."
         )
@@ -110,7 +111,7 @@ def _absent_devices(memory_plan: MemoryPlan) -> list[Any]:
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     jax.config.update("jax_platforms", "cpu")  # The plugin then compiles, and seeks no driver.
-    shape = f"1x1x{placement.fsdp * placement.tensor}"
+    shape = f"1x1x{count}"
     found = topologies.get_topology_desc("", "cuda", target_config=_target(kind), topology=shape)
     return list(found.devices)
 

@@ -14,6 +14,7 @@ from grpojax.config.schema import Config
 from grpojax.config.sections import LoraConfig, MeshConfig, RolloutConfig
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
+from grpojax.models.blocks.block import Linear
 from grpojax.models.ops.backend import Backend
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture, Lora
@@ -245,9 +246,23 @@ def _check(config: Config, spec: Spec, placement: Placement) -> None:
         )
     if taken := [name for name in config.rollout.vllm if name in _OWN_VLLM_OPTIONS]:
         raise Refusal(f"rollout.vllm.{taken[0]} is set by grpojax, and cannot be changed there.")
+    if placement.engine == "vllm" and (ignored := next(_ignored_by_vllm(spec), None)):
+        raise Refusal(
+            f"config.json: vLLM ignores {ignored} in this family, and would sample another model. "
+            "Set rollout.engine=jax."
+        )
     uses_gpu_lora = placement.engine == "vllm" and placement.trainer and config.model.lora
     if uses_gpu_lora and config.model.dtype == "float32":
         raise Refusal(
             "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
             "rollout.engine=jax."
         )
+
+
+def _ignored_by_vllm(spec: Spec) -> Iterator[str]:
+    """No released model of these families has such settings."""
+    if spec.experts or spec.delta_net:
+        if any(isinstance(part, Linear) and part.bias for part in spec.parts().values()):
+            yield "attention_bias"
+        if any(spec.windows):
+            yield "use_sliding_window"

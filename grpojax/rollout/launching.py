@@ -132,6 +132,8 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
         "lora_alpha": held.lora.alpha,
         "target_modules": list(held.lora.targets),
     }
+    if lora and spec.experts:  # Otherwise vLLM would wrap the experts for adapters too.
+        options["lora_target_modules"] = lora["target_modules"]
     return {"folder": str(config_folder(model)), "lora": lora, "options": options | rollout.vllm}
 
 

@@ -24,6 +24,26 @@ def as_on_disk(name: str, tensor: torch.Tensor, config: Any) -> tuple[str, torch
     return name, tensor
 
 
+def keep_plain_kernels() -> None:
+    """Tell vLLM that experts get no adapters. Its kernels for those do not run on CPUs."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    check = FusedMoEConfig.__post_init__
+
+    def without_adapters(config: Any) -> None:
+        config.is_lora_enabled = False
+        check(config)
+
+    FusedMoEConfig.__post_init__ = without_adapters
+
+
+def repack_on_cpus(model: Any) -> None:
+    """A reload leaves the experts in their plain order, which the CPU's kernel does not expect."""
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
 def expert_value(runner: Any, matrix: str, place: tuple[int, int]) -> float | None:
     """Read one place of a published matrix of experts, if this rank has it.
 

@@ -12,9 +12,10 @@ from vllm.config import set_current_vllm_config
 
 from grpojax.worker import segment, vllm_plugin, vllm_reading
 from grpojax.worker.server import Probes
-from grpojax.worker.vllm_experts import as_on_disk
+from grpojax.worker.vllm_experts import as_on_disk, keep_plain_kernels, repack_on_cpus
 
 vllm_plugin.register()  # Each rank imports this module before it builds the model.
+keep_plain_kernels()
 
 
 @cache
@@ -68,6 +69,7 @@ class Extension:
             config = self.vllm_config.model_config.hf_config
             weights = (as_on_disk(*item, config) for item in tensors_of(path).items())
             self.model_runner.reload_weights(weights_iterator=weights)
+            repack_on_cpus(self.model_runner.get_model())
             # The CPU backend multiplies by a repacked copy of the head, which a reload leaves as it
             # was if the head is tied.
             head = vllm_reading.plain(self.model_runner.get_model().lm_head)

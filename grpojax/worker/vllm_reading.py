@@ -133,6 +133,7 @@ def _of_a_run(module: Any, leaf: str, run: int, what: str) -> tuple[_Shard, int]
     elif what == "B":
         shard = _Shard.of(module.lora_b_stacked[run][0, 0], top, 0)
     else:
-        store = layer.weight.flatten(1) if layer.weight.numel() else layer
+        weight = getattr(layer, "_cpu_unpacked_conv_weight", layer.weight)
+        store = weight.flatten(1) if weight.numel() else layer
         shard = _Shard(store, range(top, top + rows), range(left, left + columns), offset)
     return shard, rows * splits

@@ -1,0 +1,102 @@
+"""What only Qwen3.5 has: a state in place of a cache, and a vision tower around it."""
+
+import numpy as np
+import pytest
+
+from grpojax.cli.main import main
+from grpojax.engines.engine import Request, SamplingSettings
+from grpojax.engines.stop_strings import StopStrings
+from grpojax.models.folder import Weights, weight_files
+from tests import naive, tiny
+from tests.engines.test_jax_engine import assert_samples_from, make_engine
+from tests.families import SETTINGS, model_of
+from tests.parts import make_learner, score
+
+pytestmark = pytest.mark.slow
+
+
+def test_each_sequence_of_a_row_starts_afresh_wherever_chunks_end(models):
+    folder, draws = model_of(models, "qwen3_5_text"), np.random.default_rng(0)
+    learner, model = make_learner(folder, tokens=512), naive.load(folder)
+    shapes = [
+        (64, [2, 65, 3]),
+        (2, [1, 70, 2]),
+        (63, [66, 2]),
+        (1, [130]),
+        (3, [2, 2]),
+        (130, [3, 64]),
+    ]
+    for _ in range(3):
+        chosen = [
+            (draws.integers(0, 64, shapes[n][0]), shapes[n][1]) for n in draws.permutation(6)[:3]
+        ]
+        pairs = [
+            (prompt, draws.integers(0, 64, size)) for prompt, sizes in chosen for size in sizes
+        ]
+        np.testing.assert_allclose(score(learner, pairs), naive.logprobs(model, pairs), atol=3e-4)
+
+
+@pytest.mark.parametrize(("mesh", "unstacked"), [((1, 1), True), ((2, 2), False)])
+def test_the_engine_hands_a_prompts_state_to_each_completion(mesh, unstacked, models):
+    folder = model_of(models, "qwen3_5_moe_text")
+    assert_samples_from(naive.load(folder), make_engine(folder, mesh), unstacked, 3e-4)
+
+
+@pytest.mark.parametrize("ends_by", ["a token", "a string"])
+def test_a_later_turn_goes_on_from_the_state_at_the_end_of_the_last(ends_by, models):
+    folder = model_of(models, "qwen3_5_text")
+    engine, prompt = (
+        make_engine(folder, stop_ids=range(8 * (ends_by == "a token"))),
+        np.arange(9, 30),
+    )
+    if ends_by == "a string":  # The engine sees that only after it has decoded further.
+        engine._stop_strings = StopStrings([*"abcdefgh"], str(folder / "tokenizer.json"))
+    with engine.turns(SamplingSettings(120, 21, 1, 4), lockstep=True) as exchange:
+        first = exchange([Request(prompt, (0, 1, 2, 3), (), (0, 1, 2, 3))], [])
+        so_far = {n: np.append(turn.ids, [20, 21, 22]) for n, turn in first.items()}
+        second = exchange([Request(prompt, (9,), (ids,), (n,)) for n, ids in so_far.items()], [])
+    for n, turn in second.items():
+        wanted = naive.logprobs(naive.load(folder), [([*prompt, *so_far[n]], turn.ids)])
+        np.testing.assert_allclose(turn.logprobs, wanted, atol=3e-4)
+
+
+def save_with_a_tower(folder, family):
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    tower = {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+    }
+    text = (
+        tiny.SHAPE
+        | SETTINGS[f"{family}_text"]
+        | {"tie_word_embeddings": False, "initializer_range": 0.1}
+    )
+    config = AutoConfig.for_model(family, text_config=text, vision_config=tower)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_checkpoint_with_a_tower_trains_as_text_and_its_export_keeps_the_tower(family, tmp_path):
+    from transformers import AutoModelForImageTextToText
+
+    folder, out = save_with_a_tower(tmp_path / "model", family), tmp_path / "out"
+    job = tiny.Job(folder, tmp_path)
+    job.train(train__steps=2, checkpoint__every_steps=1)
+    assert (
+        main(["export", str(tmp_path / "run"), str(out), "--step", "1", "--dtype", "float32"]) == 0
+    )
+    before, after = (Weights(weight_files(one)) for one in (folder, out))
+    assert before.shapes == after.shapes
+    same = {name for name in after.shapes if np.array_equal(before.read(name), after.read(name))}
+    assert same == {name for name in after.shapes if name.startswith("model.visual.")} != set()
+    model, samples = AutoModelForImageTextToText.from_pretrained(out), job.samples(2)
+    wanted = naive.logprobs(model, [(one["prompt_ids"], one["completion_ids"]) for one in samples])
+    np.testing.assert_allclose(np.concatenate([s["logprobs"] for s in samples]), wanted, atol=3e-4)
