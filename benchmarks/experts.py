@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import jax
+from jaxlib import _jax
 
 from grpojax.models.ops.backend import Backend
 from grpojax.models.ops.experts import Blocking, through_experts
@@ -48,8 +49,10 @@ def over_active(tokens: int, backend: Backend, device: Any) -> float:
             return y, backward(y)
 
         with patch.object(jax.lax, "fori_loop", unrolled):
-            counts: Any = jax.jit(both_passes).lower(*inputs).compile().cost_analysis()
-        return float(counts["flops"])
+            compiled: Any = jax.jit(both_passes).lower(*inputs).compile()
+        # An absent device cannot analyse its own program, so the CPU's client does.
+        [module] = compiled.runtime_executable().hlo_modules()
+        return float(_jax.hlo_module_cost_analysis(jax.devices("cpu")[0].client, module)["flops"])
 
     one, two = operations(1), operations(2)
     active = 3 * 2 * tokens * CHOICES * 3 * SIZE * HIDDEN

@@ -18,6 +18,8 @@ from grpojax.rewards.numbers import last_number
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+REVISIONS = {MODEL: REVISION, GRANITE: "0da7a48b0276d500ce5922fd2b33944091fc6c09"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Job:
     @property
     def revision(self) -> str | None:
         """The commit of the model, unless that is a folder."""
-        return REVISION if self.model == MODEL else None
+        return REVISIONS.get(self.model)
 
     def config(self) -> dict[str, Any]:
         """Give grpojax's config, without `options`."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import grpojax
-from benchmarks.job import MODEL, REWARDS, Driver
+from benchmarks.job import REWARDS, Driver
 from grpojax.learner.passes import Passes
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import needed_work
@@ -39,13 +39,13 @@ def device_bytes() -> int:
     return int((jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))
 
 
-def needed_operations(spec: Spec, samples: list[dict[str, Any]]) -> int:
+def needed_operations(spec: Spec, samples: list[dict[str, Any]], frozen: bool = False) -> int:
     """Count a gradient's operations: each prompt once, and no padding or recomputation."""
     listed = [
         TrainingSample.of(s["group"], np.array(s["prompt_ids"]), np.array(s["completion_ids"]))
         for s in samples
     ]
-    return needed_work(spec, listed).with_gradient()
+    return needed_work(spec, listed).with_gradient(frozen)
 
 
 def main() -> None:
@@ -73,12 +73,14 @@ def main() -> None:
             computed=metrics["tokens/computed"],
             reward=metrics["reward"],
             matmul_rate=rate,
-            operations=needed_operations(plan.memory_plan.architecture.spec, samples),
+            operations=needed_operations(
+                plan.memory_plan.architecture.spec, samples, bool(job.lora_rank)
+            ),
             device_bytes=device_bytes(),
         )
 
     loop.take_step = held_step  # type: ignore[assignment]
-    if job.model != MODEL:
+    if not job.revision:
         # A random model's steps are all alike, so the first compiles every row size in use.
         Passes.compile_the_rest = lambda *_: None  # type: ignore[method-assign]
     grpojax.train(job.config(), rewards=[REWARDS[job.reward]], overrides=job.options)

@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.job import REWARDS, Driver
+from benchmarks.job import GRANITE, REWARDS, Driver
 
 ON_GPU = torch.cuda.is_available()
 
@@ -72,6 +72,8 @@ def main() -> None:
     job, turns = driver.job, Turns(driver)
     batch = job.prompts_per_step * job.group_size
     options = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, **job.options}
+    if job.model == GRANITE:
+        options["router_aux_loss_coef"] = 0.0
     config = GRPOConfig(
         output_dir=job.folder,
         model_init_kwargs={
@@ -101,7 +103,9 @@ def main() -> None:
     if rank := job.lora_rank:
         from peft import LoraConfig
 
-        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        # PEFT would give experts adapters too, which is work that grpojax does not do.
+        targets = [f"{name}_proj" for name in "qkvo"] if job.model == GRANITE else "all-linear"
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
     GRPOTrainer(
         job.model, [turns.reward], config, train_dataset=rows, callbacks=[turns], peft_config=lora
     ).train()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.job import Job
+from benchmarks.job import GRANITE, MODEL, Job
 from benchmarks.sides import write_prompts
 
 
@@ -21,6 +21,8 @@ class Workload:
     max_new_tokens: int
     examples: int
     staleness: int = 0
+    model: str = MODEL
+    lora_rank: int = 0
 
     def job(self, gsm8k: Path, folder: Path, steps: int, dtype: str, **options: Any) -> Job:
         """Write this workload's prompts beside `folder` and describe the job."""
@@ -34,7 +36,9 @@ class Workload:
             rows.append({"prompt": "".join(shots) + asked["question"] + wish})
         data = write_prompts(folder.with_suffix(".jsonl"), rows)
         shape = (self.prompts_per_step, 8, self.max_new_tokens, steps)
-        return Job(str(folder), data, *shape, dtype, "noise", 1e-6, 0, options)
+        return Job(
+            str(folder), data, *shape, dtype, "noise", 1e-6, 0, options, self.model, self.lora_rank
+        )
 
 
 WORKLOADS = {
@@ -42,4 +46,5 @@ WORKLOADS = {
     "long_prompt": Workload(prompts_per_step=2, max_new_tokens=64, examples=4),
     "long_completion": Workload(prompts_per_step=2, max_new_tokens=384, examples=0),
     "long_tail": Workload(prompts_per_step=4, max_new_tokens=512, examples=0, staleness=4),
+    "experts": Workload(2, max_new_tokens=64, examples=0, model=GRANITE, lora_rank=16),
 }

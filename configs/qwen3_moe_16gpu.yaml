@@ -13,6 +13,7 @@ rollout:
   prompts_per_step: 128
   group_size: 8
   max_new_tokens: 4096
+  tensor_parallel: 4  # One GPU would hold the weights, and little cache beside them.
 train:
   steps: 200
   warmup_steps: 10

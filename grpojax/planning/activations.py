@@ -84,7 +84,11 @@ class _Blocks:
         sizes = Blocking(self._tokens, experts.choices, own, self._architecture.backend, True)
         seats = sizes.most_turns * sizes.together * sizes.size * self.width
         choices = self._tokens * experts.choices * (4 + 2)
-        running = seats * 2 * (experts.size + hidden) + self._running(0, 3 * own * experts.size)
+        # The loops' buffers and the experts' weights are each there about twice.
+        running = 2 * (
+            seats * 2 * (experts.size + hidden) + self._running(0, 3 * own * experts.size)
+        )
+        running += 2 * 3 * own * experts.size * hidden * self.gradient  # Summed, then scattered.
         return _Need(seats * 2 * experts.size, choices, running)
 
     def delta_net(self) -> _Need:

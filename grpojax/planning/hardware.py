@@ -251,6 +251,11 @@ def _check(config: Config, spec: Spec, placement: Placement) -> None:
             f"config.json: vLLM ignores {ignored} in this family, and would sample another model. "
             "Set rollout.engine=jax."
         )
+    if placement.engine == "vllm" and spec.delta_net and config.model.dtype == "float32":
+        raise Refusal(
+            "vLLM's kernels for Gated DeltaNet have no float32. Set model.dtype=bfloat16, or "
+            "rollout.engine=jax."
+        )
     uses_gpu_lora = placement.engine == "vllm" and placement.trainer and config.model.lora
     if uses_gpu_lora and config.model.dtype == "float32":
         raise Refusal(

@@ -324,6 +324,8 @@ class MemoryPlan:
         # Each micro-batch casts all weights, and a mesh gathers them. In short rows that costs a
         # GPU more than rematerializing long ones.
         least = min(2048 if self.placement.fsdp == 1 else 4096, sizes[0])
+        if self.architecture.spec.experts:  # All experts are gathered, for the work of a few.
+            least = sizes[0]
         has_choice = chosen == "auto" and self.placement.trainer
         for rematerialize in (False, True) if chosen == "auto" else (chosen,):
             for size in dict.fromkeys(sizes):

@@ -107,20 +107,23 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         return [
             _Shard.of(vector, 0, layer.tp_rank * vector.numel() if leaf == "linear_attn" else 0)
         ]
+    # The convolution is one run to vLLM, but its ranks share it as they share its inputs.
+    sizes = plain(parent.in_proj_qkvz).output_partition_sizes[:3] if leaf == "conv1d" else None
     shards, top = [], 0
     for run in runs:
-        shard, rows = _of_a_run(module, leaf, run, matrix or attribute)
+        shard, rows = _of_a_run(
+            module, leaf, sizes or layer.output_partition_sizes, run, matrix or attribute
+        )
         moved = range(shard.rows.start + top, shard.rows.stop + top)
         shards.append(shard if matrix == "A" else shard._replace(rows=moved))
         top += rows
     return shards
 
 
-def _of_a_run(module: Any, leaf: str, run: int, what: str) -> tuple[_Shard, int]:
+def _of_a_run(module: Any, leaf: str, sizes: list[int], run: int, what: str) -> tuple[_Shard, int]:
     """Find the weight, bias, A or B of one run of a layer's outputs, and count all ranks' rows."""
     layer = plain(module)
     # This rank holds `rows` of the outputs from `top`, and `columns` of the inputs from `left`.
-    sizes = layer.output_partition_sizes
     rows, columns = sizes[run], getattr(layer, "input_size_per_partition", layer.input_size)
     offset, splits = sum(sizes[:run]), layer.tp_size if sum(sizes) < layer.output_size else 1
     replicas = layer.num_kv_head_replicas if leaf == "qkv_proj" and run else 1

@@ -11,12 +11,12 @@ from tests.tiny import Job
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 
 UNBIASED = {"attention_bias": False}
+DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
 FOR_VLLM = {
     "granitemoe": UNBIASED | {"hidden_size": 128},
     "qwen3_moe": UNBIASED | {"use_sliding_window": False, "moe_intermediate_size": 64},
-    "qwen3_5_text": UNBIASED
-    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4},
-    "qwen3_5_moe_text": UNBIASED | {"moe_intermediate_size": 64},
+    "qwen3_5_text": UNBIASED | DELTA,
+    "qwen3_5_moe_text": UNBIASED | DELTA | {"moe_intermediate_size": 64},
 }
 # vLLM's Qwen3.5 imports torchvision for its tower, and PyPI has no build of that for CPU torch.
 NO_TORCHVISION = """
@@ -55,5 +55,8 @@ CASES += [
 )
 def test_vllm_samples_the_learners_policy(family, keys, models, tmp_path, vllm):
     job = Job(model_of(models, family, **FOR_VLLM.get(family, {})), tmp_path)
-    metrics = job.train(train__steps=2, rollout__max_restarts=0, **keys, **vllm).metrics
-    assert max(record["sampling/logprob_gap"] for record in metrics) < 1e-4
+    dtype, bound = ("bfloat16", 0.03) if "3_5" in family else ("float32", 1e-4)
+    metrics = job.train(
+        model__dtype=dtype, train__steps=2, rollout__max_restarts=0, **keys, **vllm
+    ).metrics
+    assert max(record["sampling/logprob_gap"] for record in metrics) < bound
