@@ -100,13 +100,16 @@ def pytest_terminal_summary(terminalreporter):
             write(f"| {report.head_line} | {result} | {report.duration:.0f} | {figures} |")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if os.environ.get("GRPOJAX_TEST_GPU") and jax.default_backend() != "gpu":
         raise pytest.UsageError("JAX sees no GPU, so there is nothing to test.")
     for item in items:
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
+        if item.get_closest_marker("extra") and not config.getoption("--extra"):
+            item.add_marker(pytest.mark.skip(reason="takes long: add --extra"))
 
 
 def pytest_addoption(parser):
+    parser.addoption("--extra", action="store_true", help="also run the tests marked `extra`")
     parser.addoption("--ppo-rows", type=int, default=9, help="900 is the full 36-layer PPO run")

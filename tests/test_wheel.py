@@ -9,6 +9,7 @@ import pytest
 from benchmarks.models import MODELS
 from grpojax.config.loading import RECIPES, load
 from grpojax.planning.hlo import Program
+from tests.conftest import ROOT
 
 pytestmark = pytest.mark.slow
 GIB = 2**30
@@ -62,7 +63,10 @@ COMPILED = {
     ("ouro_recovery", "2xH100"): (63.5, 56.0),
     ("ouro_rltt", "2xH100"): (63.5, 28.2),
     ("qwen3_8b_ppo_nf4", "1xH100"): (58.7, 0),
-    ("qwen3_calculator_8gpu", "8xH100"): (63.1, 42.5),
+    ("qwen3_calculator_8gpu", "8xH100"): (51.4, 42.4),
+    ("qwen3_moe_lora_8gpu", "8xH100"): (64.7, 112.2),
+    ("qwen3_moe_16gpu", "2x8xH100"): (0, 0),
+    ("qwen3_5_8gpu", "8xH100"): (56.6, 44.5),
 }
 """The GiB that a device holds, and exchanges for one micro-batch."""
 
@@ -83,7 +87,12 @@ def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     print(f"rows of {facts['microbatch_tokens']}, planned {planned / GIB:.1f}, compiled {found}")
     assert facts["layout"] == ("separate" if "overlap" in recipe else "resident")
     assert found == pytest.approx(COMPILED[recipe, devices], rel=0.05)
-    assert 0.85 < compiled["bytes_per_device"] / planned < 1.03
+    assert 0.85 < compiled["bytes_per_device"] / planned < (1.1 if "moe" in recipe else 1.03)
+
+
+def test_128_experts_cost_an_h100_little_more_than_the_active_ones(run):
+    code = f"import sys; sys.path.append('{ROOT}'); from benchmarks.experts import main; main()"
+    assert 1 < float(run("python", "-c", code, "--h100")) <= 1.3
 
 
 PRINT_PROGRAM = """

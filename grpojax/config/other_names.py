@@ -89,6 +89,7 @@ NAMES = [
         "vllm_importance_sampling_clip_max",
         "algorithm.rollout_correction.rollout_is_threshold",
     ),
+    Names("algorithm.router_aux_coef", "router_aux_loss_coef", "", "0 by default"),
     Names("algorithm.mask_truncated", "mask_truncated_completions", ""),
     Names("algorithm.dynamic_sampling", "", "algorithm.filter_groups.enable"),
     Names("rollout.engine", "use_vllm", "rollout.name"),

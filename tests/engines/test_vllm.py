@@ -77,7 +77,11 @@ def test_vllm_shows_its_progress_by_token_and_each_group_as_it_ends(job, vllm, m
 
     monkeypatch.setattr(WorkerEngine, "close", spy)
     monkeypatch.setattr(WorkerEngine, "submit", previewing)
-    job.train(train__steps=2, **vllm)
+    vllm["rollout__vllm"] |= {
+        "max_num_batched_tokens": 16,
+        "max_num_seqs": 8,
+    }  # It splits prefills.
+    job.train(train__steps=2, rollout__max_restarts=0, **vllm)
     assert shown == [[s["completion_ids"] for s in job.samples(step)] for step in (1, 2)]
     assert counts[0] >= max(len(sample["completion_ids"]) for sample in job.samples(1)) > 1
 
