@@ -14,7 +14,7 @@ def _no_boolean(value: Any) -> Any:
 
 
 def _all_linear(value: Any) -> Any:
-    return list(_USUAL_TARGETS) if value in ("all-linear", ["all-linear"]) else value
+    return list(get_args(Projection)) if value in ("all-linear", ["all-linear"]) else value
 
 
 _Number = BeforeValidator(_no_boolean)
@@ -29,7 +29,6 @@ Projection = Literal[
     "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
     "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
 ]  # fmt: skip
-_USUAL_TARGETS = get_args(Projection)[:7]
 
 
 class Section(BaseModel):
@@ -69,7 +68,7 @@ class LoraConfig(Section):
     alpha: Positive = 32
     """An adapter's output is scaled by alpha / rank."""
     targets: Annotated[list[Projection], Field(min_length=1), BeforeValidator(_all_linear)] = list(
-        _USUAL_TARGETS
+        get_args(Projection)[:7]
     )
     """The projections that get adapters. The default, or `all-linear`, is all that the model has.
 

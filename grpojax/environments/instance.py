@@ -13,6 +13,7 @@ from grpojax.environments.calling import Caller, CallFailed
 from grpojax.environments.catalog import CALL_REWARDS, Catalog
 from grpojax.environments.environment import Environment
 from grpojax.environments.verl_tools import VerlTool
+from grpojax.errors import RunFailure
 from grpojax.samples import Messages, Row, copied
 
 
@@ -79,7 +80,7 @@ class Instance:
 
     async def close(self) -> None:
         """Close the user's object, if it was made and can be closed."""
-        with suppress(EnvironmentFailed):
+        with suppress(EnvironmentFailed, RunFailure):
             self.own = await self._making if self._making else None
         try:
             if self._kind and self._kind.closes and self.own is not None:

@@ -1,11 +1,12 @@
 """What a verl tool imports from verl, for hosts that do not have it.
 
-verl cannot be installed beside this package, as it needs an older transformers, and importing it
-would bring Ray and torch into the trainer. A tool needs only these few names of it.
+pip will not install verl 0.9 beside this package, as it asks for an older transformers. A tool
+needs only these few names of it.
 """
 
 import sys
 import uuid
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -78,8 +79,8 @@ def rollout_trace_op(function: Any) -> Any:
 
 
 def install() -> None:
-    """Answer to verl's module names, unless the program has imported verl itself."""
-    if "verl" in sys.modules:
+    """Answer to verl's module names, unless verl is installed."""
+    if "verl" in sys.modules or find_spec("verl"):
         return
     for name in ("verl", "verl.tools", "verl.utils"):
         sys.modules[name] = ModuleType(name, __doc__)

@@ -1,6 +1,6 @@
 """verl's `BaseTool` classes, from the YAML file that its `tool_config_path` names."""
 
-import sys
+import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,7 +31,7 @@ class VerlTool:
         try:
             if config.get("type", "native") != "native" or "${" in str(config):
                 raise ValueError("its config must have `type: native`, and no ${...} to fill in")
-            model = sys.modules["verl.tools.schemas"].OpenAIFunctionToolSchema
+            model = importlib.import_module("verl.tools.schemas").OpenAIFunctionToolSchema
             self._tool = kind(config=config, tool_schema=stated and model.model_validate(stated))
             self._execute = self._tool.execute
             self.schema: Schema = self._tool.tool_schema.model_dump(

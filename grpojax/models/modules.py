@@ -110,14 +110,15 @@ class ExpertMlps(nnx.Module):
             return y[None, None]
 
         rows, experts = PartitionSpec(MESH_AXES["rows"]), PartitionSpec("tensor")
-        split = jax.shard_map(
+        split: Any = jax.shard_map(
             local,
             mesh=self.mesh,
             in_specs=(rows, rows, rows, experts, experts, PartitionSpec()),
             out_specs=PartitionSpec("tensor", MESH_AXES["rows"]),
             check_vma=False,
         )
-        y_RTD = split(x_RTD, *choice_RTK, *matrices, jnp.int32(layer * own)).sum(0)
+        inputs = x_RTD, *choice_RTK, *matrices
+        y_RTD = split(*inputs, jnp.int32(layer * own)).sum(0)
         return constrain(y_RTD, self.mesh, "rows")
 
 

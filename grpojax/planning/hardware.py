@@ -1,7 +1,6 @@
 """Fitting a run to devices: the placement, the values that `auto` takes, and what would fit."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,21 +13,16 @@ from grpojax.config.schema import Config
 from grpojax.config.sections import LoraConfig, MeshConfig, RolloutConfig
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
-from grpojax.models.blocks.block import Linear
 from grpojax.models.ops.backend import Backend
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture, Lora
 from grpojax.planning import cuda, installs, process
+from grpojax.planning.compatibility import check_placement
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.layouts import Placement, placements
 from grpojax.planning.memory import MemoryPlan
 from grpojax.planning.traffic import with_less_traffic
 
-_OWN_VLLM_OPTIONS = (
-    *("model", "dtype", "load_format", "skip_tokenizer_init", "generation_config"),
-    *("logprobs_mode", "worker_extension_cls", "tensor_parallel_size", "enable_sleep_mode"),
-)
-"""Arguments of `vllm.LLM` on which correct training depends, so `rollout.vllm` may not set them."""
 _LOGPROB_GAPS = {"float32": 0.01, "bfloat16": 0.15}
 log = logging.getLogger(__name__)
 
@@ -99,7 +93,7 @@ def fit(
     memory_plan = _placed(config, spec, prompt_tokens, hardware, trains)
     stated, config = config, memory_plan.config
     placement, rollout = memory_plan.placement, config.rollout
-    _check(config, spec, placement)
+    check_placement(config, spec, placement)
     if not memory_plan.fits():
         advice = "Use more or larger GPUs."
         if remedies := list(_remedies(replace(memory_plan, config=stated), hardware)):
@@ -226,48 +220,3 @@ def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:
     with suppress(Refusal):
         if _placed(config, spec, memory_plan.prompt_tokens, larger, memory_plan.trains).fits():
             yield f"{len(larger.gpus)} GPUs"
-
-
-def _check(config: Config, spec: Spec, placement: Placement) -> None:
-    jax_width = config.rollout.width if placement.engine == "jax" else 1
-    if spec.kv_heads % placement.tensor or spec.mlp % placement.tensor:
-        raise Refusal(
-            f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} "
-            f"key-value heads and its MLP's {spec.mlp} features."
-        )
-    if spec.experts and spec.experts.count % (split := math.lcm(placement.tensor, jax_width)):
-        raise Refusal(
-            f"The model's {spec.experts.count} experts cannot be shared among {split} devices. "
-            "Change train.mesh.tensor or rollout.tensor_parallel."
-        )
-    if spec.heads % config.rollout.width:
-        raise Refusal(
-            f"rollout.tensor_parallel must divide the model's {spec.heads} attention heads."
-        )
-    if taken := [name for name in config.rollout.vllm if name in _OWN_VLLM_OPTIONS]:
-        raise Refusal(f"rollout.vllm.{taken[0]} is set by grpojax, and cannot be changed there.")
-    if placement.engine == "vllm" and (ignored := next(_ignored_by_vllm(spec), None)):
-        raise Refusal(
-            f"config.json: vLLM ignores {ignored} in this family, and would sample another model. "
-            "Set rollout.engine=jax."
-        )
-    if placement.engine == "vllm" and spec.delta_net and config.model.dtype == "float32":
-        raise Refusal(
-            "vLLM's kernels for Gated DeltaNet have no float32. Set model.dtype=bfloat16, or "
-            "rollout.engine=jax."
-        )
-    uses_gpu_lora = placement.engine == "vllm" and placement.trainer and config.model.lora
-    if uses_gpu_lora and config.model.dtype == "float32":
-        raise Refusal(
-            "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
-            "rollout.engine=jax."
-        )
-
-
-def _ignored_by_vllm(spec: Spec) -> Iterator[str]:
-    """No released model of these families has such settings."""
-    if spec.experts or spec.delta_net:
-        if any(isinstance(part, Linear) and part.bias for part in spec.parts().values()):
-            yield "attention_bias"
-        if any(spec.windows):
-            yield "use_sliding_window"

@@ -101,7 +101,10 @@ class MemoryPlan:
     def shapes(self, kernel: Kernel | None) -> Shapes:
         """Give the shapes of the micro-batches."""
         shapes = Shapes.of(self.placement.fsdp, self.choose()[0], self.prompt_tokens, kernel)
-        sequences, spec = self.own_loss and self.own_loss.sequences_a_row, self.architecture.spec
+        sequences, spec = (
+            self.own_loss.sequences_a_row if self.own_loss else None,
+            self.architecture.spec,
+        )
         routes = (
             (spec.layers, spec.experts.choices) if spec.experts and self.replays_routes else None
         )

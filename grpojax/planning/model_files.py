@@ -8,7 +8,7 @@ from typing import get_args
 
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
-from grpojax.config.sections import LoraConfig, Projection
+from grpojax.config.sections import Projection
 from grpojax.errors import Refusal
 from grpojax.models import export, fidelity
 from grpojax.models import folder as model_folder
@@ -115,7 +115,7 @@ def _with_its_targets(config: Config, spec: Spec, family: str) -> Config:
             f"model.quantize: the experts of {family} cannot be held in 4 bits. Unset it."
         )
     present = {lora_target(name) for name, part in spec.parts().items() if isinstance(part, Linear)}
-    if lora.targets == LoraConfig().targets:
+    if "targets" not in lora.model_fields_set or lora.targets == list(get_args(Projection)):
         targets = [name for name in get_args(Projection) if name in present]
         return config.changed("model", lora=lora.model_copy(update={"targets": targets}))
     if absent := [name for name in lora.targets if name not in present]:

@@ -81,4 +81,6 @@ def _as_arrays(request: Any) -> Output:
         raise RuntimeError(
             "vLLM did not report the experts of every token. Set algorithm.routing_replay=false."
         )
-    return Output(ids, logprobs, output.finish_reason, routes)
+    return Output(
+        ids, logprobs, output.finish_reason, None if routes is None else routes.astype(np.int16)
+    )

@@ -10,9 +10,10 @@ from grpojax.models.folder import Weights, weight_files
 from tests import naive, tiny
 from tests.engines.test_jax_engine import assert_samples_from, make_engine
 from tests.families import SETTINGS, model_of
-from tests.parts import make_learner, score
+from tests.parts import make_learner, open_model, score
 
 pytestmark = pytest.mark.slow
+USUAL = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 def test_each_sequence_of_a_row_starts_afresh_wherever_chunks_end(models):
@@ -100,3 +101,10 @@ def test_a_checkpoint_with_a_tower_trains_as_text_and_its_export_keeps_the_tower
     model, samples = AutoModelForImageTextToText.from_pretrained(out), job.samples(2)
     wanted = naive.logprobs(model, [(one["prompt_ids"], one["completion_ids"]) for one in samples])
     np.testing.assert_allclose(np.concatenate([s["logprobs"] for s in samples]), wanted, atol=3e-4)
+
+
+@pytest.mark.parametrize(("targets", "count"), [(None, 12), ("all-linear", 12), (USUAL, 7)])
+def test_adapters_go_on_every_projection_unless_some_are_named(targets, count, models):
+    lora = {"rank": 4} | ({"targets": targets} if targets else {})
+    _, architecture, _ = open_model(model_of(models, "qwen3_5_text"), model__lora=lora)
+    assert len(architecture.lora.targets) == count

@@ -50,6 +50,10 @@ class Backend:
             return thin_linear(x_TI, weight_OI)
         return linear(x_TI, weight_OI, dtype)
 
+    def expert_product(self, x_TI: jax.Array, weight_OI: jax.Array) -> jax.Array:
+        """Compute x Wᵀ for a block of one expert's tokens, which are few beside its weights."""
+        return (thin_linear if self.on_cpus else linear)(x_TI, weight_OI)
+
     def head_chunk(self, tokens: int) -> int:
         """Give the tokens of a packed row for which logits exist at one time.
 

@@ -123,7 +123,7 @@ def _forward(sizes: Blocking, *inputs: jax.Array) -> tuple[jax.Array, Any]:
     x_TD, chosen_TK, weights_TK, gate_up, down, first = inputs
     seating, product = (
         _Seating.of(sizes, chosen_TK, weights_TK),
-        partial(_each, sizes.backend.product),
+        partial(_each, sizes.backend.expert_product),
     )
 
     def one_turn(turn: jax.Array, seated: tuple[jax.Array, jax.Array]) -> Any:
