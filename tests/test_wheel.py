@@ -65,7 +65,7 @@ COMPILED = {
     ("qwen3_8b_ppo_nf4", "1xH100"): (58.7, 0),
     ("qwen3_calculator_8gpu", "8xH100"): (51.4, 42.4),
     ("qwen3_moe_lora_8gpu", "8xH100"): (64.7, 112.2),
-    ("qwen3_moe_16gpu", "2x8xH100"): (0, 0),
+    ("qwen3_moe_16gpu", "2x8xH100"): (59.4, 169.0),
     ("qwen3_5_8gpu", "8xH100"): (56.6, 44.5),
 }
 """The GiB that a device holds, and exchanges for one micro-batch."""
