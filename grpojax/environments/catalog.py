@@ -51,7 +51,7 @@ class Catalog:
         self._tools: list[Tool] = []
         references, self.files = list(config.factories.values()), []
         for entry in config.tools:
-            if entry.endswith((".yaml", ".yml")):
+            if entry.lower().endswith((".yaml", ".yml")):
                 found = verl_tools.read_tools(Path(entry))
                 self._tools += [Tool(tool.schema, tool) for tool in found]
                 references += [tool.reference for tool in found]
