@@ -15,7 +15,7 @@ from grpojax.planning.gpus import imagined
 from grpojax.planning.hardware import Hardware, fit
 from tests.shapes import compiled_bytes, config_for, trace_update
 
-SMOL, SMALL, MEDIUM, _, _, LARGE, OURO = MODELS.values()
+SMOL, SMALL, MEDIUM, _, _, LARGE, OURO, *_ = MODELS.values()
 
 
 @pytest.mark.parametrize(
