@@ -53,7 +53,10 @@ class JaxBatch:
     @property
     def is_busy(self) -> bool:
         """Whether a completion is being decoded, or the next request could be."""
-        return any(lane.active for lane in self._lanes) or bool(self._lanes_with_room())
+        can_go_on = any(lane.active for lane in self._lanes) or bool(self._lanes_with_room())
+        is_stuck = self._waiting and not (can_go_on or self._homes)
+        assert not is_stuck, "The cache holds a group of the greatest size."
+        return can_go_on
 
     def add(self, request: Mapping[str, Any]) -> None:
         """Queue a request. One that continues a completion which has its pages does not wait."""

@@ -20,7 +20,7 @@ from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
 from grpojax.models.tensors import Architecture, Params
 from grpojax.samples import Completion
-from grpojax.worker.batching import Output, Tell, advanced, whole_groups
+from grpojax.worker.batching import Output, Tell, exchanged, whole_groups
 
 
 class JaxEngine:
@@ -68,10 +68,8 @@ class JaxEngine:
         batch = self.open(sampling)
 
         def exchange(requests: Sequence[Request], released: Sequence[int]) -> dict[int, Completion]:
-            batch.release(released)
-            for request in requests:
-                batch.add(vars(request))
-            return stamped_each(advanced(batch, lockstep), self.version, self.epoch)
+            ended = exchanged(batch, map(vars, requests), released, lockstep)
+            return stamped_each(ended, self.version, self.epoch)
 
         yield exchange
 

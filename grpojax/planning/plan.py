@@ -126,7 +126,8 @@ def make_plan(
     day = first_day(begun) if begun else date.today()
     tokenizer = Tokenizer(source.model, config.data, day, template, catalog.schemas)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
-    dialogue, samples = Dialogue(tokenizer, stop_ids), samples_completions(config, for_training)
+    dialogue = Dialogue(tokenizer, stop_ids)
+    samples = not (for_training and config.algorithm.is_supervised)  # `eval` samples after sft too.
     shown = None if samples else Demonstrations(tokenizer, dialogue, config, spec.vocabulary)
     data = Dataset(rows, tokenizer, config, shown)
     kept, parser = [*data.train.rows, *data.validation.rows], None
@@ -152,11 +153,6 @@ def make_plan(
     return Plan(
         memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *episodes
     )
-
-
-def samples_completions(config: Config, for_training: bool = True) -> bool:
-    """Tell whether an engine samples, as it does to evaluate a supervised run too."""
-    return not (for_training and config.algorithm.is_supervised)
 
 
 def read_scored_rows(

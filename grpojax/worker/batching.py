@@ -62,8 +62,13 @@ def whole_groups(
     return [[outputs[number] for number in numbers] for numbers in groups]
 
 
-def advanced(batch: RunningBatch, to_the_end: bool) -> dict[int, Output]:
-    """Take one step, or all that can be taken."""
+def exchanged(
+    batch: RunningBatch, requests: Iterable[dict], released: Iterable[int], to_the_end: bool
+) -> dict[int, Output]:
+    """Release some completions and add others. Then take one step, or all that can be taken."""
+    batch.release(released)
+    for request in requests:
+        batch.add(request)
     ended = batch.step() if batch.is_busy else {}
     while to_the_end and batch.is_busy:
         ended |= batch.step()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from grpojax.worker import progress, segment, spool
-from grpojax.worker.batching import Output, RunningBatch, advanced, whole_groups
+from grpojax.worker.batching import Output, RunningBatch, exchanged, whole_groups
 from grpojax.worker.main import build
 
 Probes = Mapping[str, list[tuple[int, int]]]
@@ -124,10 +124,10 @@ class EngineServer:
         if sampling:
             self._batch = self._backend.open(sampling)
         assert self._batch
-        self._batch.release(released)
-        for request in requests:
-            self._batch.add(request)
-        ended, self._ended = self._ended | advanced(self._batch, to_the_end), {}
+        ended, self._ended = (
+            self._ended | exchanged(self._batch, requests, released, to_the_end),
+            {},
+        )
         return self._stamped(ended=ended)
 
     def between_calls(self) -> bool:
