@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,18 @@ from tests import cudnn_stand_in, tiny  # noqa: E402
 
 cudnn_stand_in.install()
 gc.set_threshold(100_000)  # Tracing makes many objects, and each search visits every library's.
+
+
+def mapped_regions():
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Each compiled program maps memory, and past vm.max_map_count (65,530) the process dies."""
+    if sys.platform == "linux" and mapped_regions() > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def unavailable(reason):
