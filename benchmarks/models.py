@@ -1,5 +1,7 @@
 """The shapes of real models, as `config.json` gives them."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 _FIELDS = (
@@ -13,6 +15,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "Qwen/Qwen2.5-0.5B-Instruct": ("qwen2", 24, 896, 4864, 14, 2, 151936, True),
         "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True),
         "Qwen/Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 151936, True),
+        "Qwen/Qwen3-1.7B": ("qwen3", 28, 2048, 6144, 16, 8, 151936, True),
         "Qwen/Qwen3-4B": ("qwen3", 36, 2560, 9728, 32, 8, 151936, True),
         "Qwen/Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 151936, False),
         "ByteDance/Ouro-1.4B": ("ouro", 24, 2048, 5632, 16, 16, 49152, False),
@@ -35,3 +38,10 @@ MODELS["Qwen/Qwen3.5-9B"] = {
     | {"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4}
     | {"vocab_size": 248320, "head_dim": 256},
 }
+
+
+def stand_in(name: str, folder: Path) -> Path:
+    """Write a model's `config.json` into a folder of its name. A memory plan needs no more."""
+    (place := folder / Path(name).name).mkdir(exist_ok=True)
+    (place / "config.json").write_text(json.dumps(MODELS[name]))
+    return place

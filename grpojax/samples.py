@@ -18,6 +18,11 @@ Turns = Mapping[str, tuple[int, float]]
 """For each source of a mixture, the draws that it has had, and those that it is owed."""
 
 
+def as_messages(content: str | Messages, role: str = "user") -> Messages:
+    """Make one message of a text."""
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
 def digest(value: Any) -> str:
     """Hash a JSON-like value with SHA-256, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
@@ -54,6 +59,11 @@ class Row:
     answer: str | None
     columns: Mapping[str, Any]
     source: str | None = None
+
+    @property
+    def messages(self) -> Messages:
+        """The prompt, in which text is the user's one message."""
+        return as_messages(self.prompt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +188,20 @@ class Completion:
         """Look up `reward`, one function's reward, or an extra number."""
         value = self.reward if name == "reward" else self.rewards.get(name, self.extras.get(name))
         return float(value) if isinstance(value, int | float) else None
+
+
+def conversation(
+    row: Row, completion: Completion, system_prompt: str | None
+) -> tuple[Messages, Messages]:
+    """Give the messages that the policy was shown, and those that followed."""
+    asked = (completion.prompt.row if completion.prompt else row).messages
+    if system_prompt and asked[0]["role"] != "system":
+        asked = [*as_messages(system_prompt, "system"), *asked]
+    if completion.transcript:
+        return asked, completion.transcript.messages
+    if asked[-1]["role"] == "assistant":  # It was continued.
+        return asked[:-1], as_messages(asked[-1].get("content", "") + completion.text, "assistant")
+    return asked, as_messages(completion.text, "assistant")
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,6 +65,34 @@ SETTINGS = {
     },
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 96},
 }
+UNBIASED = {"attention_bias": False}
+DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+FOR_VLLM = {
+    "granitemoe": UNBIASED | {"hidden_size": 128},
+    "qwen3_moe": UNBIASED | {"use_sliding_window": False, "moe_intermediate_size": 64},
+    "qwen3_5_text": UNBIASED | DELTA,
+    "qwen3_5_moe_text": UNBIASED | DELTA | {"moe_intermediate_size": 64},
+}
+# vLLM's Qwen3.5 imports torchvision for its tower, and PyPI has no build of that for CPU torch.
+NO_TORCHVISION = """
+import sys, importlib.machinery, unittest.mock
+inner = [f".transforms{name}" for name in ("", ".functional", ".v2", ".v2.functional")]
+for name in ("", ".io", *inner):
+    name = "torchvision" + name
+    spec = importlib.machinery.ModuleSpec(name, None)
+    sys.modules[name] = unittest.mock.MagicMock(__spec__=spec, __version__="0.28")
+"""
+
+
+def with_torchvision(python, folder):
+    """Give an interpreter in which those imports succeed."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(NO_TORCHVISION)
+    (program := folder / "site/python").write_text(
+        f'#!/bin/sh\nPYTHONPATH="{folder}/site" exec "{python}" "$@"\n'
+    )
+    program.chmod(0o755)
+    return str(program)
 
 
 def model_of(models, family, **changes):

@@ -138,6 +138,8 @@ def policy_loss(a, log_p, old, advantage, gates):
         return -ratio.clamp(max=1 + a.clip_high).detach() * advantage * log_p[-1]
     if a.objective == "sequence_clip":
         ratio = (log_p[-1] - old).mean().exp().expand(len(old))
+    if a.objective == "sequence_clip" and a.teacher:  # Equation 14 of GSPO's paper.
+        ratio = ratio.detach() * log_p[-1].exp() / log_p[-1].exp().detach()
     gain = torch.minimum(
         ratio * advantage, ratio.clamp(1 - a.clip_low, 1 + a.clip_high) * advantage
     )
@@ -149,7 +151,8 @@ def policy_loss(a, log_p, old, advantage, gates):
 
 
 class Trainer:
-    def __init__(self, model, config):
+    def __init__(self, model, config, teacher=None):
+        self.teacher = teacher
         self.model, self.reference, self.config = model, copy.deepcopy(model), config
         self.params = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.beta, train = config.algorithm.kl_coef, config.train
@@ -206,6 +209,10 @@ class Trainer:
             everything = torch.cat([sample["A"] for sample in samples])
             for sample in samples:
                 sample["A"] = (sample["A"] - everything.mean()) / (everything.std() + 1e-6)
+        for sample in samples if self.teacher else []:
+            signal = self.run(self.teacher, sample)[0][-1] - sample["old"]
+            sample["A"] = sample["A"] * (a.name != "distill") + a.teacher_coef * signal
+            sample["teacher_kl"] = -signal
         return [s for s in samples if not (a.mask_truncated and s["c"].finish_reason == "length")]
 
     def token_losses(self, sample):

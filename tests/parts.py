@@ -1,5 +1,7 @@
 """A learner and its inputs, without a run around them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from grpojax.algorithms import ALGORITHMS
@@ -9,9 +11,11 @@ from grpojax.learner.forward import ForwardPass
 from grpojax.learner.learner import Learner
 from grpojax.learner.packing import Shapes
 from grpojax.learner.sample import TrainingSample
+from grpojax.learner.scoring import FrozenModel
 from grpojax.models import loading
 from grpojax.models.sharding import make_mesh
 from grpojax.models.unloading import named
+from grpojax.planning.frozen_files import find_frozen, read_frozen
 from grpojax.planning.hardware import architecture_of
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.samples import Completion, Group, Prompt, Row
@@ -58,7 +62,13 @@ def make_algorithm(
     )
     shapes = Shapes(mesh[0], (tokens,), kernel, routes=routes)
     params = loading.load(architecture, weights, devices)
-    learner = Learner(forward, shapes, objective_of(config), update_settings(config), params)
+    teacher = None
+    for key, files in find_frozen(config, trains=True, weights=True).items():
+        frozen = read_frozen(config, key, files).architecture(architecture.backend)
+        held = loading.load(frozen, files.weights(frozen), devices)
+        teacher = FrozenModel(replace(forward, architecture=frozen), shapes, held, lambda: None)
+    settings = objective_of(config), update_settings(config)
+    learner = Learner(forward, shapes, *settings, params, teacher=teacher)
     return ALGORITHMS[algorithm.baseline](config, learner)
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.models import MODELS
+from benchmarks.models import stand_in
 from grpojax.config.loading import RECIPES, load
 from grpojax.planning.hlo import Program
 from tests.conftest import ROOT
@@ -49,8 +49,9 @@ def test_it_trains_resumes_exactly_and_reports(run, job):
 
 
 def model_of(recipe, folder):
-    (folder / "config.json").write_text(json.dumps(MODELS[load(recipe).model.name]))
-    return f"model.name={folder}"
+    config = load(recipe)
+    named = {"model.name": config.model.name, "algorithm.teacher": config.algorithm.teacher}
+    return [f"{key}={stand_in(name, folder)}" for key, name in named.items() if name]
 
 
 COMPILED = {
@@ -66,13 +67,14 @@ COMPILED = {
     ("qwen3_calculator_8gpu", "8xH100"): (51.4, 42.4),
     ("qwen3_moe_lora_8gpu", "8xH100"): (64.7, 112.2),
     ("qwen3_moe_16gpu", "2x8xH100"): (59.4, 169.0),
+    ("qwen3_distill_8gpu", "8xH100"): (0, 0),
     ("qwen3_5_8gpu", "8xH100"): (56.6, 44.5),
 }
 """The GiB that a device holds, and exchanges for one micro-batch."""
 
 
 def test_every_gpu_recipe_is_compiled_for_h100s():
-    on_cpus = {"quickstart", "gsm8k_smollm2_cpu", "calculator_sft", "calculator_rl"}
+    on_cpus = {"quickstart", "gsm8k_smollm2_cpu", "calculator_sft", "calculator_rl", "distill_cpu"}
     compiled = {recipe for recipe, devices in COMPILED if devices.endswith("H100")}
     assert compiled == {path.stem for path in RECIPES.glob("*.yaml")} - on_cpus
 
@@ -80,7 +82,7 @@ def test_every_gpu_recipe_is_compiled_for_h100s():
 @pytest.mark.parametrize(("recipe", "devices"), COMPILED)
 def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     words = "check", recipe, "--devices", devices, "--compile", "--json"
-    facts = json.loads(run("grpojax", *words, model_of(recipe, tmp_path)))
+    facts = json.loads(run("grpojax", *words, *model_of(recipe, tmp_path)))
     compiled, planned = facts["compiled"], facts["bytes_per_device"]
     found = compiled["bytes_per_device"] / GIB, compiled["collective_bytes"] / GIB
     planned = sum(planned.values()) - planned["engine"]
@@ -110,7 +112,7 @@ print(compiling.compile_update(memory_plan).program.text)
 
 @pytest.mark.parametrize("deterministic", ["false", "true"])
 def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic):
-    words = model_of("dapo_8gpu", tmp_path), f"run.deterministic={deterministic}"
+    words = *model_of("dapo_8gpu", tmp_path), f"run.deterministic={deterministic}"
     program = Program(run("python", "-c", PRINT_PROGRAM, *words))
     instructions = list(program.instructions())
     collectives = [found for found in instructions if found.is_collective]
@@ -129,5 +131,5 @@ def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic
 
 
 def test_compiling_needs_a_known_gpu(run, tmp_path):
-    words = "check", "dapo_8gpu", "--compile", model_of("dapo_8gpu", tmp_path)
+    words = "check", "dapo_8gpu", "--compile", *model_of("dapo_8gpu", tmp_path)
     assert "as in --devices 8xH100" in run("grpojax", *words, "--devices", "8x80GB", status=2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import string
 import subprocess
 import sys
@@ -57,15 +58,19 @@ def save_tokenizer(folder, template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def save_model(folder, family, shard="1GB", loops=2, **settings):
-    """Have transformers make the model. Ouro is its Llama with Ouro's further tensors."""
+def save_model(folder, family, shard="1GB", loops=2, seed=0, **settings):
+    """Have transformers make the model. Ouro is its Llama with Ouro's further tensors.
+
+    With `num_labels` it is a sequence classifier.
+    """
     import torch
     from safetensors.torch import load_file, save_file
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = AutoConfig.for_model("llama" if family == "ouro" else family, **SHAPE | settings)
-    model, size = AutoModelForCausalLM.from_config(config), config.hidden_size
+    kind = AutoModelForSequenceClassification if "num_labels" in settings else AutoModelForCausalLM
+    model, size = kind.from_config(config), config.hidden_size
     for name, parameter in model.named_parameters():
         parameter.data.normal_(float("norm" in name), 0.1)
     model.save_pretrained(folder, max_shard_size=shard)
@@ -186,6 +191,27 @@ class Job:
         from grpojax.records.audit import first_broken_link
 
         return first_broken_link(self.folder / name)
+
+
+def start_pair(job, name, *words):
+    """Start two hosts on loopback, with two devices each."""
+    usual = "train.mesh.fsdp=auto", "train.epsilon=1e-4", "cluster.heartbeat_seconds=10"
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = f"cluster.coordinator=127.0.0.1:{free.getsockname()[1]}", "cluster.processes=2"
+    options = {"devices": 2, "env": {"GLOO_SOCKET_IFNAME": "lo"}}
+    return [
+        job.start(name, *usual, *cluster, f"cluster.process_id={n}", *words, **options)
+        for n in (0, 1)
+    ]
+
+
+def train_pair(job, name, *words):
+    pair = start_pair(job, name, *words)
+    try:
+        return "".join(map(finish, pair))
+    finally:
+        pair[1].kill()
 
 
 def assert_close(found, wanted, tolerance):

@@ -7,6 +7,7 @@ sets the loss that `settings` hands to the learner.
 
 from grpojax.algorithms.actor_critic import ActorCritic
 from grpojax.algorithms.algorithm import Algorithm
+from grpojax.algorithms.distillation import Distillation
 from grpojax.algorithms.group_baseline import GroupBaseline
 from grpojax.algorithms.supervised import Supervised
 
@@ -15,5 +16,6 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "leave_one_out": GroupBaseline,
     "value": ActorCritic,
     "none": Supervised,
+    "teacher": Distillation,
 }
 """By `algorithm.baseline`."""

@@ -35,7 +35,7 @@ class Credit:
     """One training sample for each completion, in order.
 
     `has_signal` says whether some trained completion had another reward than one that it is
-    compared with.
+    compared with, or was graded by a teacher.
     """
 
     samples: list[TrainingSample]
@@ -71,16 +71,26 @@ class Algorithm(ABC):
             if completion.reward is not None:
                 rewards_N[n] = completion.reward - self._overlong_penalty(len(completion.ids))
             samples.append(self._sample(number, groups[number], completion))
-        return self.assign(samples, Outcomes(rewards_N, group_N, valid_N, groups))
+        credit = self.assign(samples, Outcomes(rewards_N, group_N, valid_N, groups))
+        is_taught = self.learner.objective.teacher_coef and not all(s.skipped for s in samples)
+        return replace(credit, has_signal=credit.has_signal or bool(is_taught))
+
+    def is_trained(self, completion: Completion) -> bool:
+        """Tell whether a completion is learnt from."""
+        return completion.reward is not None
 
     def scored(self, samples: Sequence[TrainingSample]) -> list[TrainingSample]:
-        """Add what the loss needs of the reference, and of the policy before this step."""
+        """Add what the loss needs of the reference, the teacher and the policy as it is now."""
         objective, samples = self.learner.objective, list(samples)
         wanted = [n for n, sample in enumerate(samples) if not sample.skipped]
         if objective.needs_reference:
             scores = self.learner.score_reference([samples[n] for n in wanted])
             for n, (logprobs, _) in zip(wanted, scores, strict=True):
                 samples[n] = replace(samples[n], reference_logprobs=logprobs)
+        if objective.teacher_coef is not None:
+            taught = self.learner.score_teacher([samples[n] for n in wanted])
+            for n, logprobs in zip(wanted, taught, strict=True):
+                samples[n] = replace(samples[n], teacher_logprobs=logprobs)
         if objective.needs_old_logprobs:
             scores = self.learner.score_policy([samples[n] for n in wanted])
             for n, (logprobs, values) in zip(wanted, scores, strict=True):
@@ -122,7 +132,7 @@ class Algorithm(ABC):
     def _sample(self, number: int, group: Group, completion: Completion) -> TrainingSample:
         is_cut = self.config.algorithm.mask_truncated and completion.finish_reason == "length"
         trained = completion.sampled
-        if completion.reward is None or is_cut:
+        if is_cut or not self.is_trained(completion):
             trained = np.broadcast_to(False, len(trained))
         return replace(
             TrainingSample.of(number, group.prompt_of(completion).ids, completion.ids),

@@ -33,6 +33,7 @@ def objective_of(config: Config) -> Objective:
         loop_alpha=algorithm.loop_alpha,
         needs_old_logprobs=has_critic or (has_ratio and train.passes * train.minibatches > 1),
         may_be_stale=config.rollout.max_staleness > 0,
+        teacher_coef=algorithm.teacher_coef if algorithm.teacher else None,
     )
 
 

@@ -14,7 +14,7 @@ from grpojax.config.schema import Config
 from grpojax.environments.catalog import Catalog
 from grpojax.errors import Unavailable
 from grpojax.hosts import Hosts
-from grpojax.planning import identity
+from grpojax.planning import frozen_files, identity
 from grpojax.planning.compiling import compile_update
 from grpojax.planning.gpus import GIB, Gpu, imagined_hosts
 from grpojax.planning.hardware import Hardware, fit
@@ -41,7 +41,7 @@ def check_command(args: Namespace) -> int:
         print(json.dumps(facts))
         return 0
     for name, value in facts.items():
-        if name in ("bytes_per_device", "compiled"):
+        if name in ("bytes_per_device", "of_those_weights", "compiled"):
             sizes = (
                 f"{part.replace('_', ' ')} {size / GIB:.2f} GB" for part, size in value.items()
             )
@@ -72,18 +72,18 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
         read, source, spec = read_model(config)
         if not (source.model / "tokenizer.json").exists():
             hardware = Hardware(gpus, True, hosts=hosts)
-            memory_plan = fit(read, spec, config.data.max_prompt_tokens, hardware, {})
+            others = frozen_files.find_frozen(config, trains=True, weights=False)
+            frozen = [frozen_files.read_frozen(config, *item) for item in others.items()]
+            memory_plan = fit(read, spec, config.data.max_prompt_tokens, hardware, {}, True, frozen)
             return _without_a_tokenizer(memory_plan, unchecked, compiles)
     plan = make_plan(config, hosts=hosts, imagined=gpus)
     folder, source = RunFolder(Path(config.run.dir)), ModelFiles.find(config, weights=False)
-    if gpus or not source.is_at_hand(config):
+    if gpus or not source.has_weights:
         unchecked.append("the model's weights, which `train` checks before it loads them")
     check_metrics(plan)
     _check_loss(plan.memory_plan)
     if folder.has_trained() and not gpus:
-        entry = identity.describe_start(
-            plan, ModelFiles.find(plan.config, weights=True), PythonObjects()
-        )
+        entry = identity.describe_start(plan, frozen_files.find_all(plan.config), PythonObjects())
         identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
     ids, rollout = {row.id for row in plan.train.rows}, plan.config.rollout
     return {
@@ -118,9 +118,7 @@ def _without_a_tokenizer(
         unchecked.append(f"the rows, and the rewards against them: {absence}")
     else:
         if not config.algorithm.is_supervised:
-            check_rewards(
-                rewards, [*rows.train, *rows.validation], True, bool(config.environment.factory)
-            )
+            check_rewards(config, rewards, [*rows.train, *rows.validation])
         facts = {
             "train_rows": len(rows.train),
             "validation_rows": len(rows.validation),
@@ -164,6 +162,8 @@ def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
         "host_bytes": sizes.pop("host"),
         "bytes_per_device": sizes,
     }
+    if memory_plan.frozen:
+        facts["of_those_weights"] = {key: x.weight_bytes for key, x in memory_plan.frozen.items()}
     if compiles:
         compiled = compile_update(memory_plan)
         facts["compiled"] = {

@@ -106,7 +106,10 @@ def parser() -> argparse.ArgumentParser:
         overrides=True,
     )
     score.add_argument(
-        "--reward", required=True, metavar="NAME", help="a built-in name or file.py:function"
+        "--reward",
+        required=True,
+        metavar="NAME",
+        help="a built-in name, file.py:function, or a reward model's hub id or folder",
     )
     prepare = command(
         "prepare",

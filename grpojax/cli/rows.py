@@ -14,6 +14,7 @@ from grpojax.data.rows import by_hash, read_rows
 from grpojax.errors import Refusal
 from grpojax.records import files
 from grpojax.rewards.conventions import Position, Reward
+from grpojax.rewards.kinds import reward_of
 from grpojax.rewards.runner import RewardRunner
 from grpojax.samples import Completion, Group, Prompt, Row
 from grpojax.text import printable
@@ -23,9 +24,11 @@ _NO_TOKENS = np.zeros(0, np.int32)
 
 def score_command(args: Namespace) -> int:
     """Print one reward for each row."""
-    config = _config(args.file, args.overrides, args.reward)
-    rows = read_rows(config.data.train, "FILE", config.data, needs_prompt=False)
-    reward = Reward(config.rewards[0])
+    is_model = ":" not in args.reward and "/" in args.reward
+    config = _config(args.file, args.overrides, {"model": args.reward} if is_model else args.reward)
+    reward = reward_of(config, 0)
+    reads_prompts = bool(reward.config.model) or reward.config.function == "judge"
+    rows = read_rows(config.data.train, "FILE", config.data, needs_prompt=reads_prompts)
     reward.check(rows)
     groups = [
         Group(n, Prompt(row, "", _NO_TOKENS), (_completion(row, reward),))
@@ -35,7 +38,11 @@ def score_command(args: Namespace) -> int:
         tempfile.TemporaryDirectory() as logs,
         closing(RewardRunner([reward], Path(logs))) as runner,
     ):
-        for score in runner.score(groups, Position())[0]:
+        if config.rewards[0].model:
+            from grpojax.rollout.reward_models import on_one_cpu  # It brings in JAX.
+
+            runner.add_model(0, on_one_cpu(config))
+        for score in runner.score(groups, Position(), runner.by_models(groups))[0]:
             extras = {name: value for name, value in score.extras.items() if name != "reward"}
             print(json.dumps({"reward": score.reward} | extras))
     return 0
@@ -67,7 +74,7 @@ def prepare_command(args: Namespace) -> int:
     return 0
 
 
-def _config(source: str, overrides: list[str], reward: str = "gsm8k") -> Config:
+def _config(source: str, overrides: list[str], reward: object = "gsm8k") -> Config:
     return load(
         {"model": {"name": "none"}, "data": {"train": source}, "rewards": [reward]},
         parse_overrides(overrides),

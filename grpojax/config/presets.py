@@ -28,6 +28,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "train": {"passes": 4},
     },
     "rltt": {"algorithm": {"objective": "rltt", "aggregation": "sequence_mean", "kl_coef": 0.001}},
+    "distill": {"algorithm": {"baseline": "teacher"}},
     "sft": {
         "algorithm": {"baseline": "none", "objective": "cross_entropy"},
         "checkpoint": {"metric": "validation/loss", "mode": "min"},

@@ -56,14 +56,47 @@ def of_episodes(
     rewards: Sequence[RewardConfig],
 ) -> Iterator[str]:
     """Yield a message for each setting that does not go with an environment, or with none."""
-    if not (rewards or environment.is_set or algorithm.is_supervised):
+    if algorithm.uses_rewards and not (rewards or environment.is_set):
         yield "rewards is empty. Name at least one function."
+    if algorithm.dynamic_sampling and not (rewards or environment.is_set):
+        yield "algorithm.dynamic_sampling compares rewards, and there are none."
     if environment.is_set and rollout.is_sliced:
         yield (
             "rollout.slice_tokens would leave episodes unfinished at a checkpoint, and an "
             "environment's state cannot be saved. Unset it; rollout.max_staleness alone still lets "
             "the next batch's episodes run during training."
         )
+
+
+def of_rewards(rewards: Sequence[RewardConfig]) -> Iterator[str]:
+    """Yield a message for each key that does not go with a reward's kind."""
+    for number, reward in enumerate(rewards):
+        if bool(reward.function) == bool(reward.model):
+            yield f"rewards.{number} needs either `function` or `model`."
+        unfit = ["revision", "overlong"] + ["factory", "workers"] * (reward.function == "judge")
+        if reward.model:
+            unfit = ["args", "factory", "as_messages", "workers"]
+        for key in unfit:
+            if getattr(reward, key) != RewardConfig.model_fields[key].default:
+                yield f"rewards.{number}.{key} does not apply to {reward.reference}."
+
+
+def of_teacher(algorithm: AlgorithmConfig) -> Iterator[str]:
+    """Yield a message for each setting that lacks a teacher, or that one cannot work with."""
+    distills = algorithm.baseline == "teacher"
+    if distills and not (algorithm.teacher and algorithm.teacher_coef):
+        yield "distill needs algorithm.teacher, and an algorithm.teacher_coef above 0."
+    for key in ("teacher_revision", "teacher_quantize"):
+        if getattr(algorithm, key) and not algorithm.teacher:
+            yield f"algorithm.{key} needs algorithm.teacher."
+    if algorithm.teacher and algorithm.is_supervised:
+        yield "algorithm.teacher scores what the policy samples, and sft samples nothing."
+    for key in ("advantage", "overlong_buffer"):
+        if distills and getattr(algorithm, key):
+            yield (
+                f"algorithm.{key} does not apply to distill, where rewards give no credit. For "
+                "both, keep algorithm.teacher and set algorithm.name: grpo."
+            )
 
 
 def of_algorithm(
@@ -76,8 +109,10 @@ def of_algorithm(
     for key in ("advantage", "dynamic_sampling", "dual_clip", "mask_truncated", "overlong_buffer"):
         if algorithm.is_supervised and getattr(algorithm, key):
             yield f"algorithm.{key} does not apply to sft, which has no rewards."
-    if rollout.group_size == 1 and not (
-        has_critic or algorithm.advantage or algorithm.is_supervised
+    if (
+        rollout.group_size == 1
+        and algorithm.uses_rewards
+        and not (has_critic or algorithm.advantage)
     ):
         yield (
             f"rollout.group_size is 1, so algorithm.baseline {algorithm.baseline} has nothing to "

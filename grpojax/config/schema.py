@@ -56,11 +56,11 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _leave_out_what_is_not_needed(cls, tree: Any) -> Any:
-        """An environment may bring its own prompts and reward, and supervised rows need none."""
+        """An environment may bring its own prompts and reward, and two presets need no reward."""
         if not isinstance(tree, Mapping):
             return tree
         has_factory = bool(_key(tree.get("environment"), "factory"))
-        if has_factory or _key(tree.get("algorithm"), "name") == "sft":
+        if has_factory or _key(tree.get("algorithm"), "name") in ("sft", "distill"):
             tree = {"rewards": [], **tree}
         if has_factory and isinstance(data := tree.get("data", {}), Mapping):
             tree = {**tree, "data": {"train": {"task": "blank"}, **data}}
@@ -70,6 +70,8 @@ class Config(Section):
     def _refuse_contradictions(self) -> Self:
         reasons = [
             *rules.of_algorithm(self.algorithm, self.rollout, self.train),
+            *rules.of_teacher(self.algorithm),
+            *rules.of_rewards(self.rewards),
             *rules.of_episodes(self.environment, self.algorithm, self.rollout, self.rewards),
             *rules.of_the_rest(self.model, self.rollout, self.train, self.cluster),
         ]

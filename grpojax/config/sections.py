@@ -131,10 +131,16 @@ class DataConfig(Section):
 class RewardConfig(Section):
     """One entry of the `rewards` list. A bare string is short for `{function: it}`."""
 
-    function: str
+    function: str | None = None
     """A built-in name, `file.py:function` or `package.module:function`."""
+    model: str | None = None
+    """In place of `function`: a sequence classifier with one label, as a hub id or a folder."""
+    revision: str | None = None
+    """That model's hub branch, tag or commit."""
+    overlong: Literal["error", "cut"] = "error"
+    """At a text past that model's context, stop the run, or score the text's end and count it."""
     name: str | None = None
-    """Its name in the logs; the function's own by default."""
+    """Its name in the logs; the function's or the model's own by default."""
     weight: Annotated[float, _Number] = 1.0
     """Its factor in the total reward."""
     sources: Annotated[list[str], Field(min_length=1)] | None = None
@@ -155,6 +161,11 @@ class RewardConfig(Section):
     def _from_string(cls, value: Any) -> Any:
         return {"function": value} if isinstance(value, str) else value
 
+    @property
+    def reference(self) -> str:
+        """The function, or else the model."""
+        return self.function or self.model or ""
+
 
 class FunctionConfig(Section):
     """A function with further keywords. Without any, `file.py:function` alone will do."""
@@ -170,8 +181,8 @@ class AlgorithmConfig(Section):
 
     name: Literal[tuple(PRESETS)] = "grpo"  # type: ignore[valid-type]
     """The preset. The keys below override it."""
-    baseline: Literal["group_mean", "leave_one_out", "value", "none"] = "group_mean"
-    """What a reward is compared with. `none` is supervised training, which has no rewards."""
+    baseline: Literal["group_mean", "leave_one_out", "value", "none", "teacher"] = "group_mean"
+    """What a reward is compared with. Under `none` (sft) and `teacher` (distill), none counts."""
     scale: Literal["group", "batch", "none"] = "group"
     """Divide advantages by the group's deviation, whiten them over the batch, or neither."""
     objective: Literal["clip", "sequence_clip", "cispo", "rltt", "cross_entropy"] = "clip"
@@ -192,6 +203,14 @@ class AlgorithmConfig(Section):
     """Adapt `kl_coef` toward this KL per completion."""
     kl_horizon: Count = 10_000
     """The completions over which `kl_coef` adapts."""
+    teacher: str | None = None
+    """A model or a run. Its log-probability, less the policy's, adds to each token's advantage."""
+    teacher_coef: NonNegative = 1.0
+    """The factor on that difference."""
+    teacher_revision: str | None = None
+    """The teacher's hub branch, tag or commit."""
+    teacher_quantize: Literal["nf4"] | None = None
+    """Hold the teacher's projections in 4 bits."""
     entropy_coef: NonNegative = 0.0
     """The weight of an entropy bonus."""
     importance_cap: Positive | Auto | None = "auto"
@@ -235,6 +254,11 @@ class AlgorithmConfig(Section):
     def is_supervised(self) -> bool:
         """Whether the rows hold the completions, so that nothing is sampled."""
         return self.baseline == "none"
+
+    @property
+    def uses_rewards(self) -> bool:
+        """Whether rewards give credit. Otherwise any that are named are only logged."""
+        return self.baseline not in ("none", "teacher")
 
 
 class RolloutConfig(Section):

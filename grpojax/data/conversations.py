@@ -6,7 +6,7 @@ from typing import Any
 
 from grpojax.data.messages import read_prompt, text_of, without_nulls
 from grpojax.errors import Refusal
-from grpojax.samples import Messages, Row, digest
+from grpojax.samples import Messages, Row, as_messages, digest
 
 
 def split(row: Row, is_needed: bool = True) -> Row:
@@ -28,7 +28,7 @@ def split(row: Row, is_needed: bool = True) -> Row:
             "`completion`. data.transform can make those of other columns."
         )
     if own[0]:
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        prompt = as_messages(prompt)
         prompt = [*prompt, *rest[: own[0]]]
     if not prompt:
         raise Refusal(f"{row.origin}: the first message is the assistant's, so nothing prompts it.")

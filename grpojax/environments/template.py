@@ -70,12 +70,8 @@ class Template:
 
     def render(self, row: Row) -> Rendered:
         """Give a row's text, or refuse the row."""
-        prompt, data = row.prompt, self._data
-        if isinstance(prompt, str):
-            is_chat = data.chat and self._tokenizer.chat_template
-            is_done = bool(is_chat) and prompt.lstrip().startswith(self._markers)
-            if is_done or not is_chat:
-                return self._as_it_stands(prompt, row, is_done)
+        if isinstance(row.prompt, str) and not self.is_chat(row):
+            return self._as_it_stands(row.prompt, row, is_templated=self._wraps_text)
         turns, tools = self.turns(row), self.tools_of(row)
         if tools and not self._shows_tools:
             raise Refusal(
@@ -86,6 +82,12 @@ class Template:
             return Rendered(self._prompt(turns, tools), True)
         except Exception as error:
             raise Refusal(f"{row.origin}: the chat template failed: {error}") from None
+
+    def is_chat(self, row: Row) -> bool:
+        """Tell whether a row's prompt goes through the template. Text may be in it already."""
+        if not isinstance(row.prompt, str):
+            return True
+        return self._wraps_text and not row.prompt.lstrip().startswith(self._markers)
 
     def check(self, row: Row, text: str) -> None:
         """Refuse a row if the template has left any of its messages out of `text`."""
@@ -110,6 +112,10 @@ class Template:
     def apply(self, turns: Messages, tools: list[Schema] | None = None, asks: bool = True) -> str:
         """Render a conversation, which `asks` for the model's next turn or ends with its last."""
         return self._applied(turns, tools, add_generation_prompt=asks)
+
+    @property
+    def _wraps_text(self) -> bool:
+        return bool(self._data.chat and self._tokenizer.chat_template)
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -148,8 +154,7 @@ class Template:
         """Give the messages of a row's prompt."""
         if not self._tokenizer.chat_template:
             raise Refusal(f"{row.origin} holds messages, but the model has no chat template.")
-        prompt, data = row.prompt, self._data
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns, data = row.messages, self._data
         if turns[-1]["role"] == "assistant" and not data.prefill:
             raise Refusal(
                 f"{row.origin}: the last message is the assistant's, and may be the answer. "

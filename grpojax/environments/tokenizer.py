@@ -88,10 +88,8 @@ class Tokenizer:
         """Append an environment's text to the last message of a prompt."""
         if not opening:
             return prompt
-        turns, limit = prompt.row.prompt, self._data.max_prompt_tokens
+        turns, limit = prompt.row.messages, self._data.max_prompt_tokens
         opening = opening.encode(errors="replace").decode()
-        if isinstance(turns, str):
-            turns = [{"role": "user", "content": turns}]
         last = {**turns[-1], "content": turns[-1].get("content", "") + opening}
         row = replace(prompt.row, prompt=[*turns[:-1], last])
         [ids] = self._encode([rendered := self.template.render(row)])

@@ -106,6 +106,8 @@ class ForwardPass:
         values = gates = None
         if "value_head.weight" in params:  # A reference has none.
             values = scalar_head(params, "value_head", hidden_KRTD[-1])
+        elif self.architecture.classifier:
+            values = scalar_head(params, "score", hidden_KRTD[-1])
         if self.every_loop and self.architecture.spec.looped:
             gates = jax.nn.sigmoid(scalar_head(params, "early_exit_gate", hidden_KRTD))
         head = Head(

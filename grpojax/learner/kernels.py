@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from grpojax.hosts import Hosts
 from grpojax.learner.packing import Shapes, lay_out
 from grpojax.learner.sample import TrainingSample
 from grpojax.models.decoder import NO_WINDOW
@@ -29,6 +30,12 @@ def choose_kernel(candidates: Sequence[Kernel], spec: Spec) -> Kernel | None:
             return kernel
         log.warning("Attention through %s %s. Using %s, which is slower.", kernel, fault, following)
     return None
+
+
+def agreed_kernel(candidates: Sequence[Kernel], spec: Spec, hosts: Hosts) -> Kernel | None:
+    """All hosts run one program, so a kernel that fails on any is used on none."""
+    kernel = choose_kernel(candidates, spec)
+    return kernel if set(hosts.gather(lambda: kernel)) == {kernel} else None
 
 
 def kernel_fault(kernel: Kernel, spec: Spec) -> str | None:

@@ -17,9 +17,10 @@ from grpojax.learner.objective import Objective, token_weights
 from grpojax.learner.optimizer import AdamW
 from grpojax.learner.packing import Shapes
 from grpojax.learner.parking import park, unpark
-from grpojax.learner.passes import Passes, TokenScores
+from grpojax.learner.passes import Passes
 from grpojax.learner.programs import programs_for
 from grpojax.learner.sample import TrainingSample
+from grpojax.learner.scoring import FrozenModel, TokenScores
 from grpojax.models.sharding import to_host
 from grpojax.models.tensors import Params
 
@@ -68,9 +69,11 @@ class Learner:
         settings: UpdateSettings,
         params: Params,
         poll: Callable[[], None] = lambda: None,
+        teacher: FrozenModel | None = None,
     ) -> None:
         self.architecture, self.objective, self.settings = forward.architecture, objective, settings
         self.is_between_updates = self._has_stepped = False
+        self._teacher = teacher
         self._programs = programs_for(forward, objective, settings.optimizer)
         self._passes = Passes(forward, shapes, objective, settings.optimizer, poll)
         self._last_update: tuple[Params, jax.Array, float] | None = None
@@ -100,16 +103,27 @@ class Learner:
         """Score samples under the current weights, without a gradient."""
         return self._passes.score(self.frozen | self.arrays["params"], samples)
 
-    def score_held_out(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
-        """Score under the current weights, and count that as no step's work."""
-        scores = self.score_policy(samples)
-        self._passes.take_counts()
-        return scores
-
     def score_reference(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
         """Score samples under the initial weights: the same decoder, with no optimizer."""
         by_its_own_routers = [replace(sample, routes=None) for sample in samples]
         return self._passes.score(self.frozen | self._reference, by_its_own_routers)
+
+    def score_teacher(self, samples: Sequence[TrainingSample]) -> list[np.ndarray]:
+        """Give the teacher's log-probabilities.
+
+        Only the padding of the policy's vocabulary can lie past the teacher's. The teacher reads
+        such a token as its own last, and gives it NaN, which the loss takes for no signal.
+        """
+        assert self._teacher
+        last = self._teacher.spec.vocabulary - 1
+        scores = self._teacher([replace(s, ids=np.minimum(s.ids, last)) for s in samples])
+        pairs = zip(samples, scores, strict=True)
+        return [np.where(s.ids > last, np.nan, logprobs) for s, (logprobs, _) in pairs]
+
+    def take_counts(self) -> tuple[int, int]:
+        """Give the tokens computed and the operations needed since the last call."""
+        counts = [passes.take_counts() for passes in (self._passes, self._teacher) if passes]
+        return sum(tokens for tokens, _ in counts), sum(operations for _, operations in counts)
 
     def update(
         self,
@@ -147,7 +161,7 @@ class Learner:
         gap, mismatch = _engines_gap(sums), take_mismatch(sums)
         del sums["fresh_tokens"], sums["fresh_gap"]
         tokens, loss = max(sums.pop("tokens", 0), 1), sums.pop("loss", 0) / len(norms)
-        computed, operations = self._passes.take_counts()
+        computed, operations = self.take_counts()
         metrics = {name: total / tokens for name, total in sums.items()} | {"loss": loss} | mismatch
         metrics |= {} if gap is None else {"sampling/logprob_gap": gap}
         metrics |= dict(zip(METRICS, (float(np.mean(norms)), rate, computed), strict=True))
@@ -169,13 +183,16 @@ class Learner:
     @contextmanager
     def offloaded(self) -> Iterator[None]:
         """Keep every array in host memory for a while, so that an engine can have the devices."""
-        held = self.arrays, self.frozen, self._reference
+        teacher = self._teacher
+        held = self.arrays, self.frozen, self._reference, teacher.params if teacher else {}
         parked = park(held)
         jax.tree.map(lambda array: array.delete(), held)
         try:
             yield
         finally:
-            self.arrays, self.frozen, self._reference = unpark(parked)
+            self.arrays, self.frozen, self._reference, teachers = unpark(parked)
+            if teacher:
+                teacher.params = teachers
 
 
 def _minibatches(samples: Sequence[TrainingSample], count: int) -> list[list[TrainingSample]]:

@@ -34,6 +34,7 @@ class Targets(NamedTuple):
     returns: Any = None
     used: Any = None
     fresh: Any = None
+    teacher: Any = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Objective:
 
     The ratio is always to the learner's own policy before the step. Stale tokens are corrected by
     the importance weight alone, which is AReaL's decoupled loss (arXiv 2505.24298).
+
+    With a `teacher_coef`, each token's advantage gains that times log p_teacher − log p_old. It is
+    added here, as a step of one update then needs no pass of its own for p_old.
     """
 
     kind: str
@@ -63,6 +67,7 @@ class Objective:
     loop_alpha: float
     needs_old_logprobs: bool
     may_be_stale: bool = False
+    teacher_coef: float | None = None
 
     @property
     def by_token(self) -> bool:
@@ -78,7 +83,7 @@ class Objective:
     def follows_advantage(self) -> bool:
         """Whether a token with an advantage of zero is known to have no loss."""
         others = self.kl_estimator, self.entropy_coef, self.custom, self.value_coef is not None
-        return not any(others)
+        return not any(others) and self.teacher_coef is None
 
     @property
     def _is_sampled(self) -> bool:
@@ -90,6 +95,7 @@ class Objective:
         names += ["kl"] * bool(self.kl_estimator) + (
             self.custom.metric_names if self.custom else []
         )
+        names += ["teacher_kl"] * (self.teacher_coef is not None)
         return names + ["value/loss", "value/clip_ratio"] * (self.value_coef is not None)
 
     def targets(
@@ -118,6 +124,7 @@ class Objective:
             returns=laid_out(lambda s: s.returns) if has_critic else None,
             used=laid_out(lambda s: True, bool) if self.custom else None,
             fresh=laid_out(_is_fresh, bool) if self.may_be_stale else None,
+            teacher=None if self.teacher_coef is None else laid_out(lambda s: s.teacher_logprobs),
         )
 
     def __call__(
@@ -135,11 +142,19 @@ class Objective:
 
         reference = jnp.where(mask, targets.reference, 0) if self.needs_reference else old
         figures: dict[str, jax.Array] = {}
+        if self.teacher_coef is not None:
+            is_taught = mask & ~jnp.isnan(targets.teacher)
+            figures["teacher_kl"] = jnp.where(is_taught, old - targets.teacher, 0)
+            advantage -= self.teacher_coef * figures["teacher_kl"]
+            if self.kind == "sequence_clip":  # GSPO-token: each token keeps its own gradient.
+                fixed_ratio, fixed_logprobs = jax.lax.stop_gradient((ratio, logprobs))
+                ratio = fixed_ratio * jnp.exp(logprobs - fixed_logprobs)
         if self.custom:
             inputs = {"logprobs": logprobs, "old_logprobs": old, "advantages": advantage}
             inputs |= {"entropy": jnp.where(mask, scores.entropy_RT, 0), "mask": mask}
             inputs["reference_logprobs"] = reference
-            loss, figures = self.custom(inputs, sequence_RT, targets.used)
+            loss, own_figures = self.custom(inputs, sequence_RT, targets.used)
+            figures |= own_figures
         elif not self._is_sampled:
             loss = -logprobs
         elif self.kind == "rltt":

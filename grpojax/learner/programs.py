@@ -26,8 +26,22 @@ def place_batch(batch: Microbatch, put: Callable[..., Any]) -> Microbatch:
     return rows._replace(tokens=put(batch.tokens))
 
 
+@lru_cache(maxsize=16)
+def scoring_program(forward: ForwardPass) -> jax.stages.Wrapped:
+    """Give each slot's log-probability and any value. A classifier has only values."""
+
+    def score(params: Params, batch: Microbatch) -> tuple[jax.Array, jax.Array | None]:
+        scores = forward(params, batch)
+        if forward.architecture.classifier:  # Unused, the vocabulary's head is not computed.
+            return jnp.zeros(batch.used.shape), scores.values_RT
+        return scores.logprobs_KRT[-1], scores.values_RT
+
+    options = forward.architecture.backend.compiler_options
+    return jax.jit(score, out_shardings=replicated(forward.mesh), compiler_options=options)
+
+
 class Programs:
-    """Everything that the learner runs on devices."""
+    """What the learner runs on devices for an update."""
 
     def __init__(self, forward: ForwardPass, objective: Objective, optimizer: AdamW) -> None:
         self._forward, self._objective = forward, objective
@@ -37,7 +51,6 @@ class Programs:
         adam = {"count": everywhere, "mu": trained, "nu": trained}
 
         options = forward.architecture.backend.compiler_options
-        self.score = jax.jit(self._score, out_shardings=everywhere, compiler_options=options)
         self.accumulate = jax.jit(
             self._accumulate,
             donate_argnums=0,
@@ -50,10 +63,6 @@ class Programs:
         self.apply = jax.jit(
             partial(adamw, optimizer), donate_argnums=(0, 1), out_shardings=(trained, adam)
         )
-
-    def _score(self, params: Params, batch: Microbatch) -> tuple[jax.Array, jax.Array | None]:
-        scores = self._forward(params, batch)
-        return scores.logprobs_KRT[-1], scores.values_RT
 
     def _accumulate(
         self,

@@ -14,7 +14,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grpojax.hosts import Hosts
-from grpojax.learner.programs import Programs
 from grpojax.models.sharding import from_host
 from grpojax.models.tensors import Params
 
@@ -27,7 +26,6 @@ class Replica:
 
     number: int
     mesh: Mesh
-    programs: Programs
 
     def view(self, params: Params) -> Params:
         """Give this replica's part of arrays on the whole mesh, uncopied."""

@@ -27,6 +27,7 @@ class TrainingSample:
     engine_logprobs: np.ndarray
     old_logprobs: np.ndarray | None = None
     reference_logprobs: np.ndarray | None = None
+    teacher_logprobs: np.ndarray | None = None
     old_values: np.ndarray | None = None
     returns: np.ndarray | None = None
     skipped: bool = False

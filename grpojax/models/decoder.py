@@ -69,7 +69,7 @@ class Decoder(nnx.Module):
             architecture.spec,
             layers or architecture.whole_base or mesh.shape["fsdp"] == 1,
         )
-        stays = (samples or architecture.lora) and is_whole and mesh.shape["tensor"] == 1
+        stays = (samples or architecture.base_is_frozen) and is_whole and mesh.shape["tensor"] == 1
         in_place = {
             n: x for n, x in params.items() if stays and architecture.tensors[n].holds_experts
         }
@@ -190,6 +190,8 @@ def _gathered(architecture: Architecture, mesh: Mesh, params: Params, layer: int
 
 
 def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:
-    """Apply the value head or the exit gate, in float32."""
-    weight, bias = (params[f"{name}.{part}"].astype(jnp.float32) for part in ("weight", "bias"))
-    return (linear(hidden.astype(jnp.float32), weight) + bias)[..., 0]
+    """Apply the value head, the exit gate or a classifier's head, in float32."""
+    result = linear(hidden.astype(jnp.float32), params[f"{name}.weight"].astype(jnp.float32))
+    if f"{name}.bias" in params:
+        result += params[f"{name}.bias"].astype(jnp.float32)
+    return result[..., 0]

@@ -55,6 +55,12 @@ def stored_as(
     return partition(tensor.axes, tensor.shape, sizes, ["fsdp"] * is_whole)
 
 
+def shard_bytes(architecture: Architecture, tensor: Tensor, sizes: Mapping[str, int]) -> int:
+    """Give one device's part of a tensor."""
+    axes = filter(None, stored_as(architecture, tensor, sizes))
+    return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
+
+
 def shardings(architecture: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
     """Say where each tensor is stored."""
     return {

@@ -22,7 +22,7 @@ from grpojax.models.spec import Spec
 Params = dict[str, jax.Array]
 Role = Literal[
     "embedding", "head", "norm", "weight", "bias", "codes", "absmax", "lora_A", "lora_B",
-    "values", "gate_up", "down", "exit_gate", "value_head",
+    "values", "gate_up", "down", "exit_gate", "value_head", "score",
 ]  # fmt: skip
 """`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place.
 
@@ -103,11 +103,20 @@ class Architecture:
     value_head: bool = False
     whole_base: bool = False
     """Whether frozen tensors are kept unsplit along `fsdp`, so that no pass gathers them."""
+    frozen: bool = False
+    """Whether nothing of it learns, as in a teacher or a reward model."""
+    classifier: bool = False
+    """Whether it has a head of one number, `score`, in place of the vocabulary's."""
 
     @property
     def dtype(self) -> str:
         """The type in which weights are multiplied."""
         return self.backend.dtype
+
+    @property
+    def base_is_frozen(self) -> bool:
+        """Whether the model's own weights get no gradient."""
+        return self.frozen or self.lora is not None
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -166,11 +175,12 @@ class Architecture:
             yield ".lora_B.weight", "lora_B", (kind.outputs, "rank")
 
     def _unstacked(self) -> Iterator[tuple[str, Tensor]]:
-        spec = self.spec
+        spec, has_head = self.spec, not (self.spec.tied or self.classifier)
         table: list[tuple[bool, str, str, Role, tuple[str, ...]]] = [
             (True, "model.", "embed_tokens.weight", "embedding", ("vocabulary", "hidden")),
             (True, "model.", "norm.weight", "norm", ("hidden",)),
-            (not spec.tied, "", "lm_head.weight", "head", ("vocabulary", "hidden")),
+            (has_head, "", "lm_head.weight", "head", ("vocabulary", "hidden")),
+            (self.classifier, "", "score.weight", "score", ("one", "hidden")),
             (spec.looped, "model.", "early_exit_gate.weight", "exit_gate", ("one", "hidden")),
             (spec.looped, "model.", "early_exit_gate.bias", "exit_gate", ("one",)),
             (self.value_head, "", "value_head.weight", "value_head", ("one", "hidden")),
@@ -185,7 +195,7 @@ class Architecture:
     ) -> Tensor:
         sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0}
         is_added = role in ("lora_A", "lora_B", "value_head")
-        trainable = is_added or not (self.lora or role == "exit_gate")
+        trainable = is_added or not (self.base_is_frozen or role == "exit_gate")
         shape, dtype = tuple(sizes[axis] for axis in axes), "float32" if trainable else self.dtype
         return Tensor(shape, axes, dtype, trainable, role, part, public)
 

@@ -44,6 +44,17 @@ def activation_bytes(
     return spec.loops * saved + layer + head
 
 
+def scoring_bytes(
+    architecture: Architecture, split: int, kernels: Sequence[Kernel], tokens: int
+) -> int:
+    """Count a pass without a gradient, which saves nothing: one layer, or else the head."""
+    spec, blocks = architecture.spec, _Blocks(architecture, split, tokens)
+    mixing = max(blocks.attention(kernels, False).running, blocks.delta_net().running)
+    layer = mixing + blocks.mlp().running + blocks.experts().running
+    for_a_word = 2 * 4 * architecture.backend.head_chunk(tokens) + spec.hidden * blocks.width
+    return max(layer, 0 if architecture.classifier else spec.vocabulary // split * for_a_word)
+
+
 class _Blocks:
     """Gathered weights have the compute type. Their gradients, before scattering, are float32."""
 
@@ -51,7 +62,7 @@ class _Blocks:
         self._architecture, self._spec = architecture, architecture.spec
         self._split, self._tokens = split, tokens
         self.width = 4 if architecture.dtype == "float32" else 2
-        self.gradient = 0 if architecture.lora else 4
+        self.gradient = 0 if architecture.base_is_frozen else 4
 
     def attention(self, kernels: Sequence[Kernel], rematerialize: bool) -> _Need:
         spec, tokens, width = self._spec, self._tokens, self.width

@@ -1,6 +1,5 @@
 """What a model cannot do on a mesh, or on vLLM."""
 
-import math
 from collections.abc import Iterator
 
 from grpojax.config.schema import Config
@@ -18,16 +17,11 @@ _OWN_VLLM_OPTIONS = (
 
 def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
     """Refuse by name, with the remedy."""
-    jax_width = config.rollout.width if placement.engine == "jax" else 1
-    if spec.kv_heads % placement.tensor or spec.mlp % placement.tensor:
+    check_split(spec, placement.tensor)
+    if spec.experts and placement.engine == "jax" and spec.experts.count % config.rollout.width:
         raise Refusal(
-            f"train.mesh.tensor ({placement.tensor}) must divide the model's {spec.kv_heads} "
-            f"key-value heads and its MLP's {spec.mlp} features."
-        )
-    if spec.experts and spec.experts.count % (split := math.lcm(placement.tensor, jax_width)):
-        raise Refusal(
-            f"The model's {spec.experts.count} experts cannot be shared among {split} devices. "
-            "Change train.mesh.tensor or rollout.tensor_parallel."
+            f"The model's {spec.experts.count} experts cannot be shared among "
+            f"{config.rollout.width} devices. Change rollout.tensor_parallel."
         )
     if spec.heads % config.rollout.width:
         raise Refusal(
@@ -50,6 +44,20 @@ def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
         raise Refusal(
             "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
             "rollout.engine=jax."
+        )
+
+
+def check_split(spec: Spec, tensor: int, whose: str = "") -> None:
+    """Refuse a model whose layers the mesh's tensor axis does not divide."""
+    if spec.kv_heads % tensor or spec.mlp % tensor:
+        raise Refusal(
+            f"{whose}train.mesh.tensor ({tensor}) must divide the model's {spec.kv_heads} "
+            f"key-value heads and its MLP's {spec.mlp} features."
+        )
+    if spec.experts and spec.experts.count % tensor:
+        raise Refusal(
+            f"{whose}The model's {spec.experts.count} experts cannot be shared among {tensor} "
+            "devices. Change train.mesh.tensor."
         )
 
 

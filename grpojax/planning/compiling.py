@@ -2,17 +2,21 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.sharding import Mesh
 
 from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.errors import Refusal
 from grpojax.learner.packing import lay_out
-from grpojax.learner.programs import Programs, place_batch
+from grpojax.learner.programs import Programs, place_batch, scoring_program
 from grpojax.models.sharding import make_mesh, shardings, split_as
+from grpojax.models.tensors import Architecture
+from grpojax.planning.frozen import FrozenPlan
 from grpojax.planning.gpus import GIB, KINDS, GpuKind
 from grpojax.planning.hlo import Program
 from grpojax.planning.installs import jax_cuda_versions
@@ -36,7 +40,7 @@ class Compiled:
     """One replica's gradient of one micro-batch of the largest size.
 
     `bytes_per_device` is the trainer's peak: the compiler's count, with Adam's moments, any
-    reference model, and our estimate of cuDNN's workspace, which the compiler counts only on a GPU.
+    frozen models, and our estimate of cuDNN's workspace, which the compiler counts only on a GPU.
     """
 
     bytes_per_device: int
@@ -56,16 +60,8 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
     mesh = make_mesh(placement.fsdp, placement.tensor, devices=devices)
     kernel = next(iter(memory_plan.kernels()), None)
     forward, shapes = memory_plan.forward(mesh, kernel), memory_plan.shapes(kernel)
-    tokens, places = shapes.sizes[-1], shardings(memory_plan.architecture, mesh)
-    trainable: dict[str, Any] = {}
-    frozen: dict[str, Any] = {}
-    for name, tensor in memory_plan.architecture.tensors.items():
-        shape = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=places[name])
-        (trainable if tensor.trainable else frozen)[name] = shape
-
-    def outline(array: np.ndarray, *axes: str) -> jax.ShapeDtypeStruct:
-        sharding = split_as(array.shape, mesh, *axes)
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    tokens, outline = shapes.sizes[-1], partial(_outline, mesh)
+    trainable, frozen = (_weights(memory_plan.architecture, mesh, kind) for kind in (True, False))
 
     batch = lay_out([], tokens, shapes)
     objective = objective_of(config)
@@ -76,17 +72,18 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
     exact: Any = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
     try:
         lowered = accumulate.lower(trainable, trainable, frozen, *inputs, 0.0)
-        compiled = lowered.compile(exact if config.run.deterministic else None)
+        compiled = lowered.compile(options := exact if config.run.deterministic else None)
+        passes = [_pass_bytes(one, mesh, tokens, options) for one in memory_plan.frozen.values()]
     except jax.errors.JaxRuntimeError as error:
         raise Refusal(f"The update does not compile for these GPUs: {error!s:.1000}") from None
 
     found, planned = compiled.memory_analysis(), memory_plan.memory(tokens, forward.rematerialize)
     assert found
-    peak = found.argument_size_in_bytes + found.temp_size_in_bytes
-    peak += found.output_size_in_bytes - found.alias_size_in_bytes
-    peak += planned.optimizer + memory_plan.reference_bytes
+    working = found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     if kernel:
-        peak += kernel.workspace(tokens, spec.heads // placement.tensor, spec.head_size)
+        working += kernel.workspace(tokens, spec.heads // placement.tensor, spec.head_size)
+    peak = found.argument_size_in_bytes + max([working, *passes])
+    peak += planned.optimizer + memory_plan.reference_bytes + memory_plan.frozen_bytes
     if peak > memory_plan.trainer_room():
         raise Refusal(
             f"Compiled, the trainer needs {peak / GIB:.1f} GB on each GPU, and has "
@@ -96,6 +93,34 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
     program = Program(compiled.as_text() or "")
     chunks = -(-tokens // memory_plan.architecture.backend.head_chunk(tokens))
     return Compiled(peak, program.collective_bytes(unknown_trips=chunks), program)
+
+
+def _pass_bytes(plan: FrozenPlan, mesh: Mesh, learners_row: int, options: Any) -> int:
+    """Compile a frozen model's pass, and count what it needs beside its weights."""
+    kernel, spec = next(iter(plan.kernels()), None), plan.model.spec
+    shapes = plan.shapes(learners_row, kernel)
+    batch = place_batch(lay_out([], tokens := shapes.sizes[-1], shapes), partial(_outline, mesh))
+    weights = _weights(plan.architecture, mesh, trainable=False)
+    lowered = scoring_program(plan.forward(mesh, kernel)).lower(weights, batch)
+    found, heads = lowered.compile(options).memory_analysis(), spec.heads // plan.placement.tensor
+    assert found
+    return found.temp_size_in_bytes + (
+        kernel.workspace(tokens, heads, spec.head_size) if kernel else 0
+    )
+
+
+def _weights(architecture: Architecture, mesh: Mesh, trainable: bool) -> dict[str, Any]:
+    places = shardings(architecture, mesh)
+    return {
+        name: jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=places[name])
+        for name, tensor in architecture.tensors.items()
+        if tensor.trainable == trainable
+    }
+
+
+def _outline(mesh: Mesh, array: np.ndarray, *axes: str) -> jax.ShapeDtypeStruct:
+    sharding = split_as(array.shape, mesh, *axes)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
 def absent_devices(kind: GpuKind | None, count: int) -> list[Any]:

@@ -20,7 +20,7 @@ def parser_for(
         return None
     catalog.check(rows)
     for row in rows:
-        if isinstance(row.prompt, str) and tokenizer.template.render(row).text is row.prompt:
+        if not tokenizer.template.is_chat(row):
             raise Refusal(
                 f"{row.origin}: an environment needs data.chat, a chat template (the model's, or "
                 "data.chat_template), and prompts that are not in that template yet."

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,7 +17,8 @@ from grpojax.models.ops.backend import Backend
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture, Lora
 from grpojax.planning import cuda, installs, process
-from grpojax.planning.compatibility import check_placement
+from grpojax.planning.compatibility import check_placement, check_split
+from grpojax.planning.frozen import FrozenSpec
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.layouts import Placement, placements
 from grpojax.planning.memory import MemoryPlan
@@ -64,6 +65,15 @@ class Hardware:
         return {"kinds": kinds, "hosts": self.hosts.count, "threads": self.threads}
 
 
+class _Job(NamedTuple):
+    """What is to be placed, beside the config."""
+
+    spec: Spec
+    prompt_tokens: int
+    trains: bool
+    frozen: tuple[FrozenSpec, ...]
+
+
 def architecture_of(config: Config, spec: Spec, on_cpus: bool = False) -> Architecture:
     """Combine a spec with a config whose `model.dtype` is decided."""
     lora = config.model.lora
@@ -83,6 +93,7 @@ def fit(
     hardware: Hardware,
     earlier: Mapping[str, Any],
     trains: bool = True,
+    frozen: Sequence[FrozenSpec] = (),
 ) -> MemoryPlan:
     """Place a run and decide its `auto` values, keeping an `earlier` start's where they hold."""
     config = _with_earlier_choices(config, earlier, hardware)
@@ -90,13 +101,16 @@ def fit(
         config = _without_sampling(config)
     if config.model.dtype == "auto":
         config = config.changed("model", dtype="bfloat16" if hardware.gpus else "float32")
-    memory_plan = _placed(config, spec, prompt_tokens, hardware, trains)
+    job = _Job(spec, prompt_tokens, trains, tuple(frozen))
+    memory_plan = _placed(config, job, hardware)
     stated, config = config, memory_plan.config
     placement, rollout = memory_plan.placement, config.rollout
     check_placement(config, spec, placement)
+    for model in frozen:
+        check_split(model.spec, placement.tensor, f"{model.key}: ")
     if not memory_plan.fits():
         advice = "Use more or larger GPUs."
-        if remedies := list(_remedies(replace(memory_plan, config=stated), hardware)):
+        if remedies := list(_remedies(stated, job, hardware)):
             advice = "\n  ".join(["Any of these would fit:", *remedies])
         raise Refusal(f"This run does not fit ({placement}). {memory_plan.shortfall()} {advice}")
 
@@ -147,11 +161,9 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
     return config
 
 
-def _placed(
-    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
-) -> MemoryPlan:
+def _placed(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
     """Give a replica the fewest GPUs with which the run fits and vLLM's cache is large enough."""
-    rest = spec, prompt_tokens, hardware, trains
+    spec, rest = job.spec, (job, hardware)
     plans = [
         _placed_as_stated(config.changed("rollout", tensor_parallel=config.rollout.width), *rest)
     ]
@@ -168,16 +180,18 @@ def _placed(
     return max(fitting, key=lambda plan: plan.cached_sequences() or 0, default=plans[0])
 
 
-def _placed_as_stated(
-    config: Config, spec: Spec, prompt_tokens: int, hardware: Hardware, trains: bool
-) -> MemoryPlan:
+def _placed_as_stated(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
     """Take the first placement that fits, but offload the trainer if vLLM's cache is too small."""
-    architecture, plans = architecture_of(config, spec, on_cpus=not hardware.gpus), []
+    architecture, plans = architecture_of(config, job.spec, on_cpus=not hardware.gpus), []
     machine = hardware.cpu_devices, hardware.hosts.count
     for placement in placements(config, hardware.gpus, hardware.has_vllm, *machine):
         if hardware.memory_share and placement.layout != "resident":
             placement = replace(placement, trainer_share=hardware.memory_share)
-        plans.append(MemoryPlan(config, architecture, placement, prompt_tokens, trains).divided())
+        plans.append(
+            MemoryPlan(
+                config, architecture, placement, job.prompt_tokens, job.trains, job.frozen
+            ).divided()
+        )
     fitting = [plan for plan in plans if plan.fits()]
     offloaded = [plan for plan in fitting if plan.placement.offloads]
     if offloaded and fitting[0].gains_by_offload():
@@ -187,14 +201,9 @@ def _placed_as_stated(
     return with_less_traffic(fitting[0])
 
 
-def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:
+def _remedies(config: Config, job: _Job, hardware: Hardware) -> Iterator[str]:
     """Yield the overrides, and the larger host, with which a run would fit."""
-    config, spec, rollout = (
-        memory_plan.config,
-        memory_plan.architecture.spec,
-        memory_plan.config.rollout,
-    )
-    rank = (config.model.lora or LoraConfig()).rank
+    rollout, rank = config.rollout, (config.model.lora or LoraConfig()).rank
     trials = [
         "train.microbatch_tokens=auto train.rematerialize=auto",
         "model.dtype=bfloat16",
@@ -212,11 +221,14 @@ def _remedies(memory_plan: MemoryPlan, hardware: Hardware) -> Iterator[str]:
     for words in trials:
         with suppress(Refusal):
             changed = load(config, parse_overrides(words.split()))
-            if _placed(
-                changed, spec, memory_plan.prompt_tokens, hardware, memory_plan.trains
-            ).fits():
+            if _placed(changed, job, hardware).fits():
                 yield words
+    packed = [
+        m if m.is_reward or m.spec.experts else replace(m, quantized=True) for m in job.frozen
+    ]
+    if _placed(config, job._replace(frozen=tuple(packed)), hardware).fits():
+        yield "algorithm.teacher_quantize=nf4"
     larger = replace(hardware, gpus=[*hardware.gpus] * 2)
     with suppress(Refusal):
-        if _placed(config, spec, memory_plan.prompt_tokens, larger, memory_plan.trains).fits():
+        if _placed(config, job, larger).fits():
             yield f"{len(larger.gpus)} GPUs"

@@ -23,7 +23,9 @@ from grpojax.planning import own_code
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan
 from grpojax.planning.python_objects import PythonObjects
+from grpojax.planning.stages import TEACHER
 from grpojax.records import files
+from grpojax.rewards.judge import ABOUT_THE_SERVER
 from grpojax.samples import digest, digest_each
 
 _LIBRARIES = (
@@ -80,8 +82,11 @@ _MAY_CHANGE = (
         "data.chat_template",
     ),
     *("data.max_prompt_tokens", "data.overlong"),
-    *("rewards.name", "rewards.workers", "rewards.timeout_seconds"),
+    *("algorithm.teacher", "algorithm.teacher_revision", "rewards.model", "rewards.revision"),
+    *("rewards.name", "rewards.workers", "rewards.timeout_seconds", "rewards.overlong"),
 )
+"""Keys, and sections with their dots."""
+_FROZEN = {"teacher": "the teacher's files", "reward_models": "the reward models' files"}
 _FUNCTIONS = [key + inner for key in FUNCTION_KEYS for inner in ("", ".function")]
 _FUNCTIONS += ["environment.tools", "environment.factory"]
 """These are compared apart from their folders."""
@@ -105,14 +110,24 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
     tree = config.model_dump(mode="json")
     named = [(config.data.train, given.train), (config.data.validation, given.validation)]
     data = [name for name, rows in named if rows is None and not isinstance(name, int | None)]
-    references = [reward.config.function for reward in plan.rewards if reward.is_importable]
+    references = [reward.config.reference for reward in plan.rewards if reward.is_importable]
     own = filter(None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss])
     references += [entry_of(named).function for named in (*own, *config.callbacks)]
     code = [path for path in map(source_file, references) if path] + plan.catalog.files
     small = ("tokenizer*.json", "special_tokens_map.json", "*.jinja", "generation_config.json")
+
+    def of_model(one: ModelFiles) -> list[Path]:
+        return [one.model / "config.json", *one.weight_files()]
+
+    def of_tokenizer(one: ModelFiles) -> list[Path]:
+        return [path for pattern in small for path in sorted(one.model.glob(pattern))]
+
+    scorers = [one for key, one in source.frozen.items() if key != TEACHER]
     paths = {
-        "model": [source.model / "config.json", *source.weight_files()],
-        "tokenizer": [path for pattern in small for path in sorted(source.model.glob(pattern))],
+        "model": of_model(source),
+        "tokenizer": of_tokenizer(source),
+        "teacher": of_model(source.frozen[TEACHER]) if TEACHER in source.frozen else [],
+        "reward_models": [path for one in scorers for path in (*of_model(one), *of_tokenizer(one))],
         "data": [
             part for name in data for part in sources.parts(name, "data") if isinstance(part, Path)
         ],
@@ -178,10 +193,15 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]
         section = key.rpartition(".")[0]
         if was.get(section) != now.get(section):
             continue
-        if was.get(key) != now.get(key) and not (key.startswith(_MAY_CHANGE) or follows_engine):
+        if was.get(key) != now.get(key) and not (_may_change(key) or follows_engine):
             yield f"{key}: {was.get(key)!r} → {now.get(key)!r}"
     if not same_model(old, new) or old["stop_ids"] != new["stop_ids"]:
         yield f"the model's files: {was['model.name']} → {now['model.name']}, with other content"
+    for kind, what in _FROZEN.items():
+        before, after = (start["hashes"].get(kind, {}) for start in (old, new))
+        if list(before.values()) != list(after.values()):
+            places = (next((str(Path(name).parent) for name in x), "none") for x in (before, after))
+            yield "{}: {} → {}, with other content".format(what, *places)
     mixtures = [list(start.get("weights", {}).items()) for start in (old, new)]
     if mixtures[0] != mixtures[1]:
         yield f"the sources' weights: {dict(mixtures[0])} → {dict(mixtures[1])}"
@@ -231,6 +251,16 @@ def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
         )
 
 
+def _may_change(key: str) -> bool:
+    return any(key == name or (name.endswith(".") and key.startswith(name)) for name in _MAY_CHANGE)
+
+
+def _without_servers(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    if entry["function"] != "judge":
+        return entry
+    return {**entry, "args": {k: v for k, v in entry["args"].items() if k not in ABOUT_THE_SERVER}}
+
+
 def _flat(tree: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each dotted key with its value. An optional section that is there is "set"."""
     for name, value in tree.items():
@@ -240,8 +270,8 @@ def _flat(tree: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flat(value, f"{key}.")
         elif isinstance(value, list) and key in _SECTIONS:
             whole = (entry_of(e).model_dump() if isinstance(e, str) else e for e in value)
-            entries = (dict(_flat(entry, f"{key}.")) for entry in whole)
-            kept = ({k: v for k, v in e.items() if not k.startswith(_MAY_CHANGE)} for e in entries)
+            entries = (dict(_flat(_without_servers(entry), f"{key}.")) for entry in whole)
+            kept = ({k: v for k, v in e.items() if not _may_change(k)} for e in entries)
             yield key, [{k.removeprefix(f"{key}."): v for k, v in entry.items()} for entry in kept]
         else:
             yield key, _without_folders(value) if key in _FUNCTIONS else value

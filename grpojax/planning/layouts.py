@@ -44,6 +44,11 @@ class Placement:
         return self.fsdp, self.tensor, self.copies
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The mesh axes over which weights are split."""
+        return {"fsdp": self.fsdp, "tensor": self.tensor}
+
+    @property
     def rows(self) -> int:
         """The packed rows that the whole mesh computes at once."""
         return self.copies * self.fsdp

@@ -15,9 +15,10 @@ from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.tiles import Kernel, kernels_for
-from grpojax.models.sharding import stored_as
+from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
 from grpojax.planning.activations import activation_bytes
+from grpojax.planning.frozen import FrozenPlan, FrozenSpec
 from grpojax.planning.gpus import GIB
 from grpojax.planning.layouts import SHARED_GPU, Placement
 
@@ -58,6 +59,18 @@ class MemoryPlan:
     placement: Placement
     prompt_tokens: int
     trains: bool = True
+    frozen_specs: tuple[FrozenSpec, ...] = ()
+
+    @cached_property
+    def frozen(self) -> dict[str, FrozenPlan]:
+        """Any teacher and reward models, by their config keys."""
+        rest = self.config, self.placement, self.prompt_tokens
+        return {model.key: FrozenPlan(model, *rest) for model in self.frozen_specs}
+
+    @property
+    def frozen_bytes(self) -> int:
+        """A device's part of their weights."""
+        return sum(plan.weight_bytes for plan in self.frozen.values())
 
     @property
     def longest(self) -> int:
@@ -213,6 +226,7 @@ class MemoryPlan:
         activations = activation_bytes(
             self.architecture, placement.tensor, self.kernels(), tokens, rematerialize, loops
         )
+        activations = max([activations, *(p.scoring_bytes(tokens) for p in self.frozen.values())])
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 
     def cached_groups(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
@@ -249,12 +263,23 @@ class MemoryPlan:
 
     @property
     def _weight_bytes(self) -> int:
-        return sum(map(self._shard, self.architecture.tensors.values())) + self.reference_bytes
+        own = sum(map(self._shard, self.architecture.tensors.values()))
+        return own + self.reference_bytes + self.frozen_bytes
+
+    @property
+    def _reward_models(self) -> list[FrozenPlan]:
+        return [plan for plan in self.frozen.values() if plan.model.is_reward]
+
+    @property
+    def _reward_pass_bytes(self) -> int:
+        return max((plan.scoring_bytes(0) for plan in self._reward_models), default=0)
 
     def _resting_bytes(self) -> int:
-        """Give what the trainer keeps on each GPU while the engine samples."""
+        """Give what the trainer keeps on each GPU while the engine samples. Reward models stay."""
         state = self._weight_bytes + 2 * self._trained_bytes * self.trains
-        return 0 if self.placement.offloads else state
+        if self.placement.offloads:
+            state = sum(plan.weight_bytes for plan in self._reward_models)
+        return state + self._reward_pass_bytes
 
     def _vllm_bytes(self, cached_tokens: int) -> int:
         weights = self._policy_bytes // self.config.rollout.width
@@ -295,9 +320,7 @@ class MemoryPlan:
         return 1 if self.placement.replicas else self.placement.rows
 
     def _shard(self, tensor: Tensor) -> int:
-        sizes = {"fsdp": self.placement.fsdp, "tensor": self.placement.tensor}
-        axes = filter(None, stored_as(self.architecture, tensor, sizes))
-        return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
+        return shard_bytes(self.architecture, tensor, self.placement.sizes)
 
     def _cache_per_token(self) -> int:
         spec, width = (
@@ -368,4 +391,5 @@ class MemoryPlan:
 
     def _trainer_peak(self, memory: Memory) -> int:
         sampling = memory.weights + memory.engine * (self.placement.layout == "inline")
+        sampling += self._reward_pass_bytes
         return max(memory.trainer, sampling + memory.optimizer) if self.trains else sampling

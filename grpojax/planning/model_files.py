@@ -2,7 +2,8 @@
 
 import logging
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 
@@ -27,30 +28,40 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """The folders of the initial model and of any initial adapter."""
+    """The folders of a model and of any initial adapter. `frozen` has others', by their keys."""
 
     model: Path
     adapter: Path | None
     scratch: "tempfile.TemporaryDirectory[str] | None" = None
     """Keeps `model` in being, while that stands in for an earlier stage."""
+    has_weights: bool = True
+    """Whether the weights are there, with no download and no export."""
+    frozen: Mapping[str, "ModelFiles"] = field(default_factory=dict)
 
     @staticmethod
-    def find(config: Config, weights: bool) -> "ModelFiles":
-        """Locate the folders. From the hub or from a run, the weights come only if asked for."""
+    def find(config: Config, weights: bool, exports: bool = True) -> "ModelFiles":
+        """Locate the initial model. See `named`."""
         model, init = config.model, config.model.lora and config.model.lora.init
         adapter = model_folder.find(init, None, "model.lora.init", True) if init else None
-        if weights:
-            stages.keep_model(config)
-        if stage := stages.earlier_stage(config):
-            scratch = _settings_of(stage[0])
-            return ModelFiles(Path(scratch.name), adapter, scratch)
-        kept = stages.kept_model(config)
-        found = kept or model_folder.find(model.name, model.revision, "model.name", weights)
-        return ModelFiles(found, adapter)
+        found = ModelFiles.named(
+            config, stages.POLICY, model.name, model.revision, weights, exports
+        )
+        return replace(found, adapter=adapter)
 
-    def is_at_hand(self, config: Config) -> bool:
-        """Tell whether the weights need no download and no export."""
-        return not self.scratch and Path(config.model.name).is_dir()
+    @staticmethod
+    def named(
+        config: Config, key: str, name: str, revision: str | None, weights: bool, exports: bool
+    ) -> "ModelFiles":
+        """Locate a model. The hub's `weights` come if asked for, and a run's if it `exports`."""
+        if key in (stages.POLICY, stages.TEACHER):
+            if weights and exports:
+                stages.keep_model(config, key)
+            if stage := stages.earlier_stage(config, key):
+                scratch = _settings_of(stage[0])
+                return ModelFiles(Path(scratch.name), None, scratch, has_weights=False)
+            name = str(stages.kept_model(config, key) or name)
+        found = model_folder.find(name, revision, key, weights)
+        return ModelFiles(found, None, has_weights=weights or Path(name).is_dir())
 
     def weight_files(self) -> list[Path]:
         """List the model's files and the adapter's."""

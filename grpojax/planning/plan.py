@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 from fractions import Fraction
 from pathlib import Path
@@ -16,24 +16,26 @@ from grpojax.environments.demonstrations import Demonstrations
 from grpojax.environments.dialogue import Dialogue
 from grpojax.environments.parser import Parser
 from grpojax.environments.prompts import Prompts
+from grpojax.environments.reward_text import RewardText
 from grpojax.environments.tokenizer import Tokenizer
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
 from grpojax.models import folder as model_folder
-from grpojax.planning import process
+from grpojax.planning import frozen_files, process, stages
 from grpojax.planning.dataset import Dataset, Rows
 from grpojax.planning.episodes import longest_prompt, parser_for
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.hardware import Hardware, fit
 from grpojax.planning.memory import MemoryPlan
-from grpojax.planning.model_files import read_model
+from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.planning.python_objects import PythonObjects
 from grpojax.records.folder import RunFolder
 from grpojax.records.loggers import check_installed
 from grpojax.rewards.assignment import check_rewards, pass_reward
 from grpojax.rewards.conventions import Reward
 from grpojax.rewards.earned import EarnedReward
-from grpojax.samples import Completion, Row
+from grpojax.rewards.kinds import reward_of
+from grpojax.samples import Completion, Row, Transcript, as_messages
 from grpojax.steering import Callbacks
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,8 @@ log = logging.getLogger(__name__)
 class Plan:
     """A run that has passed every check. Its config has no `auto` left that matters.
 
-    It has a `parser` if episodes are played in an environment.
+    It has a `parser` if episodes are played in an environment. `reward_texts` has each reward
+    model's tokenizer, by its config key.
     """
 
     memory_plan: MemoryPlan
@@ -57,6 +60,7 @@ class Plan:
     catalog: Catalog
     dialogue: Dialogue
     parser: Parser | None
+    reward_texts: Mapping[str, RewardText]
 
     @property
     def config(self) -> Config:
@@ -88,7 +92,7 @@ class Plan:
         )
 
     def pass_reward(self, row: Row) -> str:
-        """Name the reward that decides whether a completion of this row passes."""
+        """Name the reward that decides whether a completion of this row passes, if any does."""
         return pass_reward(self.rewards, self.config.validation.pass_reward, row)
 
 
@@ -118,6 +122,8 @@ def make_plan(
         if start["config"]["data"].get("chat_template") == config.data.chat_template:
             template = start.get("chat_template")
     config, source, spec = read_model(config)
+    others = frozen_files.find_frozen(config, for_training, weights=False)
+    frozen = [frozen_files.read_frozen(config, *item) for item in others.items()]
     # A run that began before rows' `tools` were shown keeps its prompts.
     catalog = Catalog(
         config.environment, not begun or begun.manifest()["starts"][-1].get("row_tools", False)
@@ -133,33 +139,39 @@ def make_plan(
     kept, parser = [*data.train.rows, *data.validation.rows], None
     if samples:
         parser = parser_for(catalog, tokenizer, dialogue, kept)
-        check_rewards(rewards, kept, for_training, bool(config.environment.factory))
+        check_rewards(config, rewards, kept, for_training)
+    if stages.TEACHER in others:
+        frozen_files.check_teachers_tokens(others[stages.TEACHER], tokenizer, stop_ids)
+    texts = _reward_texts(config, others, tokenizer, kept)
 
     if imagined:
         hardware = Hardware(imagined, has_vllm=True, hosts=hosts)
     else:
         hardware = Hardware.here(config, hosts, earlier.get("devices", {}))
-    memory_plan = fit(
-        config, spec, longest_prompt(config, data.train), hardware, earlier, for_training
-    )
+    # For sft and beside a teacher, the learner also reads the held-out rows.
+    read = [data.train, *[data.validation] * (not samples or stages.TEACHER in others)]
+    longest = max(longest_prompt(config, prompts) for prompts in read if prompts)
+    memory_plan = fit(config, spec, longest, hardware, earlier, for_training, frozen)
     if not imagined:
         hardware.check_installs(memory_plan.placement)
     _check_fit(memory_plan, data.train, data.validation)
-    if source.is_at_hand(config) and not imagined:
+    for model in memory_plan.frozen.values():
+        frozen_files.check_context(model)
+    if not imagined:
+        frozen_files.check_weights(frozen, others)
+    if source.has_weights and not imagined:
         source.check(memory_plan)
     callbacks = Callbacks(config.callbacks, data.weights)
     steps = planned_steps(config, len(data.train))
-    episodes = catalog, dialogue, parser
-    return Plan(
-        memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *episodes
-    )
+    rest = catalog, dialogue, parser, texts
+    return Plan(memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *rest)
 
 
 def read_scored_rows(
     config: Config, given: PythonObjects, catalog: Catalog, for_training: bool = True
 ) -> tuple[Rows, list[Reward]]:
     """Load the user's functions, and read the rows. That needs nothing of the model."""
-    rewards = [Reward(reward, given.rewards.get(n)) for n, reward in enumerate(config.rewards)]
+    rewards = [reward_of(config, n, given.rewards.get(n)) for n in range(len(config.rewards))]
     rewards += [EarnedReward(name, applies) for name, applies in catalog.rewards().items()]
     if config.algorithm.advantage:
         OwnAdvantage(config)
@@ -183,6 +195,26 @@ def planned_steps(config: Config, rows: int) -> int:
         f"{epochs:g} epochs of {rows} rows do not fill one step of {prompts} prompts. Set "
         "train.steps, or lower rollout.prompts_per_step."
     )
+
+
+def _reward_texts(
+    config: Config, files: Mapping[str, ModelFiles], policy: Tokenizer, rows: Sequence[Row]
+) -> dict[str, RewardText]:
+    """Open each reward model's tokenizer, and try its template on each order of roles."""
+    texts, answer = {}, replace(Completion.unsampled([], 0, 0), text="?")
+    if config.environment.is_set:
+        answer = replace(answer, transcript=Transcript(as_messages("?", "assistant")))
+    for number, reward in enumerate(config.rewards):
+        if (key := frozen_files.reward_key(number)) not in files:
+            continue
+        own = (row for row in rows if not reward.sources or row.source in reward.sources)
+        kinds = {(type(r.prompt), *(m["role"] for m in r.messages)): r for r in own}
+        with frozen_files.about(key):
+            template = policy.template
+            texts[key] = RewardText(files[key].model, config.data, template.day, template)
+            for row in kinds.values():
+                texts[key].ids(row, answer)
+    return texts
 
 
 def _check_fit(memory_plan: MemoryPlan, train: Prompts, validation: Prompts) -> None:

@@ -60,7 +60,7 @@ class PythonObjects:
         """Load what the run kept, as far as `config` still means it."""
         was = load(folder.manifest()["starts"][-1]["config"])
         found: dict[str, Any] = {}
-        places = [n for n, r in enumerate(config.rewards) if r.function.startswith(FROM_PYTHON)]
+        places = [n for n, r in enumerate(config.rewards) if r.reference.startswith(FROM_PYTHON)]
         if places or any(name.startswith(FROM_PYTHON) for name in _evaluated(config)):
             found = _unpickled(folder, _FUNCTIONS) or {}
         rewards = {

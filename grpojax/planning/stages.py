@@ -1,7 +1,7 @@
-"""`model.name` as a run or one of its checkpoints: a later stage of training.
+"""A run, or one of its checkpoints, named as the initial model or as the teacher.
 
 The new run keeps an export of those weights in its own folder, so that it can resume, and has its
-reference, whatever becomes of the earlier run.
+reference and its teacher, whatever becomes of the earlier run.
 """
 
 import os
@@ -9,38 +9,58 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.records import files
 from grpojax.records.folder import RunFolder
 
-_MODEL, _RECORD = "initial_model", "initial_model.json"
+POLICY, TEACHER = "model.name", "algorithm.teacher"
+"""The config keys that may name a run."""
 
 
-def earlier_stage(config: Config) -> tuple[RunFolder, int] | None:
-    """Give the run and the step that `model.name` means, if it means one that is not kept yet."""
-    path, folder = Path(config.model.name), RunFolder(Path(config.run.dir))
-    if kept_model(config) or not _holds_a_run(_run_of(path)):
+class _Stage(NamedTuple):
+    """What a key names, and the folder in which a run keeps its copy."""
+
+    path: Path
+    copy: Path
+
+    @staticmethod
+    def of(config: Config, key: str) -> "_Stage":
+        if key == TEACHER:
+            return _Stage(Path(str(config.algorithm.teacher)), Path(config.run.dir, "teacher"))
+        return _Stage(Path(config.model.name), Path(config.run.dir, "initial_model"))
+
+    @property
+    def record(self) -> Path:
+        return self.copy.with_suffix(".json")
+
+
+def earlier_stage(config: Config, key: str = POLICY) -> tuple[RunFolder, int] | None:
+    """Give the run and the step that `key` means, if it means one that is not kept yet."""
+    path, folder = _Stage.of(config, key).path, RunFolder(Path(config.run.dir))
+    if kept_model(config, key) or not _holds_a_run(_run_of(path)):
         return None
     if _run_of(path).resolve() == folder.path.resolve():
-        raise Refusal(f"model.name and run.dir are both {folder.path}. Choose a new run.dir.")
+        raise Refusal(f"{key} and run.dir are both {folder.path}. Choose a new run.dir.")
     if folder.has_trained():
+        use = "have the teacher" if key == TEACHER else "start from"
         raise Refusal(
-            f"{folder.path} holds a run that did not start from {path}. Choose another run.dir."
+            f"{folder.path} holds a run that did not {use} {path}. Choose another run.dir."
         )
     earlier = RunFolder.around(path)
     if not earlier.saved_steps():
-        raise Refusal(f"model.name: {path} has no checkpoint.")
+        raise Refusal(f"{key}: {path} has no checkpoint.")
     return earlier, earlier.saved_steps()[-1] if path == _run_of(path) else int(path.name)
 
 
-def kept_model(config: Config) -> Path | None:
-    """Give the run's own copy of the weights that `model.name` means, if it has one."""
-    path, folder = Path(config.model.name), RunFolder(Path(config.run.dir))
-    if not (record := folder.read(_RECORD)):
+def kept_model(config: Config, key: str = POLICY) -> Path | None:
+    """Give the run's own copy of the weights that `key` means, if it has one."""
+    stage, folder = _Stage.of(config, key), RunFolder(Path(config.run.dir))
+    if not (record := folder.read(stage.record.name)):
         return None
-    earlier = RunFolder(_run_of(path))
+    path, earlier = stage.path, RunFolder(_run_of(stage.path))
     if not _holds_a_run(earlier.path):
         is_meant = (
             not path.exists() and Path(record["name"]).parts[-len(path.parts) :] == path.parts
@@ -51,17 +71,19 @@ def kept_model(config: Config) -> Path | None:
         is_meant = path.name == str(record["step"])
     else:
         is_meant = folder.has_trained() or earlier.saved_steps()[-1:] == [record["step"]]
-    return folder.path / _MODEL if is_meant else None
+    return stage.copy if is_meant else None
 
 
-def keep_model(config: Config) -> None:
+def keep_model(config: Config, key: str = POLICY) -> None:
     """Export the earlier stage into the run's folder, in a process that leaves the GPUs alone."""
-    if not (stage := earlier_stage(config)):
+    if not (found := earlier_stage(config, key)):
         return
-    (earlier, step), folder = stage, Path(config.run.dir)
-    (folder / _RECORD).unlink(missing_ok=True)
-    shutil.rmtree(folder / _MODEL, ignore_errors=True)
-    words = ["export", str(earlier.path), str(folder / _MODEL), "--step", str(step)]
+    (earlier, step), stage = found, _Stage.of(config, key)
+    if stage.copy.exists() and not stage.record.exists():
+        raise Refusal(f"The run keeps its copy of {key} in {stage.copy}. Move what is there now.")
+    files.replace_json(stage.record, {})  # From here the folder is ours, even after a crash.
+    shutil.rmtree(stage.copy, ignore_errors=True)
+    words = ["export", str(earlier.path), str(stage.copy), "--step", str(step)]
     # Slurm's variables would have JAX and orbax take the process for one of several hosts.
     environment = {name: x for name, x in os.environ.items() if not name.startswith("SLURM_")}
     environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -70,11 +92,11 @@ def keep_model(config: Config) -> None:
     )
     if done.returncode:
         reason = done.stderr.strip()[-2000:] or f"its process ended with status {done.returncode}"
-        raise Refusal(f"model.name: step {step} of {earlier.path} could not be exported: {reason}")
-    for path in (folder / _MODEL).iterdir():
+        raise Refusal(f"{key}: step {step} of {earlier.path} could not be exported: {reason}")
+    for path in stage.copy.iterdir():
         files.sync(path)
-    record = {"name": config.model.name, "run_id": earlier.manifest()["run_id"], "step": step}
-    files.replace_json(folder / _RECORD, record)
+    record = {"name": str(stage.path), "run_id": earlier.manifest()["run_id"], "step": step}
+    files.replace_json(stage.record, record)
 
 
 def _run_of(path: Path) -> Path:

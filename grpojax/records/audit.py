@@ -11,6 +11,8 @@ from grpojax.records.folder import SEAL, Damaged, RunFolder, damage
 from grpojax.records.journal import LOGS
 from grpojax.samples import digest
 
+_INPUTS = "data", "model", "tokenizer", "teacher", "reward_models", "code", "imports"
+
 
 def first_broken_link(path: Path, with_inputs: bool = True) -> str | None:
     """Recompute the chain of the run at `path`. Say where it first fails, or None if it holds."""
@@ -43,7 +45,7 @@ def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
     if any(manifest[key] != latest[key] for key in ("hashes", "versions", "devices")):
         yield "manifest.json differs from its own last start"
     yield from _changed({folder.path / "config.yaml": latest["hashes"]["config"]})
-    for kind in ("data", "model", "tokenizer", "code", "imports") if with_inputs else ():
+    for kind in _INPUTS if with_inputs else ():
         hashes = latest["hashes"].get(kind, {})
         yield from _changed({Path(name): found for name, found in hashes.items()})
     yield from _log_faults(folder, entries)

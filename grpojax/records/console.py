@@ -17,6 +17,8 @@ from rich.text import Text
 from grpojax import phases
 from grpojax.text import clock, printable
 
+HEADLINES = "reward", "teacher_kl", "loss"
+"""What tells best how a step or a validation went, in that order."""
 _PATIENCE = 10
 _QUIET_SECONDS = 7
 _ADVICE = {
@@ -168,10 +170,9 @@ class Display:
 
     def show(self, metrics: Mapping[str, float], was_useful: bool) -> None:
         """Show a step."""
-        reward = f"{metrics['reward']:.3f}" if "reward" in metrics else "none"
-        headline = (
-            f"loss {metrics['loss']:.3f}" if "tokens/trained" in metrics else f"reward {reward}"
-        )
+        shown = HEADLINES if "tokens/trained" in metrics else HEADLINES[:2]
+        figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
+        headline = figures or "reward none"
         figures = (
             f"{headline}  length {metrics['completions/mean_length']:.0f}  "
             f"{metrics['step_time']:.1f} s/step  ETA {clock(metrics['eta_seconds'])}"

@@ -20,7 +20,7 @@ from grpojax.models.unloading import fingerprints, tree_checksums
 from grpojax.phases import phase
 from grpojax.records import files, retention
 from grpojax.records.checkpoints import Checkpoints
-from grpojax.records.console import Display
+from grpojax.records.console import HEADLINES, Display
 from grpojax.records.folder import RunFolder
 from grpojax.records.journal import Journal
 from grpojax.records.loggers import LOGGERS
@@ -134,7 +134,7 @@ class Recorder:
         """Store a validation."""
         self._lead(lambda journal: journal.add_validation(metrics, groups))
         self._mirror(metrics)
-        for name in [name for name in ("reward", "loss") if f"validation/{name}" in metrics][:1]:
+        for name in [name for name in HEADLINES if f"validation/{name}" in metrics][:1]:
             figure = metrics[f"validation/{name}"]
             log.info("validation at step %d: %s %.3f", metrics["step"], name, figure)
         self._require_metric(metrics, is_validation=True)

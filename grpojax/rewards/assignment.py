@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.rewards.conventions import Reward
 from grpojax.samples import Row
@@ -27,8 +28,11 @@ def names_for(rewards: Sequence[Reward], row: Row) -> list[str]:
 
 
 def pass_reward(rewards: Sequence[Reward], chosen: str | None, row: Row) -> str:
-    """Give the `chosen` name, unless that function leaves the row out. Then give its first."""
-    own = names_for(rewards, row)
+    """Give the `chosen` name, unless that function leaves the row out. Then give its first.
+
+    Under distill a row may have no reward, and then the name is empty.
+    """
+    own = names_for(rewards, row) or [""]
     return chosen if chosen and (chosen in own or chosen not in reward_names(rewards)) else own[0]
 
 
@@ -39,13 +43,11 @@ def examples(rows: Sequence[Row]) -> list[Row]:
 
 
 def check_rewards(
-    rewards: Sequence[Reward],
-    rows: Sequence[Row],
-    has_all_rows: bool = True,
-    has_instances: bool = False,
+    config: Config, rewards: Sequence[Reward], rows: Sequence[Row], trains: bool = True
 ) -> None:
     """Refuse a source that is named in vain, a row that nothing scores, or a function's misfit."""
-    if not rewards:
+    are_needed = config.algorithm.uses_rewards or not trains
+    if are_needed and not rewards:
         raise Refusal(
             "Nothing scores the completions. Name a function in `rewards`, or give an environment "
             "a method `reward` (in TRL's kind, `get_reward`)."
@@ -53,15 +55,15 @@ def check_rewards(
     sources = {row.source for row in rows}
     for reward in rewards:
         unknown = [name for name in reward.config.sources or () if name not in sources]
-        if unknown and has_all_rows:
+        if unknown and trains:
             raise Refusal(
                 f"rewards: {reward.name} is for the source {unknown[0]!r}, but the data has "
                 f"{', '.join(sorted(filter(None, sources))) or 'no named source'}."
             )
         if own := list(filter(reward.applies_to, rows)):
-            reward.check(own, has_instances)
+            reward.check(own, bool(config.environment.factory))
     for row in examples(rows):
-        if not names_for(rewards, row):
+        if are_needed and not names_for(rewards, row):
             raise Refusal(
                 f"{row.origin}: no reward is for this row, whose source is "
                 f"{row.source or 'unnamed'}. Add the source's name to a reward's `sources`."

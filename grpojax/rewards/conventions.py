@@ -13,7 +13,7 @@ from grpojax.config.sections import RewardConfig
 from grpojax.errors import Refusal
 from grpojax.rewards.builtin import BUILT_IN
 from grpojax.rewards.output import RewardOutput
-from grpojax.samples import Completion, Messages, Row, copied
+from grpojax.samples import Completion, Messages, Row, as_messages, conversation, copied
 from grpojax.worker.forks import ending_forks
 
 Item = tuple[Row, Completion]
@@ -52,17 +52,20 @@ class Position(NamedTuple):
 class Reward:
     """A loaded reward function. `given` is the function itself, if it was passed from Python."""
 
+    is_needed = False
+    """Whether a completion that it gives no score has no total either."""
+
     def __init__(self, config: RewardConfig, given: Callable[..., Any] | None = None) -> None:
         self.config, self.is_importable = config, given is None
-        if given is None and ":" not in config.function and config.function not in BUILT_IN:
+        if given is None and ":" not in config.reference and config.function not in BUILT_IN:
             raise Refusal(
-                f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}). "
-                "Name your own as file.py:function."
+                f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}, judge). "
+                "Name your own as file.py:function, or a reward model as {model: NAME}."
             )
-        self.built_in = None if given else BUILT_IN.get(config.function)
+        self.built_in = None if given else BUILT_IN.get(config.reference)
         function: Any = self.built_in.function if self.built_in else given
-        function = function or load_function(config.function, "rewards")
-        self.name = config.name or config.function.rpartition(":")[2]
+        function = function or load_function(config.reference, "rewards")
+        self.name = config.name or config.reference.rpartition(":")[2]
         try:
             self._function: Any = function(**copied(config.args)) if config.factory else function
             parameters = inspect.signature(self._function).parameters.values()
@@ -103,6 +106,14 @@ class Reward:
     def counts_tokens(self) -> bool:
         """Whether it needs a completion's token ids."""
         return ("tokens" if self.style == "built-in" else "completion_ids") in self._required
+
+    @property
+    def counts(self) -> list[str]:
+        """What it counts in each batch, to be logged under its name."""
+        return ["timeouts"] if self.call_seconds else []
+
+    def close(self) -> None:
+        """End any work that is still under way."""
 
     def applies_to(self, row: Row) -> bool:
         """Tell whether it scores this row."""
@@ -206,8 +217,7 @@ class Reward:
     ) -> dict[str, Any]:
         def shaped(row: Row, role: str, content: str | Messages) -> str | Messages:
             is_chat = self.config.as_messages or not isinstance(row.prompt, str)
-            is_wrapped = is_chat and isinstance(content, str)
-            return [{"role": role, "content": content}] if is_wrapped else content
+            return as_messages(content, role) if is_chat else content
 
         names = {name for row, _ in items for name in row.columns} | self._required
         names -= {"prompt", "completion", *self._args}
@@ -222,11 +232,7 @@ class Reward:
             "log_extra": output.log_extra,
         }
         if episodes := [(row, c, c.transcript) for row, c in items if c.transcript]:
-            prompts = ((c.prompt.row if c.prompt else row).prompt for row, c, _ in episodes)
-            offered["prompts"] = [
-                [{"role": "user", "content": one}] if isinstance(one, str) else one
-                for one in prompts
-            ]
+            offered["prompts"] = [conversation(row, c, None)[0] for row, c, _ in episodes]
             offered["completions"] = [transcript.messages for *_, transcript in episodes]
         if any(completion.instance is not None for _, completion in items):
             offered["environments"] = [completion.instance for _, completion in items]

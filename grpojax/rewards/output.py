@@ -8,11 +8,12 @@ from typing import Any
 
 @dataclass
 class RewardOutput:
-    """What a function said of some completions: a score and extras for each, and batch metrics."""
+    """What a function said of some completions: a score and extras for each, and for the batch."""
 
     scores: list[float | None] = field(default_factory=list)
     extras: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
 
     def extend(self, other: "RewardOutput") -> None:
         """Append the results for further completions."""

@@ -6,7 +6,7 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
@@ -24,6 +24,7 @@ from grpojax.rewards.witness import Witness
 from grpojax.samples import Completion, Group
 from grpojax.worker.process import WorkerError, WorkerLost
 
+ScoreGroups = Callable[[list[list[Item]]], RewardOutput]
 _SLOW_CALL_SECONDS = 0.05
 _CALLS_TO_TIME = 4
 _AUTO_WORKERS = 8
@@ -34,11 +35,7 @@ log = logging.getLogger(__name__)
 def metric_names(rewards: Sequence[Reward]) -> list[str]:
     """List what the runner itself logs."""
     named = zip(reward_names(rewards), rewards, strict=True)
-    return [_timeouts(name) for name, reward in named if reward.call_seconds]
-
-
-def _timeouts(name: str) -> str:
-    return f"rewards/{name}/timeouts"
+    return [f"rewards/{name}/{count}" for name, reward in named for count in reward.counts]
 
 
 class Score(NamedTuple):
@@ -71,6 +68,7 @@ class RewardRunner:
         self, rewards: Sequence[Reward], logs: Path, poll: Callable[[], None] = lambda: None
     ) -> None:
         self._rewards = dict(zip(reward_names(rewards), rewards, strict=True))
+        self._models: dict[str, ScoreGroups] = {}
         self._log, self._runs_poll, self._has_failed = logs / "rewards.log", poll, False
         self._witness = Witness(self._log) if not all(r.built_in for r in rewards) else None
         self._thread, self._is_due = ThreadPoolExecutor(1), threading.Event()
@@ -95,19 +93,32 @@ class RewardRunner:
             while not self._is_due.wait(_LOOK_SECONDS):
                 items = _items(finished())
                 for name in self._pools:
-                    self._for_its_rows(name, items, position)
+                    self._called(name, items, position)
 
         self._end_ahead()
         self._is_due.clear()
         self._ahead = self._thread.submit(keep_up)
 
+    def add_model(self, number: int, model: ScoreGroups) -> None:
+        """Take the loaded model of the reward at this place."""
+        self._models[list(self._rewards)[number]] = model
+
+    def by_models(self, groups: Sequence[Group]) -> dict[str, RewardOutput]:
+        """Run the reward models. Their weights span the hosts, so all must call this together."""
+        items = _items(groups)
+        return {name: self._for_its_rows(name, items, one) for name, one in self._models.items()}
+
     def score(
-        self, groups: Sequence[Group], position: Position
+        self,
+        groups: Sequence[Group],
+        position: Position,
+        by_models: Mapping[str, RewardOutput] | None = None,
     ) -> tuple[list[Score], dict[str, float]]:
         """Give each completion's score, and the metrics that the functions logged."""
         self._end_ahead()
         items = _items(groups)
-        outputs = self._outputs(items, position)
+        outputs = self._outputs(items, position, by_models or {})
+        rows = [row for group in items for row, _ in group]
         for pool in self._pools.values():
             pool.forget()
 
@@ -115,16 +126,23 @@ class RewardRunner:
             scores = {name: output.scores[index] for name, output in outputs.items()}
             terms = [self._rewards[n].config.weight * s for n, s in scores.items() if s is not None]
             extras = {k: v for output in outputs.values() for k, v in output.extras[index].items()}
-            return Score(math.fsum(terms) if terms else None, scores, extras)
+            missing = (self._rewards[name] for name, score in scores.items() if score is None)
+            is_void = any(one.is_needed and one.applies_to(rows[index]) for one in missing)
+            return Score(math.fsum(terms) if terms and not is_void else None, scores, extras)
 
         logged = means(pair for output in outputs.values() for pair in output.metrics)
-        return [combined(index) for index in range(sum(map(len, items)))], logged
+        for name, output in outputs.items():
+            counts = self._rewards[name].counts
+            logged |= {f"rewards/{name}/{x}": float(output.counts.get(x, 0)) for x in counts}
+        return [combined(index) for index in range(len(rows))], logged
 
     def close(self) -> None:
         """End the functions' processes."""
         self._has_failed = True
         self._is_due.set()
         self._thread.shutdown()
+        for reward in self._rewards.values():
+            reward.close()
         for pool in self._pools.values():
             pool.close()
         if self._witness:
@@ -140,17 +158,19 @@ class RewardRunner:
         if self._has_failed:
             raise Overdue
 
-    def _outputs(self, groups: list[list[Item]], position: Position) -> dict[str, RewardOutput]:
+    def _outputs(
+        self, groups: list[list[Item]], position: Position, known: Mapping[str, RewardOutput]
+    ) -> dict[str, RewardOutput]:
         with ThreadPoolExecutor() as threads:
             # Functions that only wait, on a server or on our processes, do so side by side.
             aside = {
-                name: threads.submit(self._for_its_rows, name, groups, position)
+                name: threads.submit(self._called, name, groups, position)
                 for name, reward in self._rewards.items()
                 if reward.is_async or name in self._pools
             }
             try:
                 here = {
-                    n: self._for_its_rows(n, groups, position)
+                    n: known.get(n) or self._called(n, groups, position)
                     for n in self._rewards
                     if n not in aside
                 }
@@ -159,20 +179,21 @@ class RewardRunner:
                 self._has_failed = True  # The others need not be waited for.
                 raise
 
+    def _called(self, name: str, groups: list[list[Item]], position: Position) -> RewardOutput:
+        return self._for_its_rows(name, groups, lambda own: self._output(name, own, position))
+
     def _for_its_rows(
-        self, name: str, groups: list[list[Item]], position: Position
+        self, name: str, groups: list[list[Item]], score: ScoreGroups
     ) -> RewardOutput:
-        """Call a function on the groups that it applies to. The others get None."""
+        """Call a reward on the groups that it applies to. The others get None."""
         applies = self._rewards[name].applies_to
         own = [group for group in groups if applies(group[0][0])]
-        found = self._output(name, own, position) if own else RewardOutput()
-        results, output = (
-            zip(found.scores, found.extras, strict=True),
-            RewardOutput(metrics=found.metrics),
-        )
+        found = score(own) if own else RewardOutput()
+        results = zip(found.scores, found.extras, strict=True)
+        output = replace(found, scores=[], extras=[])
         for row, _ in (item for group in groups for item in group):
-            score, extras = next(results) if applies(row) else (None, {})
-            output.extend(RewardOutput([score], [extras]))
+            number, extras = next(results) if applies(row) else (None, {})
+            output.extend(RewardOutput([number], [extras]))
         return output
 
     def _output(self, name: str, groups: list[list[Item]], position: Position) -> RewardOutput:
@@ -227,8 +248,7 @@ class RewardRunner:
         reward = self._rewards[name]
         jobs = groups if reward.takes_batches else [[item] for group in groups for item in group]
         outcomes = self._pools[name].run(jobs, position, reward.call_seconds or math.inf)
-        timeouts = [(_timeouts(name), float(outcomes.count(None)))] if reward.call_seconds else []
-        output = RewardOutput(metrics=timeouts)
+        output = RewardOutput(counts={"timeouts": outcomes.count(None)})
         for outcome in outcomes:
             if isinstance(outcome, str):
                 raise RunFailure(f"The reward function {name} failed: {outcome}")

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from grpojax.metrics import means
 from grpojax.rewards.assignment import examples, names_for
@@ -11,11 +11,13 @@ from grpojax.rewards.conventions import Reward
 from grpojax.samples import Completion, Group, Row, Transcript
 
 PassReward = Callable[[Row], str]
-"""Names the reward that decides whether a row's completion passes."""
+"""Names the reward that decides whether a row's completion passes, or none."""
 _OF_COMPLETIONS: dict[str, Callable[[Completion], object]] = {
-    "reward": lambda completion: completion.reward,
     "completions/mean_length": lambda completion: completion.own_tokens,
     "completions/clipped_ratio": lambda completion: completion.finish_reason == "length",
+}
+_OF_SCORES: dict[str, Callable[[Completion], object]] = {
+    "reward": lambda completion: completion.reward,
     "completions/invalid_ratio": lambda completion: completion.reward is None,
 }
 _OF_EPISODES: dict[str, Callable[[Transcript], object]] = {
@@ -35,16 +37,10 @@ def metric_names(
     """List a summary's names for groups of `size`, apart from what reward functions report."""
 
     def of_functions(functions: Iterable[str]) -> list[str]:
-        own = (f"rewards/{name}/mean" for name in functions)
-        return [
-            *_OF_COMPLETIONS,
-            *[*_OF_EPISODES, *_OF_CALLS] * has_episodes,
-            *own,
-            "pass@1",
-            f"pass@{size}",
-            "frac_reward_zero_std",
-            "reward_std",
-        ]
+        own = [f"rewards/{name}/mean" for name in functions]
+        of_rewards = [*_OF_SCORES, "pass@1", f"pass@{size}", "frac_reward_zero_std", "reward_std"]
+        of_episodes = [*_OF_EPISODES, *_OF_CALLS] * has_episodes
+        return [*_OF_COMPLETIONS, *of_episodes, *own, *of_rewards * bool(own)]
 
     kinds = examples(rows)
     names = of_functions(name for row in kinds for name in names_for(rewards, row))
@@ -86,20 +82,24 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 def _summary(groups: Sequence[Group], pass_reward: PassReward) -> dict[str, float]:
     """Extras come first, so that none can hide one of our names."""
     completions = [completion for group in groups for completion in group.completions]
-    valid = [[c.reward for c in group.completions if c.reward is not None] for group in groups]
-    everything = [reward for rewards in valid for reward in rewards]
-    pairs: list[tuple[str, object]] = []
-    for completion in completions:
-        pairs += [(f"rewards/{name}/mean", score) for name, score in completion.rewards.items()]
-        pairs += [(name, read(completion)) for name, read in _OF_COMPLETIONS.items()]
+    pairs = [(name, read(one)) for one in completions for name, read in _OF_COMPLETIONS.items()]
     if episodes := [c.transcript for c in completions if c.transcript]:
         calls = max(sum(episode.calls for episode in episodes), 1)
         pairs += [(name, read(one)) for name, read in _OF_EPISODES.items() for one in episodes]
         pairs += [(name, sum(map(read, episodes)) / calls) for name, read in _OF_CALLS.items()]
-    for passed in (passes(group, pass_reward) for group in groups):
-        pairs += [
-            (f"pass@{k}", pass_at(k, len(passed), sum(passed))) for k in sorted({1, len(passed)})
-        ]
-    pairs += [("frac_reward_zero_std", len(set(rewards)) < 2) for rewards in valid]
-    pairs.append(("reward_std", statistics.stdev(everything) if len(everything) > 1 else 0.0))
+    if rewarded := [group for group in groups if pass_reward(group.prompt.row)]:
+        pairs = [*_of_rewards(rewarded, pass_reward), *pairs]
     return means(pair for c in completions for pair in c.extras.items()) | means(pairs)
+
+
+def _of_rewards(groups: Sequence[Group], pass_reward: PassReward) -> Iterator[tuple[str, object]]:
+    valid = [[c.reward for c in group.completions if c.reward is not None] for group in groups]
+    everything = [reward for rewards in valid for reward in rewards]
+    for completion in (completion for group in groups for completion in group.completions):
+        yield from ((f"rewards/{name}/mean", score) for name, score in completion.rewards.items())
+        yield from ((name, read(completion)) for name, read in _OF_SCORES.items())
+    for passed in (passes(group, pass_reward) for group in groups):
+        for k in sorted({1, len(passed)}):
+            yield f"pass@{k}", pass_at(k, len(passed), sum(passed))
+    yield from (("frac_reward_zero_std", len(set(rewards)) < 2) for rewards in valid)
+    yield "reward_std", statistics.stdev(everything) if len(everything) > 1 else 0.0

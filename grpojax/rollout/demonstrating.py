@@ -57,12 +57,13 @@ def validate_by_loss(plan: Plan, learner: Learner, step: int) -> dict[str, float
     for first in range(0, len(plan.validation), _ROWS_AT_ONCE):
         groups = _groups(plan, plan.validation[first : first + _ROWS_AT_ONCE], first)
         samples = samples_of(groups)
-        scores = learner.score_held_out(samples)
+        scores = learner.score_policy(samples)
         for group, sample, (logprobs, _) in zip(groups, samples, scores, strict=True):
             source = group.prompt.row.source
             for name in ["validation/loss", *[f"validation/{source}/loss"] * bool(source)]:
                 losses.append((name, -logprobs[sample.trained].sum(dtype=np.float64)))
                 counts.append((name, int(sample.trained.sum())))
+    learner.take_counts()  # This was no step's work.
     tokens = means(counts)
     return {"step": step} | {name: float(x / tokens[name]) for name, x in means(losses).items()}
 

@@ -39,10 +39,10 @@ class Driver:
         stop_strings: StopStrings | None,
         episodes: Episodes | None = None,
     ) -> None:
-        self.engine, self.meters = engine, meters
+        self.engine, self.meters, self.rewards = engine, meters, rewards
         self.engines_turn: Callable[[], AbstractContextManager[None]] = nullcontext
         self._episodes = episodes
-        self._plan, self._rewards, self._stop_strings = plan, rewards, stop_strings
+        self._plan, self._stop_strings = plan, stop_strings
 
     def start(
         self, groups: Sequence[Group], sampling: SamplingSettings, steps_done: int
@@ -58,7 +58,7 @@ class Driver:
             seeds = tuple(self._seed(group.draw, *key) for key in keys)
             requests.append(Request(group.prompt.ids, seeds, tuple(earlier.values())))
         is_leader = self._plan.hardware.hosts.index == 0
-        previews = is_leader and self._rewards.scores_ahead
+        previews = is_leader and self.rewards.scores_ahead
         with self.meters("rollout"):
             answers = self.engine.submit(requests, sampling, previews)
 
@@ -67,7 +67,7 @@ class Driver:
             return [self._with_texts(group) for group in grown if group.is_finished]
 
         if previews:
-            self._rewards.score_ahead(finished, self._position(steps_done))
+            self.rewards.score_ahead(finished, self._position(steps_done))
         return InFlight(groups, sampling, answers)
 
     def grown(self, started: InFlight) -> list[Group]:
@@ -86,9 +86,10 @@ class Driver:
         def score() -> tuple[list[Score], dict[str, float]]:
             lending = self._episodes.with_instances if self._episodes else nullcontext
             with lending(groups) as shown:
-                return self._rewards.score(shown, self._position(steps_done))
+                return self.rewards.score(shown, self._position(steps_done), by_models)
 
         with self.meters("reward"):
+            by_models = self.rewards.by_models(groups)
             scores, logged = self._plan.hardware.hosts.lead(score)
         return with_scores(groups, scores), logged
 

@@ -1,14 +1,21 @@
 """Scoring the held-out rows with the weights that the engine has."""
 
 import statistics
+from collections.abc import Sequence
+
+import numpy as np
 
 from grpojax.engines.engine import SamplingSettings
+from grpojax.learner.learner import Learner
+from grpojax.learner.sample import TrainingSample
 from grpojax.metrics import require
 from grpojax.planning.episodes import longest_prompt
 from grpojax.planning.plan import Plan
 from grpojax.rewards.summary import summarize
 from grpojax.rollout.driver import Driver
 from grpojax.samples import Group
+
+TEACHER_KL = "validation/teacher_kl"
 
 
 def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[str, float]]:
@@ -36,3 +43,14 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
         )
     named = {f"validation/{name}": value for name, value in metrics.items()}
     return groups, {"step": step, **named}
+
+
+def teacher_kl(plan: Plan, learner: Learner, groups: Sequence[Group]) -> dict[str, float]:
+    """Average log p_policy − log p_teacher over sampled tokens, up to training's length."""
+    limit = plan.config.rollout.max_new_tokens
+    played = [(n, g, c) for n, g in enumerate(groups) for c in g.completions if not c.has_failed]
+    samples = [TrainingSample.of(n, g.prompt_of(c).ids, c.ids[:limit]) for n, g, c in played]
+    scores = zip(played, learner.score_policy(samples), learner.score_teacher(samples), strict=True)
+    gaps = [(own - taught)[c.sampled[:limit]] for (*_, c), (own, _), taught in scores]
+    learner.take_counts()  # This was no step's work.
+    return {TEACHER_KL: float(np.nan_to_num(np.concatenate(gaps)).mean())} if gaps else {}

@@ -17,8 +17,7 @@ from grpojax.errors import Refusal, RunFailure
 from grpojax.metrics import means
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
-from grpojax.planning import process, stages
-from grpojax.planning.model_files import ModelFiles
+from grpojax.planning import frozen_files, process, stages
 from grpojax.planning.plan import Plan, make_plan
 from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import files
@@ -27,7 +26,7 @@ from grpojax.records.journal import completion_lines
 from grpojax.rewards.assignment import reward_names
 from grpojax.rewards.builtin import given_answer
 from grpojax.rewards.summary import PassReward, pass_at, passes
-from grpojax.rollout.launching import start_driver
+from grpojax.rollout.launching import load_reward_models, start_driver
 from grpojax.rollout.validation import validate
 from grpojax.samples import Completion, Group, Row, digest
 from grpojax.trained.weights import with_trained
@@ -76,11 +75,13 @@ def _settings_digest(config: Config) -> str:
 def _sample(
     plan: Plan, folder: RunFolder | None, step: int, logs: Path, stack: ExitStack
 ) -> tuple[list[Group], dict[str, float]]:
-    source = ModelFiles.find(plan.config, weights=True)
+    source = frozen_files.find_all(plan.config, trains=False)
+    frozen_files.check_weights(plan.memory_plan.frozen_specs, source.frozen)
     process.take_devices(plan.config, plan.memory_plan.placement, plan.hardware.hosts)
     architecture, placement = plan.memory_plan.architecture, plan.memory_plan.placement
     weights, mesh = source.weights(architecture), make_mesh(*placement.mesh)
     driver = start_driver(plan, source, mesh, logs, lambda: None, stack)
+    load_reward_models(plan, source, mesh, lambda: None, driver)
     params = load(architecture, weights, mesh, plan.config.run.seed)
     if folder:
         params = with_trained(params, architecture, source, folder, step)

@@ -78,11 +78,11 @@ def train(
 
     # Rewards go by their place, as two that share a name are numbered only in the logs.
     functions = {
-        n: objects[r.function] for n, r in enumerate(loaded.rewards) if r.function in objects
+        n: objects[r.reference] for n, r in enumerate(loaded.rewards) if r.function in objects
     }
     entries = []
     for reward in loaded.rewards:
-        name = _name_of(objects.pop(reward.function)) if reward.function in objects else None
+        name = _name_of(objects.pop(reward.reference)) if reward.function in objects else None
         entries.append(reward.model_copy(update={"function": name or reward.function}))
     loaded = loaded.model_copy(update={"rewards": entries})
     return start(

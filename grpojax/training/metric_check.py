@@ -11,7 +11,7 @@ from grpojax.planning.plan import Plan
 from grpojax.records import recorder
 from grpojax.rewards import runner, summary
 from grpojax.rewards.assignment import reward_names
-from grpojax.rollout import demonstrating, scheduler
+from grpojax.rollout import demonstrating, scheduler, validation
 
 
 def metric_names(plan: Plan) -> list[str]:
@@ -34,16 +34,17 @@ def _of_demonstrations(plan: Plan) -> list[str]:
 
 
 def _of_rollouts(plan: Plan) -> list[str]:
-    config, timeouts = plan.config, runner.metric_names(plan.rewards)
+    config, counts = plan.config, runner.metric_names(plan.rewards)
 
     def summarized(prompts: Prompts, size: int) -> list[str]:
         return summary.metric_names(plan.rewards, prompts.rows, size, config.environment.is_set)
 
-    held_out = summarized(plan.validation, config.validation.samples) + timeouts
+    held_out = summarized(plan.validation, config.validation.samples) + counts
     return [
         *summarized(plan.train, config.rollout.group_size),
-        *timeouts,
+        *counts,
         *(f"validation/{name}" for name in held_out if plan.validation),
+        *[validation.TEACHER_KL] * bool(plan.validation and config.algorithm.teacher),
         *scheduler.metric_names(config),
     ]
 

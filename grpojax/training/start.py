@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from grpojax.config.schema import Config
 from grpojax.errors import Interrupted, Refusal, RunFailure
 from grpojax.models.unloading import fingerprints
 from grpojax.phases import phase
-from grpojax.planning import process, stages
+from grpojax.planning import frozen_files, process, stages
 from grpojax.planning.identity import check_hosts_agree, describe_start
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan, find_hosts, make_plan
@@ -92,17 +93,20 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
 def _take_weights_devices_and_folder(plan: Plan, folder: RunFolder, stack: ExitStack) -> ModelFiles:
     """A download comes before any GPU is taken, and an earlier stage's export under the lock."""
     config, hosts = plan.config, plan.hardware.hosts
-    source = ModelFiles.find(config, weights=not stages.earlier_stage(config))
-    if not (source.scratch or source.is_at_hand(config)):
+    source = frozen_files.find_all(config, exports=False)
+    if source.has_weights and not Path(config.model.name).is_dir():
         source.check(plan.memory_plan)
+    frozen_files.check_weights(plan.memory_plan.frozen_specs, source.frozen)
     process.take_devices(config, plan.memory_plan.placement, hosts)
     check_hosts_agree(plan)
     check_elementwise(plan.memory_plan.own_loss)
     hosts.lead(lambda: stack.enter_context(folder.locked()))
-    if source.scratch:
-        hosts.lead(lambda: stages.keep_model(config))
-        return ModelFiles.find(config, weights=True)
-    return source
+    stages_due = [
+        key for key, one in {stages.POLICY: source, **source.frozen}.items() if one.scratch
+    ]
+    for key in stages_due:
+        hosts.lead(partial(stages.keep_model, config, key))
+    return frozen_files.find_all(config) if stages_due else source
 
 
 def _train(
@@ -207,7 +211,7 @@ def _status(step: int, plan: Plan) -> str:
 
 def _summarize(result: Result, sentence: str) -> None:
     log.info("%s%s", sentence, " The same command resumes it." * (result.status == "interrupted"))
-    for name in ("reward", "loss"):
+    for name in console.HEADLINES:
         scores = [
             (r[key], r["step"]) for r in result.validation if (key := f"validation/{name}") in r
         ]

@@ -8,20 +8,22 @@ from pathlib import Path
 
 from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.settings import objective_of, update_settings
-from grpojax.learner.kernels import choose_kernel
+from grpojax.learner.kernels import agreed_kernel
 from grpojax.learner.learner import Learner
 from grpojax.meters import Meters
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan
+from grpojax.planning.stages import TEACHER
 from grpojax.records import checkpoints
 from grpojax.records.progress import Progress
 from grpojax.rollout.demonstrating import Demonstrator, validate_by_loss
-from grpojax.rollout.launching import start_driver
+from grpojax.rollout.launching import load_reward_models, start_driver
+from grpojax.rollout.reward_models import load_frozen
 from grpojax.rollout.scheduler import Scheduler
 from grpojax.rollout.turns import engines_turn, prepare_turns
-from grpojax.rollout.validation import validate
+from grpojax.rollout.validation import teacher_kl, validate
 from grpojax.samples import Group
 
 
@@ -43,9 +45,14 @@ class Trainer:
         if placement.sleeps:
             hosts.gather(lambda: prepare_turns(engine, placement))
 
-        kernel = choose_kernel(memory.kernels(), architecture.spec)
-        # All hosts run one program, so a kernel that fails on any is used on none.
-        kernel = kernel if set(hosts.gather(lambda: kernel)) == {kernel} else None
+        if self.driver:
+            load_reward_models(plan, files, mesh, poll, self.driver)
+        teacher = None
+        if frozen := memory.frozen.get(TEACHER):
+            teacher = load_frozen(
+                frozen, files.frozen[TEACHER], mesh, hosts, poll, memory.choose()[0]
+            )
+        kernel = agreed_kernel(memory.kernels(), architecture.spec, hosts)
         self.learner = Learner(
             memory.forward(mesh, kernel),
             memory.shapes(kernel),
@@ -53,6 +60,7 @@ class Trainer:
             update_settings(config),
             load(architecture, files.weights(architecture), mesh, config.run.seed),
             poll,
+            teacher,
         )
         self.algorithm = ALGORITHMS[config.algorithm.baseline](config, self.learner)
         self.scheduler = self._scheduler(Progress())
@@ -74,7 +82,11 @@ class Trainer:
             with self.meters("validation"):
                 return [], validate_by_loss(self._plan, self.learner, step)
         self.scheduler.publish(self.learner.policy, version=step)
-        return validate(self._plan, self.driver, step)
+        groups, metrics = validate(self._plan, self.driver, step)
+        if self._plan.config.algorithm.teacher:
+            with self.meters("validation"):
+                metrics |= teacher_kl(self._plan, self.learner, groups)
+        return groups, metrics
 
     def progress_after(self, before: Progress, was_useful: bool) -> Progress:
         """Say where the run stands after one more step."""

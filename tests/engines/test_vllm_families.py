@@ -1,51 +1,18 @@
 """The newer families on real vLLM: every tensor is read back, and the policies agree."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from benchmarks.job import GRANITE, REVISIONS
 from grpojax import Refusal
 from grpojax.models.folder import find
-from grpojax.rollout import launching
 from tests import naive
 from tests.conftest import ROOT
-from tests.families import SETTINGS, model_of
+from tests.families import FOR_VLLM, SETTINGS, UNBIASED, model_of, with_torchvision
 from tests.parts import make_learner, score
 from tests.tiny import Job, finish
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
-
-UNBIASED = {"attention_bias": False}
-DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
-FOR_VLLM = {
-    "granitemoe": UNBIASED | {"hidden_size": 128},
-    "qwen3_moe": UNBIASED | {"use_sliding_window": False, "moe_intermediate_size": 64},
-    "qwen3_5_text": UNBIASED | DELTA,
-    "qwen3_5_moe_text": UNBIASED | DELTA | {"moe_intermediate_size": 64},
-}
-# vLLM's Qwen3.5 imports torchvision for its tower, and PyPI has no build of that for CPU torch.
-NO_TORCHVISION = """
-import sys, importlib.machinery, unittest.mock
-inner = [f".transforms{name}" for name in ("", ".functional", ".v2", ".v2.functional")]
-for name in ("", ".io", *inner):
-    name = "torchvision" + name
-    spec = importlib.machinery.ModuleSpec(name, None)
-    sys.modules[name] = unittest.mock.MagicMock(__spec__=spec, __version__="0.28")
-"""
-
-
-@pytest.fixture(autouse=True)
-def without_torchvision(request, tmp_path, monkeypatch):
-    def launch(*fields, make=launching.Launch):
-        made = make(*fields)
-        return replace(made, environment=made.environment | {"PYTHONPATH": str(tmp_path)})
-
-    if "3_5" in request.node.name:
-        (tmp_path / "sitecustomize.py").write_text(NO_TORCHVISION)
-        monkeypatch.setattr(launching, "Launch", launch)
-
 
 WAYS = {
     "full": {},
@@ -70,6 +37,8 @@ def test_vllm_samples_the_learners_policy(family, way, models, tmp_path, vllm):
     folder = model_of(models, family, **FOR_VLLM.get(family, {}))
     job, dtype = Job(folder, tmp_path), "bfloat16" if "3_5" in family else "float32"
     keys = {"model__dtype": dtype, "train__steps": 2, "rollout__max_logprob_gap": 9}
+    if "3_5" in family:
+        vllm["rollout__python"] = with_torchvision(vllm["rollout__python"], tmp_path)
     metrics = job.train(**keys, **WAYS[way], **vllm).metrics
     bound = 1e-4 if dtype == "float32" else 2.5 * rounding_in_transformers(folder, job.samples(1))
     assert max(record["sampling/logprob_gap"] for record in metrics) < bound

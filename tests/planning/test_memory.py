@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, stand_in
 from grpojax import Refusal
 from grpojax.cli.main import main
 from grpojax.config.loading import RECIPES, load, parse_overrides
@@ -13,6 +13,7 @@ from grpojax.models.families import read_spec
 from grpojax.models.ops.tiles import Kernel
 from grpojax.planning.gpus import imagined
 from grpojax.planning.hardware import Hardware, fit
+from tests import tiny
 from tests.shapes import compiled_bytes, config_for, trace_update
 
 SMOL, SMALL, MEDIUM, _, _, LARGE, OURO, *_ = MODELS.values()
@@ -79,6 +80,8 @@ RECIPE_HOSTS = {
     "qwen3_calculator_8gpu": "8x80GB",
     "qwen3_moe_lora_8gpu": "8x80GB",
     "qwen3_moe_16gpu": "2x8x80GB",
+    "distill_cpu": "1x16GB",
+    "qwen3_distill_8gpu": "8x80GB",
     "qwen3_5_8gpu": "8x80GB",
     "gsm8k_qwen_gpu": "1x80GB",
     "gsm8k_lora_1gpu": "1x24GB",
@@ -92,14 +95,14 @@ RECIPE_HOSTS = {
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_each_recipe_fits_the_host_that_it_names_from_config_json_alone(recipe, tmp_path, capsys):
-    name = load(recipe.replace("calculator_rl", "calculator_sft")).model.name
-    (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
-    assert (
-        main(
-            ["check", recipe, "--devices", RECIPE_HOSTS[recipe], f"model.name={tmp_path}", "--json"]
-        )
-        == 0
-    )
+    config = load(recipe)
+    named = {"model.name": config.model.name, "algorithm.teacher": config.algorithm.teacher}
+    words = [
+        f"{key}={stand_in(name if name in MODELS else tiny.SMOLLM, tmp_path)}"
+        for key, name in named.items()
+        if name
+    ]
+    assert main(["check", recipe, "--devices", RECIPE_HOSTS[recipe], *words, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["bytes_per_device"]["weights"] > 0
 
 

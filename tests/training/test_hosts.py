@@ -1,33 +1,12 @@
 """Two trainer processes on loopback, with two devices each."""
 
-import socket
 import time
 
 import pytest
 
-from tests.tiny import assert_close, finish
+from tests.tiny import assert_close, start_pair, train_pair
 
 pytestmark = pytest.mark.slow
-WORDS = "train.mesh.fsdp=auto", "train.epsilon=1e-4", "cluster.heartbeat_seconds=10"
-
-
-def start_pair(job, name, *words):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        cluster = f"cluster.coordinator=127.0.0.1:{free.getsockname()[1]}", "cluster.processes=2"
-    options = {"devices": 2, "env": {"GLOO_SOCKET_IFNAME": "lo"}}
-    return [
-        job.start(name, *WORDS, *cluster, f"cluster.process_id={n}", *words, **options)
-        for n in (0, 1)
-    ]
-
-
-def train_pair(job, name, *words):
-    pair = start_pair(job, name, *words)
-    try:
-        return "".join(map(finish, pair))
-    finally:
-        pair[1].kill()
 
 
 def test_they_match_one_process_and_resume_exactly(job):

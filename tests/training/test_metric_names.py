@@ -19,11 +19,14 @@ def test_checkpoints_can_be_ranked_by_any_logged_metric(job, name):
         {},
         {"algorithm.name": "ppo", "data.validation": 2, "validation.samples": 2},
         {"algorithm.name": "dapo", "algorithm.kl_coef": 0.1, "rollout.max_new_tokens": 24},
+        {"algorithm.name": "distill", "data.validation": 2, "rewards": []},
     ],
-    ids=["grpo", "ppo", "dapo"],
+    ids=["grpo", "ppo", "dapo", "distill"],
 )
-def test_the_declared_metrics_are_those_that_a_run_logs(job, keys):
-    keys = keys | {"rewards": [{"function": "regex", "args": {"pattern": "[0-3]"}}]}
+def test_the_declared_metrics_are_those_that_a_run_logs(job, models, keys):
+    keys = {"rewards": [{"function": "regex", "args": {"pattern": "[0-3]"}}]} | keys
+    if not keys["rewards"]:
+        keys["algorithm.teacher"] = models(seed=1)
     result = job.train(rewards=keys.pop("rewards"), train__steps=1, **keys)
     logged = {name for record in (*result.metrics, *result.validation) for name in record}
     assert set(metric_names(make_plan(load(job.folder / "run/config.yaml")))) == logged

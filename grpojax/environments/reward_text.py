@@ -1,0 +1,51 @@
+"""A prompt and its completion as a reward model's token ids, as TRL's `GRPOTrainer` makes them."""
+
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+
+from grpojax.config.sections import DataConfig
+from grpojax.environments.template import Template
+from grpojax.environments.tokenizer import Tokenizer
+from grpojax.errors import Refusal
+from grpojax.samples import Completion, Row, conversation
+
+
+class RewardText:
+    """The reward model's own tokenizer and template. `policy` says how a row was shown."""
+
+    def __init__(self, folder: Path, data: DataConfig, day: date, policy: Template | None) -> None:
+        self._tokenizer = Tokenizer(folder, DataConfig(train=None), day)
+        inner, self._data, self._policy = self._tokenizer.inner, data, policy
+        read = {n: x for n, x in data.template_args.items() if n in str(inner.chat_template)}
+        read.pop("chat_template", None)
+        self._template = Template(inner, DataConfig(train=None, template_args=read), day, _no_tools)
+        self._padding = inner.eos_token_id if inner.pad_token_id is None else inner.pad_token_id
+
+    def ids(self, row: Row, completion: Completion) -> np.ndarray:
+        """Encode up to the scored token. As in transformers, that is the last but for padding."""
+        ids = np.array(self._tokenizer.encode(self._text(row, completion)), np.int32)
+        if not len(ids):
+            raise Refusal(f"{row.origin}: the prompt and the completion have no tokens.")
+        return ids[: np.flatnonzero(ids != self._padding).max(initial=0) + 1]
+
+    def _text(self, row: Row, completion: Completion) -> str:
+        has_template = bool(self._tokenizer.inner.chat_template)
+        if isinstance(row.prompt, str) and not completion.transcript:
+            was_chat = self._policy.is_chat(row) if self._policy else self._data.chat
+            if not (was_chat and has_template):
+                return row.prompt + completion.text
+        if not has_template:
+            raise Refusal(
+                f"{row.origin} holds messages, but the reward model has no chat template."
+            )
+        asked, answered = conversation(row, completion, self._data.system_prompt)
+        try:
+            return self._template.apply([*asked, *answered], asks=False)
+        except Exception as error:
+            raise Refusal(f"{row.origin}: the reward model's template failed: {error}") from None
+
+
+def _no_tools(row: Row) -> list:
+    return []

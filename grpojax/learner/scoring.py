@@ -1,0 +1,123 @@
+"""Passes without a gradient, one micro-batch at a time, and the models that only ever get those."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from grpojax.learner.forward import ForwardPass
+from grpojax.learner.packing import Microbatch, PackedRow, Shapes, lay_out, pack, sample_slots
+from grpojax.learner.programs import place_batch, scoring_program
+from grpojax.learner.replicas import Replica, from_every_replica, local_meshes
+from grpojax.learner.sample import TrainingSample
+from grpojax.learner.work import needed_work
+from grpojax.models.sharding import to_host
+from grpojax.models.tensors import Params
+from grpojax.phases import phase
+
+_Part = tuple[list[PackedRow], Microbatch]
+"""One replica's rows of a micro-batch."""
+
+
+class TokenScores(NamedTuple):
+    """One sample's log-probabilities and, from a model with a head of one number, its values."""
+
+    logprobs: np.ndarray
+    values: np.ndarray | None
+
+
+class ScoringPasses:
+    """Feeds the program that scores, and counts the work that it does."""
+
+    def __init__(self, forward: ForwardPass, shapes: Shapes, poll: Callable[[], None]) -> None:
+        self._architecture, self._mesh = forward.architecture, forward.mesh
+        self._shapes, self._poll = shapes, poll
+        self._replicas = [Replica(*item) for item in local_meshes(forward.mesh).items()]
+        self._scorers = {r: scoring_program(replace(forward, mesh=r.mesh)) for r in self._replicas}
+        self._computed, self._operations = 0, 0
+        self._scored_sizes: set[int] = set()
+
+    def score(self, params: Params, samples: Sequence[TrainingSample]) -> list[TokenScores]:
+        """Score samples. With several hosts, all must call this together."""
+        self._operations += sum(needed_work(self._architecture.spec, samples))
+        places = {sample: place for place, sample in enumerate(samples)}
+        views = [replica.view(params) for replica in self._replicas]
+        found: dict[int, dict[int, TokenScores]] = {r.number: {} for r in self._replicas}
+        for parts in self._microbatches(samples):
+            with self._compiling(parts[0][1].tokens.shape[1], self._scored_sizes):
+                running = [
+                    self._scorers[replica](view, place_batch(batch, replica.put))
+                    for replica, view, (_, batch) in zip(self._replicas, views, parts, strict=True)
+                ]
+            for own, scores, (rows, _) in zip(found.values(), running, parts, strict=True):
+                logprobs, values = jax.tree.map(to_host, scores)
+                for sample, slots in sample_slots(rows):
+                    own[places[sample]] = TokenScores(
+                        logprobs[slots], None if values is None else values[slots]
+                    )
+        merged = {n: x for own in from_every_replica(found, self._mesh) for n, x in own.items()}
+        return [merged[places[sample]] for sample in samples]
+
+    def compile_scoring(self, *models: Params) -> None:
+        """Compile for every size that has not come up yet, so that no later step has to."""
+        for size in sorted(set(self._shapes.sizes) - self._scored_sizes) if models else ():
+            self._poll()
+            with self._compiling(size, self._scored_sizes):
+                for replica, scorer in self._scorers.items():
+                    batch = place_batch(lay_out([], size, self._shapes), replica.put)
+                    for params in models:
+                        scorer.lower(replica.view(params), batch).compile()
+
+    def take_counts(self) -> tuple[int, int]:
+        """Give the tokens computed and the operations needed since the last call."""
+        counts, self._computed, self._operations = (self._computed, self._operations), 0, 0
+        return counts
+
+    def _compiling(self, size: int, done: set[int]) -> AbstractContextManager[None]:
+        """Name the phase, if this is a program's first use at this size."""
+        if size in done:
+            return nullcontext()
+        done.add(size)
+        return phase(f"compiling {self._compiled()}")
+
+    def _compiled(self) -> str:
+        model = "a reward model" if self._architecture.classifier else "the teacher"
+        return f"{len(self._scored_sizes)} of {len(self._shapes.sizes)} for {model}"
+
+    def _microbatches(self, samples: Sequence[TrainingSample]) -> Iterator[tuple[_Part, ...]]:
+        count = self._mesh.shape["replica"]
+        streams = (pack(samples, self._shapes, replica.number, count) for replica in self._replicas)
+        for parts in zip(*streams, strict=True):
+            self._poll()
+            self._computed += parts[0][1].tokens.size * count
+            yield parts
+
+
+class FrozenModel(ScoringPasses):
+    """A teacher or a reward model: the decoder with no optimizer."""
+
+    def __init__(
+        self, forward: ForwardPass, shapes: Shapes, params: Params, poll: Callable[[], None]
+    ) -> None:
+        super().__init__(forward, shapes, poll)
+        self.params, self.spec = params, forward.architecture.spec
+
+    def __call__(self, samples: Sequence[TrainingSample]) -> list[TokenScores]:
+        """Score samples. The first call compiles what it needs, and the second the rest."""
+        if self._scored_sizes:
+            self.compile_scoring(self.params)
+        # Another tokenizer may make more tokens of a text than were planned for.
+        planned, longest = (
+            self._shapes,
+            max((len(s.prefix) + len(s.ids) for s in samples), default=0),
+        )
+        while self._shapes.sizes[-1] < longest:
+            sizes = self._shapes.sizes
+            self._shapes = replace(planned, sizes=(*sizes, 2 * sizes[-1]))
+        try:
+            return self.score(self.params, samples)
+        finally:
+            self._shapes = planned

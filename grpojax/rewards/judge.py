@@ -1,0 +1,195 @@
+"""The built-in `judge`: a model behind an OpenAI-compatible URL grades by the user's rubric.
+
+The official client does the retrying, with the waits that the service asks for. A completion that
+gets no verdict has no reward at all, and is left out of its group.
+"""
+
+import asyncio
+import importlib.util
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import Field, ValidationError, field_validator
+
+from grpojax.awaiting import begun
+from grpojax.config.sections import Count, Natural, Positive, RewardConfig, Section
+from grpojax.errors import Refusal, RunFailure
+from grpojax.rewards import verdicts
+from grpojax.rewards.conventions import Item, Position, Reward
+from grpojax.rewards.output import RewardOutput
+from grpojax.samples import Messages, Row, conversation, digest
+
+ABOUT_THE_SERVER = "url", "key_variable", "concurrency", "retries", "request_seconds"
+"""The args that may change when a run resumes."""
+_USUAL_KEY = "OPENAI_API_KEY"
+_HOPELESS = 401, 403, 404
+_REMINDERS = 2
+_FAILURES_IN_A_ROW = 32
+log = logging.getLogger(__name__)
+
+
+class JudgeArgs(Section):
+    """The judge's `args`. `request` has further fields for each request; null drops one."""
+
+    url: str
+    model: Annotated[str, Field(min_length=1)]
+    rubric: Annotated[str, Field(pattern=r"\S")]
+    top_score: Positive = 10
+    request: dict[str, Any] = Field({})
+    key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
+    concurrency: Count = 32
+    retries: Natural = 5
+    request_seconds: Positive = 120
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("it must begin with http:// or https://, and usually ends in /v1")
+        if "@" in parts.netloc or parts.query:
+            raise ValueError("it is stored with the run, so it may hold no password and no query")
+        return url
+
+    @field_validator("request")
+    @classmethod
+    def _leaves_ours(cls, request: dict[str, Any]) -> dict[str, Any]:
+        if taken := [
+            name for name in ("model", "messages", "stream", "api_key") if name in request
+        ]:
+            raise ValueError(f"it may not set {taken[0]}")
+        return request
+
+
+class _Verdict(NamedTuple):
+    """A score and the judge's words, or None and the reason."""
+
+    score: float | None
+    text: str
+
+
+class Judge(Reward):
+    """Asks once for each distinct conversation in a batch, so that equal ones score the same."""
+
+    is_needed = True
+
+    def __init__(self, config: RewardConfig, system_prompt: str | None) -> None:
+        super().__init__(config, lambda: None)
+        self.is_async, self._system_prompt = True, system_prompt
+        self._asking: Future[dict[str, _Verdict]] | None = None
+        try:
+            self._settings = JudgeArgs(**config.args)
+        except ValidationError as error:  # Its own text would repeat the values.
+            problem = error.errors()[0]
+            raise Refusal(
+                f"rewards: {self.name}, args.{problem['loc'][0]}: "
+                f"{problem['msg'].removeprefix('Value error, ')}. The judge needs url, model and "
+                f"rubric. Its key comes from the environment: {_USUAL_KEY}, or the variable whose "
+                "name is in key_variable."
+            ) from None
+
+    @property
+    def counts(self) -> list[str]:
+        """It counts the completions that got no verdict."""
+        return ["failures"]
+
+    def check(self, rows: Sequence[Row], has_instances: bool = False) -> None:
+        """Refuse a host that lacks the client, or the key that was named. Nothing is sent."""
+        if not importlib.util.find_spec("openai"):
+            raise Refusal(f"rewards: {self.name} needs OpenAI's client. Install the `judge` extra.")
+        if self._settings.key_variable and not self._key:
+            raise Refusal(f"rewards: {self.name}: the variable in args.key_variable is not set.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise Refusal(f"rewards: {self.name}: the key has characters that cannot be sent.")
+
+    def __call__(self, items: Sequence[Item], position: Position) -> RewardOutput:
+        """Give each completion's share of the top score, with the judge's words as an extra."""
+        rubric = self._settings.rubric, self._settings.top_score
+        questions = [
+            verdicts.question(*rubric, *conversation(row, one, self._system_prompt), row.answer)
+            for row, one in items
+        ]
+        keys = list(map(digest, questions))
+        self._asking = begun(self._ask_all(dict(zip(keys, questions, strict=True))), "the judge")
+        found = list(map(self._asking.result().__getitem__, keys))
+        failed = [verdict.text for verdict in found if verdict.score is None]
+        if len(failed) == len(found):
+            raise self._failure(f"gave no verdict on any of {len(found)} completions", failed[0])
+        if failed:
+            counts = self.name, len(failed), len(found)
+            log.warning("%s: %d of %d completions have no verdict: %.300s", *counts, failed[0])
+        extras = [{f"{self.name}/verdict": verdict.text} for verdict in found]
+        return RewardOutput([v.score for v in found], extras, counts={"failures": len(failed)})
+
+    def close(self) -> None:
+        """Send no more requests."""
+        if self._asking:
+            self._asking.cancel()
+
+    @property
+    def _key(self) -> str:
+        return os.environ.get(self._settings.key_variable or _USUAL_KEY, "").strip()
+
+    async def _ask_all(self, questions: dict[str, Messages]) -> dict[str, _Verdict]:
+        from openai import AsyncOpenAI
+
+        settings, waiting, streak = self._settings, iter(questions.items()), 0
+        found: dict[str, _Verdict] = {}
+
+        async def keep_asking() -> None:
+            nonlocal streak
+            for key, messages in waiting:
+                found[key] = verdict = await self._ask(client, messages)
+                streak = streak + 1 if verdict.score is None else 0
+                if streak >= _FAILURES_IN_A_ROW:
+                    raise self._failure(f"gave no verdict {streak} times in a row", verdict.text)
+
+        async with AsyncOpenAI(
+            base_url=settings.url,
+            api_key=self._key or "none",  # A local server may ask for none, but the client does.
+            max_retries=settings.retries,
+            timeout=settings.request_seconds,
+        ) as client:
+            try:
+                async with asyncio.TaskGroup() as askers:
+                    for _ in range(settings.concurrency):
+                        askers.create_task(keep_asking())
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        return found
+
+    async def _ask(self, client: Any, messages: Messages) -> _Verdict:
+        from openai import APIError
+
+        settings = self._settings
+        fields = {k: v for k, v in {"temperature": 0, **settings.request}.items() if v is not None}
+        for _ in range(1 + _REMINDERS):
+            try:
+                response = await client.chat.completions.create(
+                    model=settings.model, messages=messages, extra_body=fields
+                )
+                reply = self._without_key("" + (response.choices[0].message.content or ""))
+            except APIError as error:
+                reason = self._without_key(f"{type(error).__name__}: {error}")
+                if getattr(error, "status_code", None) in _HOPELESS:
+                    raise self._failure("was turned away", reason) from None
+                return _Verdict(None, reason[:1000])
+            except (ValueError, TypeError, AttributeError, LookupError):
+                verdict = _Verdict(None, "The server's answer is not a chat completion.")
+                continue
+            if (score := verdicts.read_score(reply, settings.top_score)) is not None:
+                return _Verdict(score, reply)
+            verdict = _Verdict(None, f"No score from 0 to {settings.top_score:g} in {reply!r}")
+            messages = [*messages, *verdicts.reminder(reply, settings.top_score)]
+        return verdict
+
+    def _without_key(self, text: str) -> str:
+        """A server may repeat the key. One of a few letters is a placeholder, and may be a word."""
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+    def _failure(self, what: str, reason: str) -> RunFailure:
+        return RunFailure(f"The reward {self.name} at {self._settings.url} {what}. {reason:.500}")

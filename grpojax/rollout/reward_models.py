@@ -1,0 +1,106 @@
+"""Reward models on the trainer's devices: loading a frozen model, and scoring groups with it."""
+
+from collections.abc import Callable, Sequence
+from datetime import date
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from grpojax.config.schema import Config
+from grpojax.config.sections import RewardConfig
+from grpojax.environments.reward_text import RewardText
+from grpojax.errors import Refusal, RunFailure
+from grpojax.hosts import ALONE, Hosts
+from grpojax.learner.kernels import agreed_kernel
+from grpojax.learner.sample import TrainingSample
+from grpojax.learner.scoring import FrozenModel
+from grpojax.models.loading import load
+from grpojax.models.sharding import make_mesh
+from grpojax.planning import frozen_files
+from grpojax.planning.frozen import FrozenPlan
+from grpojax.planning.layouts import Placement
+from grpojax.planning.model_files import ModelFiles
+from grpojax.rewards.conventions import Item
+from grpojax.rewards.output import RewardOutput
+
+
+def load_frozen(
+    plan: FrozenPlan,
+    files: ModelFiles,
+    mesh: Mesh,
+    hosts: Hosts,
+    poll: Callable[[], None],
+    learners_row: int = 0,
+) -> FrozenModel:
+    """Put a reward model on the mesh, or a teacher, which takes the learner's size of rows."""
+    architecture = plan.architecture
+    kernel = agreed_kernel(plan.kernels(), architecture.spec, hosts)
+    params = load(architecture, files.weights(architecture), mesh)
+    return FrozenModel(plan.forward(mesh, kernel), plan.shapes(learners_row, kernel), params, poll)
+
+
+class RewardModel:
+    """A sequence classifier's logit at each text's last token."""
+
+    def __init__(self, config: RewardConfig, text: RewardText, model: FrozenModel) -> None:
+        self._config, self._text, self._model = config, text, model
+
+    def __call__(self, groups: list[list[Item]]) -> RewardOutput:
+        """Score each distinct text once, as rounding must not rank equal completions."""
+        limit, cut, keys = self._model.spec.max_positions, 0, []
+        samples: dict[bytes, TrainingSample] = {}
+        for number, group in enumerate(groups):
+            texts = [self._ids(item, limit) for item in group]
+            cut += sum(len(ids) > limit for ids in texts)
+            texts = [ids[-limit:] for ids in texts]
+            shared = max(_common_length(texts), 1)
+            for ids in texts:
+                # A sample's last token is only predicted, so one more has the text's last read.
+                rest = np.append(ids[shared:], np.int32(0))
+                samples.setdefault(ids.tobytes(), TrainingSample.of(number, ids[:shared], rest))
+                keys.append(ids.tobytes())
+        values = (scores.values for scores in self._model(list(samples.values())))
+        found = {key: x[-1] for key, x in zip(samples, values, strict=True) if x is not None}
+        if not np.isfinite(list(found.values())).all():
+            raise RunFailure(
+                f"The reward model {self._config.model} gave a score that is no number."
+            )
+        scores: list[float | None] = [float(found[key]) for key in keys]
+        return RewardOutput(scores, [{} for _ in keys], counts={"cut": cut})
+
+    def _ids(self, item: Item, limit: int) -> np.ndarray:
+        try:
+            ids = self._text.ids(*item)
+        except Refusal as refusal:
+            raise RunFailure(str(refusal)) from None
+        if len(ids) > limit and self._config.overlong == "error":
+            raise RunFailure(
+                f"{item[0].origin}: with its completion it has {len(ids)} tokens, and the reward "
+                f"model {self._config.model} reads {limit}. To score the end of such a text, give "
+                "that reward `overlong: cut`."
+            )
+        if ids.max() >= self._model.spec.vocabulary:
+            raise RunFailure(
+                f"{item[0].origin}: token {ids.max()} is past the reward model's vocabulary."
+            )
+        return ids
+
+
+def on_one_cpu(config: Config) -> RewardModel:
+    """Load a config's first reward in float32, for `grpojax score`."""
+    jax.config.update("jax_platforms", "cpu")
+    config = config.changed("model", dtype="float32")
+    key, files = next(iter(frozen_files.find_frozen(config, trains=False, weights=True).items()))
+    model = frozen_files.read_frozen(config, key, files)
+    frozen_files.check_weights([model], {key: files})
+    placement = Placement("none", "inline", (), (), fsdp=1, tensor=1)
+    plan = FrozenPlan(model, config, placement, prompt_tokens=0)
+    text = RewardText(files.model, config.data, date.today(), None)
+    loaded = load_frozen(plan, files, make_mesh(1, 1), ALONE, lambda: None)
+    return RewardModel(config.rewards[0], text, loaded)
+
+
+def _common_length(texts: Sequence[np.ndarray]) -> int:
+    starts_NT = np.stack([ids[: min(map(len, texts))] for ids in texts])
+    return int(np.cumprod((starts_NT == starts_NT[0]).all(axis=0)).sum())
