@@ -11,7 +11,7 @@ NEW_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 python3.14; 
 # The interpreter for `make test-gpu`: one whose JAX sees the GPU.
 GPU_PYTHON ?= .venv/bin/python
 
-.PHONY: quickstart test test-quick test-gpu lint benchmark benchmark-gpu docs
+.PHONY: quickstart test test-quick test-pairs test-faults test-gpu lint benchmark benchmark-gpu docs
 
 quickstart: .venv/.package
 	.venv/bin/grpojax train quickstart $(ARGS)
@@ -21,6 +21,12 @@ test: lint .venv-vllm .venv-wheel
 
 test-quick: .venv/.test
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-pairs: .venv/.test .venv-vllm
+	$(PYTEST) --extra tests/test_pairs.py $(ARGS)
+
+test-faults: .venv/.test .venv-vllm
+	$(PYTEST) --extra -rP tests/test_faults.py $(ARGS)
 
 test-gpu: $(if $(filter .venv/bin/python,$(GPU_PYTHON)),.venv/.gpu)
 	GRPOJAX_TEST_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu $(ARGS)

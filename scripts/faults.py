@@ -1,9 +1,9 @@
-"""Kill a run's trainer or worker at random moments, and check that it ends as an unbroken one does.
+"""Break a run at random moments, and check that it ends as an unbroken one does.
 
 Usage: python scripts/faults.py CONFIG --kills 100 --out FOLDER [key=value ...]
 
-The trainer runs with marks on its phases, in a shared file. It is frozen before each kill, so that
-the phase reported is the one that the kill really hit.
+The trainer runs with marks on its phases, in a shared file. It is frozen before each fault, so that
+the phase reported is the one that the fault really hit.
 """
 
 import argparse
@@ -11,24 +11,38 @@ import itertools
 import mmap
 import os
 import random
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpojax.records.audit import first_broken_link, first_difference
 from grpojax.records.folder import RunFolder
 
-PHASES = ("rollout", "update", "publication", "save", "anywhere")
+PHASES = ("rollout", "update", "publication", "save", "anywhere", "compiling")
 _TAG = "GRPOJAX_FAULT_MARKS"
+_MOST_TO_FILL = 2**30
+
+
+class Fault(NamedTuple):
+    """`kind` is SIGKILL of a `trainer` or of a `worker`, a `full disk`, or `SIGTERM`."""
+
+    phase: str
+    kind: str
 
 
 def marked_train(arguments: list[str]) -> None:
     """Be the trainer, with one byte of the marks file raised during each phase."""
+    from jax._src import compiler
+
     from grpojax.cli.main import run
     from grpojax.learner.learner import Learner
     from grpojax.records.checkpoints import Checkpoints
@@ -36,7 +50,7 @@ def marked_train(arguments: list[str]) -> None:
 
     marks, lock = _marks(Path(os.environ[_TAG])), threading.Lock()
 
-    def mark(owner: type, method: str, phase: str) -> None:
+    def mark(owner: object, method: str, phase: str) -> None:
         original, index = getattr(owner, method), PHASES.index(phase)
 
         def marked(*args: Any, **kwargs: Any) -> Any:
@@ -56,6 +70,7 @@ def marked_train(arguments: list[str]) -> None:
     mark(Scheduler, "publish", "publication")
     mark(Checkpoints, "save", "save")
     mark(Checkpoints, "_finish", "save")
+    mark(compiler, "backend_compile_and_load", "compiling")
     run(["train", *arguments])
 
 
@@ -71,65 +86,82 @@ def _state(pid: int) -> str:
         return "Z"
 
 
-class Trainer:
-    """One start of the command."""
+class Start:
+    """One start of the command, with a process for each host. The first has the marks."""
 
-    def __init__(self, words: list[str], folder: Path) -> None:
-        self.folder, path = RunFolder(folder), folder.with_name("marks")
-        path.write_bytes(bytes(len(PHASES) - 1) + b"\1")
-        self.marks, self.tag = _marks(path), f"{_TAG}={path}".encode()
-        with folder.with_suffix(".log").open("a") as log:
-            command = [sys.executable, __file__, "--marked", *words, f"run.dir={folder}"]
-            self.process = subprocess.Popen(
-                command, env=os.environ | {_TAG: str(path)}, stdout=log, stderr=log
-            )
+    def __init__(self, words: list[str], folder: Path, hosts: int, compiles: bool = False) -> None:
+        self.folder, words = RunFolder(folder), [*words, f"run.dir={folder}"]
+        paths = [folder.with_name(f"marks_{host}") for host in range(hosts)]
+        for path in paths:
+            path.write_bytes(bytes(phase == "anywhere" for phase in PHASES))
+        self.marks, self.tag = _marks(paths[0]), f"{_TAG}={folder.with_name('marks_')}".encode()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            cluster = [f"coordinator=127.0.0.1:{free.getsockname()[1]}", f"processes={hosts}"]
+        uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"} if compiles else {}
+        self.processes = []
+        for host, path in enumerate(paths):
+            own = [f"cluster.{word}" for word in (*cluster, f"process_id={host}") if hosts > 1]
+            command = [sys.executable, __file__, "--marked", *words, *own]
+            environment = os.environ | uncached | {_TAG: str(path)}
+            with folder.with_suffix(".log").open("a") as log:
+                self.processes += [
+                    subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+                ]
+        self.first = self.processes[0]
 
     def freeze_in(self, phase: str, draws: random.Random) -> bool:
         """Stop the trainer at a random moment of a phase, or say that it finished first."""
-        step = self.folder.read("status.json").get("step", 0) + draws.randrange(3)
-        if phase == "anywhere":
+        step, index = self._status("step", 0) + draws.randrange(3), PHASES.index(phase)
+        if phase in ("anywhere", "compiling"):
+            step = 0
             time.sleep(draws.uniform(0, 6))
-        while self.process.poll() is None:
+        while self.first.poll() is None:
             time.sleep(draws.uniform(0, 0.004))
-            if self.marks[PHASES.index(phase)] and (
-                phase == "anywhere" or self.folder.read("status.json").get("step", 0) >= step
-            ):
-                self.process.send_signal(signal.SIGSTOP)
-                while _state(self.process.pid) not in "TZ":
+            if self.marks[index] and self._status("step", 0) >= step:
+                self.first.send_signal(signal.SIGSTOP)
+                while _state(self.first.pid) not in "TZ":
                     pass
-                if self.marks[PHASES.index(phase)] and _state(self.process.pid) == "T":
+                if self.marks[index] and _state(self.first.pid) == "T":
                     return True
-                self.process.send_signal(signal.SIGCONT)
+                self.first.send_signal(signal.SIGCONT)
         return False
 
-    def kill(self, target: str) -> str:
-        """Kill the worker, if it is wanted and there is one, else the trainer. Say which it was."""
-        workers = [
-            pid
-            for pid in self.folder.read("status.json").get("worker_pids", [])
-            if _state(pid) != "Z"
-        ]
-        if target == "worker" and workers:
+    def inflict(self, kind: str, draws: random.Random) -> str:
+        """Do that to the frozen run, and say what was done. Without a worker, kill a trainer."""
+        workers = [pid for pid in self._status("worker_pids", []) if _state(pid) != "Z"]
+        if kind == "worker" and workers:
             os.kill(workers[0], signal.SIGKILL)
-            self.process.send_signal(signal.SIGCONT)
-            return "worker"
-        self.process.kill()
-        self.wait(-signal.SIGKILL)
-        return "trainer"
+            self.first.send_signal(signal.SIGCONT)
+        elif kind == "SIGTERM":
+            self.first.terminate()
+            self.wait([128 + signal.SIGTERM])
+        elif kind == "full disk":
+            ballast = self.folder.path.with_name("ballast")
+            with suppress(OSError), ballast.open("wb", buffering=0) as file:
+                while file.write(bytes(2**20)):
+                    pass
+            self.wait([0, 1])  # After its last write, a run may still end well.
+            ballast.unlink()
+        else:
+            draws.choice(self.processes).kill()
+            self.wait([-signal.SIGKILL] if len(self.processes) == 1 else range(-64, 256))
+            return "trainer"
+        return kind
 
-    def wait(self, status: int = 0) -> None:
+    def wait(self, statuses: Collection[int] = (0,)) -> None:
         """Wait for the end, and see that no process is left. A segment dies with them."""
-        if self.process.wait() != status:
-            sys.exit(
-                f"The run ended with status {self.process.returncode}; see {self.folder.path}.log."
-            )
+        self.first.send_signal(signal.SIGCONT)
+        for process in self.processes:
+            if (status := process.wait()) not in statuses:
+                sys.exit(f"The run ended with status {status}; see {self.folder.path}.log.")
         deadline = time.monotonic() + 10
-        while left := [
-            path for path in Path("/proc").glob("[0-9]*/environ") if self._is_ours(path)
-        ]:
+        while left := list(filter(self._is_ours, Path("/proc").glob("[0-9]*/environ"))):
             if time.monotonic() > deadline:
                 sys.exit(f"Processes were left behind: {left}")
             time.sleep(0.05)
+
+    def _status(self, name: str, default: Any) -> Any:
+        return self.folder.read("status.json").get(name, default)
 
     def _is_ours(self, environ: Path) -> bool:
         try:
@@ -138,46 +170,57 @@ class Trainer:
             return False
 
 
+def planned_faults(args: argparse.Namespace, draws: random.Random) -> list[Fault]:
+    """Take each phase in turn, with two kills of a trainer for each kill of a worker."""
+    plan = [Fault(PHASES[n % 5], "worker" if n % 3 == 1 else "trainer") for n in range(args.kills)]
+    plan += [Fault(PHASES[-2 - n % 5], "full disk") for n in range(args.full_disks)]
+    plan += [Fault("compiling", "SIGTERM")] * args.sigterms
+    draws.shuffle(plan)
+    return plan
+
+
 def main() -> None:
-    """Run unbroken once, then break runs until the kills are spent."""
+    """Run unbroken once, then break runs until the faults are spent."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--sigterms", type=int, default=0, help="sent while the run compiles")
+    parser.add_argument("--full-disks", type=int, default=0, help="OUT must be on a small disk")
+    parser.add_argument("--hosts", type=int, default=1, help="trainer processes, on loopback")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_intermixed_args()
     out, draws = args.out.absolute(), random.Random(args.seed)
     out.mkdir(parents=True)
+    if args.full_disks and shutil.disk_usage(out).total > _MOST_TO_FILL:
+        parser.error("--full-disks fills the disk of --out, so that must be one of 1 GiB or less")
     words = [args.config, "checkpoint.every_steps=2", "rollout.max_restarts=100", *args.overrides]
-    Trainer(words, out / "unbroken").wait()
+    Start(words, out / "unbroken", args.hosts).wait()
 
-    # Each phase in turn, two trainer kills for each kill of the worker.
-    plan = [
-        (PHASES[n % len(PHASES)], "worker" if n % 3 == 1 else "trainer") for n in range(args.kills)
-    ]
-    draws.shuffle(plan)
-    done: Counter[tuple[str, str]] = Counter()
+    plan, done = planned_faults(args, draws), Counter[Fault]()
+
+    def begin(folder: Path) -> Start:
+        return Start(words, folder, args.hosts, bool(plan) and plan[-1].phase == "compiling")
+
     for number in itertools.count(1):
-        trainer = Trainer(words, folder := out / f"broken_{number}")
-        while plan and trainer.freeze_in(plan[-1][0], draws):
-            phase, target = plan.pop()
-            done[phase, (target := trainer.kill(target))] += 1
-            if target == "trainer":
-                trainer = Trainer(words, folder)
-        trainer.wait()
-        if fault := first_difference(
-            RunFolder(out / "unbroken"), trainer.folder
-        ) or first_broken_link(folder):
+        start = begin(folder := out / f"broken_{number}")
+        while plan and start.freeze_in(plan[-1].phase, draws):
+            phase, kind = plan.pop()
+            done[Fault(phase, kind := start.inflict(kind, draws))] += 1
+            if kind != "worker":
+                start = begin(folder)
+        start.wait()
+        unbroken = RunFolder(out / "unbroken")
+        if fault := first_difference(unbroken, start.folder) or first_broken_link(folder):
             sys.exit(f"{folder}: {fault}")
-        print(
-            f"{folder.name} is identical to the unbroken run; {done.total()} kills so far.",
-            flush=True,
-        )
+        kills = sum(count for (_, kind), count in done.items() if kind in ("trainer", "worker"))
+        print(f"{folder.name} is identical to the unbroken run; {kills} kills so far.", flush=True)
         if not plan:
             break
     for phase in PHASES:
-        print(f"{phase}: trainer {done[phase, 'trainer']}, worker {done[phase, 'worker']}")
+        if kinds := sorted(f"{kind} {n}" for (at, kind), n in done.items() if at == phase):
+            print(f"{phase}: {', '.join(kinds)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The manual's `bash` and `python` blocks run, in order, on a small model.
 
-A block whose first line names a file becomes that file. A config is laid over the small job's.
+A block whose first line names a file becomes that file. A config is laid over the small job's,
+and the tutorial's keeps that job's model and sizes.
 """
 
 import re
@@ -16,6 +17,7 @@ from grpojax.config.loading import load, schema_keys
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = "examples", "teachers", "tutorial"
 
 
 def blocks(page):
@@ -25,7 +27,7 @@ def blocks(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "examples"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW))
         for page in PAGES
         if blocks(page)
     ],
@@ -38,7 +40,8 @@ def test_the_examples_run(page, job, monkeypatch):
         if language == "yaml" and name:
             config = yaml_text.parse(job.file.read_text(), "job")
             for key, value in yaml_text.parse(code, page.name).items():
-                config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+                if page.stem != "tutorial" or key not in ("model", "rollout", "train"):
+                    config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
             (job.folder / name[1]).write_text(yaml_text.write(config))
         elif language == "yaml":
             load(job.file, yaml_text.parse(code, page.name))

@@ -57,6 +57,7 @@ NAMES = [
     Names("environment.max_result_characters", "", "rollout.multi_turn.max_tool_response_length"),
     Names("environment.parser", "", "rollout.multi_turn.format"),
     Names("rewards", "reward_funcs", "custom_reward_function.path", "As file.py:function"),
+    Names("rewards.model", "", "reward.reward_model.model_path", "In TRL, a name in reward_funcs"),
     Names("rewards.weight", "reward_weights", ""),
     Names(
         "algorithm.name",
@@ -83,6 +84,8 @@ NAMES = [
         "algorithm.kl_estimator", "", "actor.kl_loss_type algorithm.kl_penalty", "low_var_kl is k3"
     ),
     Names("algorithm.kl_target", "", "algorithm.kl_ctrl.target_kl"),
+    Names("algorithm.teacher", "", "distillation.teacher_models", "One teacher for all rows"),
+    Names("algorithm.teacher_coef", "", "distillation.distillation_loss_coef"),
     Names("algorithm.entropy_coef", "entropy_coef", "actor.entropy_coeff"),
     Names(
         "algorithm.importance_cap",

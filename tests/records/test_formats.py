@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 
 from grpojax import Refusal
@@ -24,11 +25,12 @@ def stored(tmp_path, monkeypatch):
     return stored
 
 
-BOTH = ["format_1", pytest.param("format_1_ahead", marks=pytest.mark.slow)]
+SLOW = "format_1_ahead", "format_2", "format_2_episodes"
+ALL = ["format_1", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 
 
-@pytest.mark.parametrize("name", BOTH)
-def test_format_1_opens_verifies_compares_resumes_and_exports(stored, name):
+@pytest.mark.parametrize("name", ALL)
+def test_a_stored_run_opens_verifies_compares_resumes_and_exports(stored, name):
     job = stored(name)
     proof = job.run().read("proof.json")
     shutil.copytree("run", "other")
@@ -58,6 +60,40 @@ def test_the_batch_and_the_kl_coefficient_of_format_1_are_taken_up(stored):
     ]
     flip_a_bit(job.run().checkpoint(3) / "ahead.npz")
     assert "ahead.npz" in job.broken_link()
+
+
+def in_flight(job):
+    """Read the token ids of a checkpoint's groups without any code of the package."""
+    progress = json.loads((job.run().checkpoint(2) / "progress/metadata").read_text())
+    groups = [*(progress["ahead"] or {"groups": []})["groups"], *progress["pending"]]
+    entries = [entry for group in groups for entry in group["completions"]]
+    with np.load(job.run().checkpoint(2) / "ahead.npz") as arrays:
+        ids = np.split(arrays["ids"], np.cumsum([entry["length"] for entry in entries]))
+    return [entry | {"ids": own.tolist()} for entry, own in zip(entries, ids, strict=False)]
+
+
+@pytest.mark.slow
+def test_the_slices_the_experts_and_the_callbacks_state_of_format_2_are_taken_up(stored):
+    job = stored("format_2")
+    begun = in_flight(job)
+    assert not all(entry["finish_reason"] for entry in begun)
+    assert "experts/replay_mismatch" in job.train().metrics[2]
+    for sample, entry in zip(job.samples(3), begun, strict=True):
+        assert sample["completion_ids"][: entry["length"]] == entry["ids"]
+        assert sample["policy_version"] == entry["policy_version"]
+    progress = json.loads((job.run().checkpoint(3) / "progress/metadata").read_text())
+    assert '"steps": 3' in json.dumps(progress["steering"])
+
+
+@pytest.mark.slow
+def test_the_episodes_of_format_2_are_taken_up(stored):
+    job = stored("format_2_episodes")
+    played = in_flight(job)
+    job.train()
+    assert [(s["completion_ids"], s["messages"], s["rewards"]) for s in job.samples(3)] == [
+        (entry["ids"], entry["transcript"]["messages"], entry["rewards"]) for entry in played
+    ]
+    assert all("? go" in sample["prompt"] for sample in job.samples(3))
 
 
 def test_runs_of_two_formats_are_compared_by_their_samples(stored):

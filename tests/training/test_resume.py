@@ -14,7 +14,6 @@ from tests.tiny import (
     assert_close,
     finish,
     flip_a_bit,
-    grpojax_command,
     is_alive,
     largest_file,
 )
@@ -237,21 +236,6 @@ def test_a_killed_trainer_leaves_no_worker_and_no_lock(job, capsys):
     assert main(["status", str(job.folder / "run")]) == 0
     assert "the process is gone" in capsys.readouterr().out
     assert job.train().status == "finished"
-
-
-@pytest.mark.slow
-def test_random_kills_leave_a_run_in_slices_identical(job):
-    words = (
-        job.file,
-        "--kills",
-        4,
-        "--out",
-        job.folder / "faults",
-        "rollout.layout=separate",
-        "train.steps=8",
-        *("rollout.max_staleness=4", "rollout.max_new_tokens=20", "rollout.slice_tokens=auto"),
-    )
-    assert "4 kills" in finish(grpojax_command(*words, program=["scripts/faults.py"]))
 
 
 @pytest.mark.slow

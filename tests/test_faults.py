@@ -1,0 +1,64 @@
+"""`scripts/faults.py` on every kind of state. `make test-faults` runs the whole campaign."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.pairs import PLAIN, job_of
+
+pytestmark = pytest.mark.slow
+IN_FLIGHT = {"layout": "separate", "slices": True, "staleness": 2}
+CAMPAIGN = {
+    "slices and a teacher": (84, IN_FLIGHT | {"teacher": True, "dynamic": True}),
+    "real vllm": (18, IN_FLIGHT | {"engine": "vllm", "algorithm": "distill", "teacher": True}),
+    "episodes": (
+        84,
+        {"layout": "separate", "staleness": 2, "environment": True, "reward_model": True},
+    ),
+    "experts": (90, IN_FLIGHT | {"family": "qwen3_moe"}),
+    "two hosts": (24, IN_FLIGHT | {"hosts": 2, "teacher": True}),
+}
+
+
+def faults(request, case, *words, disk=()):
+    """Give the number of each kind of fault, once every run has ended as the unbroken one."""
+    job, _ = job_of(PLAIN | case, request)
+    hosts = ["--hosts", 2, "train.mesh.fsdp=auto", "cluster.heartbeat_seconds=5"]
+    words = job.file, "--out", job.folder / "disk/faults", *words, *hosts * ("hosts" in case)
+    (job.folder / "disk").mkdir()
+    done = subprocess.run(
+        [*disk, sys.executable, ROOT / "scripts/faults.py", *map(str, words)],
+        cwd=job.folder,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    counts = re.findall(r"(trainer|worker|full disk|SIGTERM) (\d+)", done.stdout)
+    return {kind: sum(int(n) for name, n in counts if name == kind) for kind, _ in counts}
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("name", CAMPAIGN)
+def test_killed_runs_end_identical_and_leave_no_process(name, request):
+    kills, case = CAMPAIGN[name]
+    counts = faults(request, case, "--kills", kills, "train.steps=40")
+    assert counts["trainer"] + counts["worker"] == kills
+
+
+@pytest.mark.parametrize(
+    ("kills", "others"), [(3, 1), pytest.param(0, 10, marks=pytest.mark.extra)]
+)
+def test_so_do_runs_that_meet_a_full_disk_or_sigterm_while_compiling(kills, others, request):
+    private = ["unshare", "--mount", "--map-root-user"]
+    if subprocess.run([*private, "true"]).returncode:
+        pytest.skip("this user cannot mount a small disk of its own")
+    disk = [*private, "sh", "-c", 'mount -t tmpfs -o size=96m tmpfs disk && exec "$@"', "sh"]
+    words = "--kills", kills, "--full-disks", others, "--sigterms", others
+    counts = faults(request, IN_FLIGHT, *words, f"train.steps={8 + 2 * others}", disk=disk)
+    assert (counts["full disk"], counts["SIGTERM"]) == (others, others)
