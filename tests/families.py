@@ -68,6 +68,7 @@ SETTINGS = {
 UNBIASED = {"attention_bias": False}
 DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
 FOR_VLLM = {
+    "qwen2": {"hidden_size": 128},
     "granitemoe": UNBIASED | {"hidden_size": 128},
     "qwen3_moe": UNBIASED | {"use_sliding_window": False, "moe_intermediate_size": 64},
     "qwen3_5_text": UNBIASED | DELTA,
@@ -89,7 +90,7 @@ def with_torchvision(python, folder):
     (folder / "site").mkdir()
     (folder / "site/sitecustomize.py").write_text(NO_TORCHVISION)
     (program := folder / "site/python").write_text(
-        f'#!/bin/sh\nPYTHONPATH="{folder}/site" exec "{python}" "$@"\n'
+        f'#!/bin/sh\nPYTHONPATH="{folder}/site:$PYTHONPATH" exec "{python}" "$@"\n'
     )
     program.chmod(0o755)
     return str(program)

@@ -109,7 +109,8 @@ class Decoder(nnx.Module):
             def route(chances_RTE: jax.Array) -> jax.Array:
                 assert spec.experts
                 own = None if forced is None else forced[:, :, depth * period + place]
-                routed.append(Routing.of(chances_RTE, spec.experts.choices, Replay(counted, own)))
+                given = Replay(counted, own)
+                routed.append(Routing.of(chances_RTE, spec.experts.choices, given, self.mesh))
                 return routed[0].chosen
 
             context = Context(

@@ -94,7 +94,7 @@ class ExpertMlps(nnx.Module):
         assert spec
         own, hidden = spec.count // self.mesh.shape["tensor"], x_RTD.shape[-1]
         sizes = Blocking(
-            x_RTD.shape[1], spec.choices, own, architecture.backend, not architecture.lora
+            x_RTD.shape[1], spec.choices, own, architecture.backend, not architecture.base_is_frozen
         )
         shapes = (self.gate_up, 2 * spec.size, hidden), (self.down, hidden, spec.size)
         matrices = (

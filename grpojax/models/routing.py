@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh, PartitionSpec
 
 from grpojax.models.ops.products import ALWAYS_KEPT
+from grpojax.models.sharding import MESH_AXES
 
 
 class Replay(NamedTuple):
@@ -34,9 +36,13 @@ class Routing(NamedTuple):
     replaced: jax.Array
 
     @staticmethod
-    def of(chances_RTE: jax.Array, choices: int, replay: Replay) -> "Routing":
+    def of(chances_RTE: jax.Array, choices: int, replay: Replay, mesh: Mesh) -> "Routing":
         """Take the likeliest experts, except where `replay`, cut down to this layer, has others."""
-        own = chosen = jax.lax.top_k(jax.lax.stop_gradient(chances_RTE), choices)[1]
+        rows = PartitionSpec(MESH_AXES["rows"])  # Left alone, XLA gathers all rows for a top-k.
+        likeliest = jax.shard_map(
+            lambda own: jax.lax.top_k(own, choices)[1], mesh=mesh, in_specs=rows, out_specs=rows
+        )
+        own = chosen = likeliest(jax.lax.stop_gradient(chances_RTE))
         counted, is_replayed = replay.counted[..., None], jnp.zeros_like(own, bool)
         if replay.chosen is not None:
             repeats = (replay.chosen[..., None] == replay.chosen[..., None, :]).sum(-1)

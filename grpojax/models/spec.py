@@ -71,6 +71,7 @@ class Spec:
     logit_divisor: float = 1.0
     spellings: tuple[tuple[str, str], ...] = ()
     unused: tuple[str, ...] = ()
+    family: str = ""
 
     @staticmethod
     def of(

@@ -68,3 +68,5 @@ def _ignored_by_vllm(spec: Spec) -> Iterator[str]:
             yield "attention_bias"
         if any(spec.windows):
             yield "use_sliding_window"
+    if spec.family in ("qwen2", "granitemoe") and spec.heads * spec.head_size != spec.hidden:
+        yield "head_dim"

@@ -106,7 +106,7 @@ def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
         found = model_folder.read_adapter(source.adapter, spec)
         shape = {"rank": found.rank, "alpha": float(found.alpha), "targets": list(found.targets)}
         config = config.changed("model", lora=config.model.lora.model_copy(update=shape))
-    config = _with_its_targets(config, spec, str(settings.get("model_type")))
+    config = _with_its_targets(config, spec)
     if config.algorithm.router_aux_coef and not spec.experts:
         raise Refusal("algorithm.router_aux_coef balances experts, and this model has none.")
     if config.algorithm.objective == "rltt" and not spec.looped:
@@ -117,13 +117,13 @@ def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
     return config, source, spec
 
 
-def _with_its_targets(config: Config, spec: Spec, family: str) -> Config:
+def _with_its_targets(config: Config, spec: Spec) -> Config:
     """Keep the adapters' targets that this family has. One that was chosen by name must exist."""
     if not (lora := config.model.lora):
         return config
     if spec.experts and config.model.quantize:
         raise Refusal(
-            f"model.quantize: the experts of {family} cannot be held in 4 bits. Unset it."
+            f"model.quantize: the experts of {spec.family} cannot be held in 4 bits. Unset it."
         )
     present = {lora_target(name) for name, part in spec.parts().items() if isinstance(part, Linear)}
     if "targets" not in lora.model_fields_set or lora.targets == list(get_args(Projection)):
@@ -131,7 +131,7 @@ def _with_its_targets(config: Config, spec: Spec, family: str) -> Config:
         return config.changed("model", lora=lora.model_copy(update={"targets": targets}))
     if absent := [name for name in lora.targets if name not in present]:
         reason = " Its experts get no adapters." * bool(spec.experts)
-        raise Refusal(f"model.lora.targets: {family} has no {absent[0]} to adapt.{reason}")
+        raise Refusal(f"model.lora.targets: {spec.family} has no {absent[0]} to adapt.{reason}")
     return config
 
 

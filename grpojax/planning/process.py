@@ -15,6 +15,7 @@ from grpojax.planning.layouts import Placement
 
 # A run narrows these for itself, and a later run in the same process must not inherit that.
 _GIVEN_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+_THREADS_AMONG_HOSTS = 32
 _GIVEN_CORES = (
     sorted(os.sched_getaffinity(0))
     if hasattr(os, "sched_getaffinity")
@@ -97,14 +98,20 @@ def engine_cores(config: Config) -> list[int] | None:
     return _GIVEN_CORES[-count:]
 
 
-def fix_threads(config: Config, stored: int | None) -> int:
-    """Fix the size of XLA's thread pool, on which the rounding of large sums on CPUs depends."""
+def fix_threads(config: Config, stored: int | None, hosts: Hosts) -> int:
+    """Fix the size of XLA's thread pool, on which the rounding of large sums on CPUs depends.
+
+    Between hosts, each collective on CPUs blocks a thread. With few threads, two devices can take
+    them all for different collectives, and wait for ever.
+    """
     cores = [core for core in _GIVEN_CORES if core not in (engine_cores(config) or [])]
     if config.rollout.cpu_cores:
         for thread in os.listdir("/proc/self/task"):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cores)
-    return int(os.environ.setdefault("PJRT_NPROC", str(stored or len(cores))))
+    threads = int(os.environ.get("PJRT_NPROC") or stored or len(cores))
+    os.environ["PJRT_NPROC"] = str(max(threads, _THREADS_AMONG_HOSTS * (hosts.count > 1)))
+    return int(os.environ["PJRT_NPROC"])
 
 
 def find_hosts(config: Config) -> Hosts:

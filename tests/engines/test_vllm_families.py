@@ -59,6 +59,7 @@ def rounding_in_transformers(folder, samples):
     ("family", "changes", "named"),
     [
         ("granitemoe", {}, "attention_bias"),
+        ("granitemoe", UNBIASED, "head_dim"),
         ("qwen3_moe", UNBIASED, "use_sliding_window"),
         ("qwen3_5_text", UNBIASED, "no float32"),
     ],

@@ -55,4 +55,4 @@ def read_spec(config: HubConfig, loops: int | None = None) -> Spec:
         raise Refusal(f"config.json lacks {missing}.") from None
     if loops not in (None, 1) and not spec.looped:
         raise Refusal(f"model.loops applies to looped models (Ouro), and this one is {family}.")
-    return replace(spec, loops=loops or spec.loops)
+    return replace(spec, loops=loops or spec.loops, family=family)
