@@ -110,6 +110,9 @@ def main() -> None:
     found: dict[str, Any] = Counter()
     launch, take_step, build = launching.Launch, loop.take_step, Programs.__init__
     sums = dict.fromkeys(("loss", "entropy", "tokens"), jnp.zeros(()))
+    score = Instant(lambda _, batch: (jnp.zeros(batch.used.shape), None))
+    if scoring := sys.modules.get("grpojax.learner.scoring"):
+        vars(scoring)["scoring_program"] = lambda _: score
 
     def canned(*fields: Any) -> Any:
         made = launch(*fields)
@@ -119,7 +122,7 @@ def main() -> None:
     def without_devices(programs: Any, *arguments: Any) -> None:
         build(programs, *arguments)
         programs.accumulate = Instant(lambda gradient, *_: (gradient, sums))
-        programs.score = Instant(lambda _, batch: (jnp.zeros(batch.used.shape), None))
+        programs.score = score  # Where an older checkout has it.
 
     def timed_step(step: int, plan: Any, *rest: Any) -> None:
         decode = type(plan.tokenizer).decode

@@ -67,7 +67,7 @@ COMPILED = {
     ("qwen3_calculator_8gpu", "8xH100"): (51.4, 42.4),
     ("qwen3_moe_lora_8gpu", "8xH100"): (64.7, 112.2),
     ("qwen3_moe_16gpu", "2x8xH100"): (59.4, 169.0),
-    ("qwen3_distill_8gpu", "8xH100"): (0, 0),
+    ("qwen3_distill_8gpu", "8xH100"): (29.7, 9.7),
     ("qwen3_5_8gpu", "8xH100"): (56.6, 44.5),
 }
 """The GiB that a device holds, and exchanges for one micro-batch."""
@@ -79,7 +79,15 @@ def test_every_gpu_recipe_is_compiled_for_h100s():
     assert compiled == {path.stem for path in RECIPES.glob("*.yaml")} - on_cpus
 
 
-@pytest.mark.parametrize(("recipe", "devices"), COMPILED)
+ALWAYS = {"dapo_8gpu", "qwen3_8b_ppo_nf4", "qwen3_distill_8gpu", "qwen3_moe_lora_8gpu"}
+ALWAYS |= {"ouro_rltt", "qwen3_5_8gpu"}
+"""Between them, these have every kind of layer, loss and mesh that the others have."""
+
+
+@pytest.mark.parametrize(
+    ("recipe", "devices"),
+    [pytest.param(*case, marks=[pytest.mark.extra] * (case[0] not in ALWAYS)) for case in COMPILED],
+)
 def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     words = "check", recipe, "--devices", devices, "--compile", "--json"
     facts = json.loads(run("grpojax", *words, *model_of(recipe, tmp_path)))

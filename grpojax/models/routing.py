@@ -38,7 +38,7 @@ class Routing(NamedTuple):
     @staticmethod
     def of(chances_RTE: jax.Array, choices: int, replay: Replay, mesh: Mesh) -> "Routing":
         """Take the likeliest experts, except where `replay`, cut down to this layer, has others."""
-        rows = PartitionSpec(MESH_AXES["rows"])  # Left alone, XLA gathers all rows for a top-k.
+        rows = PartitionSpec(MESH_AXES["rows"])  # On CPUs, XLA would gather all rows for a top-k.
         likeliest = jax.shard_map(
             lambda own: jax.lax.top_k(own, choices)[1], mesh=mesh, in_specs=rows, out_specs=rows
         )

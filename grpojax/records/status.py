@@ -82,7 +82,16 @@ def describe(folder: RunFolder) -> list[str]:
         lines[-1] += f", ETA {clock(status['eta_seconds'])}"
     lines += [status["message"]] if status.get("message") else []
     lines.append(f"checkpoints: {', '.join(map(str, saved)) or 'none'}")
-    shown = ("reward", "loss", "entropy", "kl", "grad_norm", "step_time", "validation/reward")
+    shown = (
+        "reward",
+        "loss",
+        "entropy",
+        "kl",
+        "teacher_kl",
+        "grad_norm",
+        "step_time",
+        "validation/reward",
+    )
     for log in ("metrics.jsonl", "validation.jsonl"):
         for record in folder.records(log)[-1:]:
             figures = ", ".join(f"{name} {record[name]:.4g}" for name in shown if name in record)
