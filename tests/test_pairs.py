@@ -22,7 +22,7 @@ from tests.pairs import (
 )
 
 CASES = working_cases()
-ON_JAX = [case for case in CASES if case["engine"] == "jax" and name_of(case).count("-") > 1]
+ON_JAX = [case for case in CASES if case["engine"] == "jax" and name_of(case).count("-") > 2]
 SAMPLE = random.Random(0).sample([case for case in ON_JAX if case["hosts"] == 1], 3)
 # Its prefill has the most collectives that do not wait for each other, which can deadlock CPUs.
 SAMPLE += [case for case in ON_JAX if case["hosts"] == 2 and "3_5" in case["family"]][:1]

@@ -2,5 +2,5 @@
 
 The learner sees only `TrainingSample`s and a few plain settings. It knows nothing of rewards, of
 how samples were grouped, or of which algorithm made them. It also runs the passes without a
-gradient that an algorithm asks for: under the current policy, or under the frozen reference.
+gradient that an algorithm asks for: under the current policy, the reference or a teacher.
 """
