@@ -1,5 +1,6 @@
 """The shared-memory segment: one safetensors image, and the checks on what it holds."""
 
+import ctypes
 import json
 import math
 import mmap
@@ -13,6 +14,7 @@ Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 """Each tensor's type and shape, by name."""
 
 _TYPES = {"float32": ("F32", np.uint32), "bfloat16": ("BF16", np.uint16)}
+_CLOSE_ON_EXEC = 1
 
 
 def checksum(words: np.ndarray) -> int:
@@ -33,6 +35,14 @@ def views(image: Any) -> dict[str, np.ndarray]:
     }
 
 
+def memory_file(purpose: str) -> int:
+    """Open a nameless file in memory. conda's Python has no `os.memfd_create`, so ask libc."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(f"grpojax-{purpose}".encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
 def attach(path: str) -> mmap.mmap:
     """Map the trainer's segment. It is writable only because torch asks for that."""
     with open(path, "r+b") as file:
@@ -50,7 +60,7 @@ class Segment:
             entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
         header = json.dumps(entries).encode()
         header += b" " * (-(8 + len(header)) % 64)
-        self._descriptor = os.memfd_create(f"grpojax-{purpose}")
+        self._descriptor = memory_file(purpose)
         os.ftruncate(self._descriptor, 8 + len(header) + end)
         # vLLM's ranks are grandchildren and inherit no descriptor, so all open it by this path.
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"

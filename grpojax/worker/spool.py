@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from grpojax.worker.segment import memory_file
+
 
 def append(path: str, item: Any) -> None:
     """Add an item in one write, so that those of several workers do not mix."""
@@ -21,7 +23,7 @@ class Spool:
     """The trainer's end."""
 
     def __init__(self) -> None:
-        self._descriptor, self._read = os.memfd_create("grpojax-spool"), 0
+        self._descriptor, self._read = memory_file("spool"), 0
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         weakref.finalize(self, os.close, self._descriptor)
 

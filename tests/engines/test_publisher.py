@@ -8,7 +8,7 @@ from grpojax.engines.engine import Request
 from grpojax.engines.publisher import Publisher
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
-from grpojax.worker import segment
+from grpojax.worker import segment, spool
 from tests import naive
 from tests.parts import open_model
 
@@ -42,3 +42,13 @@ def test_replicas_get_even_work_and_not_even_numbers_of_groups():
     shares = deal(requests, 2, 512)
     assert sorted(index for share in shares for index in share) == list(range(11))
     assert [sum(len(requests[index].seeds) for index in share) for share in shares] == [16, 16]
+
+
+def test_shared_memory_works_on_a_python_built_as_condas_is(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    held, shown = segment.Segment({"w": ("float32", (2,))}), spool.Spool()
+    held.tensors["w"][:] = 7, 8
+    spool.append(shown.path, "group")
+    assert segment.views(segment.attach(held.path))["w"].tolist() == [7, 8]
+    assert list(shown.new_items()) == ["group"]
+    held.close()
