@@ -31,7 +31,15 @@ class Hosts:
             outcome = type(failure)(f"Process {self.index}: {failure}")
         except OSError as error:
             outcome = RunFailure(f"Process {self.index}: {error}")
-        outcomes = [pickle.loads(payload) for payload in _exchange(pickle.dumps(outcome))]
+        sent = pickle.dumps(outcome)
+        try:
+            payloads = _exchange(sent)
+        except (ValueError, RuntimeError) as error:  # JAX raises either for a broken connection.
+            raise RunFailure(
+                f"Process {self.index} lost another host: {error!s:.300}\nSee the others' logs, "
+                "and start all again to go on from the last checkpoint."
+            ) from None
+        outcomes = list(map(pickle.loads, payloads))
         for found in outcomes:
             if isinstance(found, Refusal | RunFailure):
                 raise found
