@@ -17,7 +17,7 @@ from grpojax.config.loading import load, schema_keys
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = "examples", "teachers", "tutorial"
+SLOW = "agents", "examples", "teachers", "tutorial"
 
 
 def blocks(page):

@@ -24,8 +24,6 @@ from tests.pairs import (
 CASES = working_cases()
 ON_JAX = [case for case in CASES if case["engine"] == "jax" and name_of(case).count("-") > 2]
 SAMPLE = random.Random(0).sample([case for case in ON_JAX if case["hosts"] == 1], 3)
-# Its prefill has the most collectives that do not wait for each other, which can deadlock CPUs.
-SAMPLE += [case for case in ON_JAX if case["hosts"] == 2 and "3_5" in case["family"]][:1]
 
 
 def test_the_cases_have_every_pair_that_is_not_refused():

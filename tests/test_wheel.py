@@ -80,13 +80,16 @@ def test_every_gpu_recipe_is_compiled_for_h100s():
 
 
 ALWAYS = {"dapo_8gpu", "qwen3_8b_ppo_nf4", "qwen3_distill_8gpu", "qwen3_moe_lora_8gpu"}
-ALWAYS |= {"ouro_rltt", "qwen3_5_8gpu"}
-"""Between them, these have every kind of layer, loss and mesh that the others have."""
 
 
 @pytest.mark.parametrize(
     ("recipe", "devices"),
-    [pytest.param(*case, marks=[pytest.mark.extra] * (case[0] not in ALWAYS)) for case in COMPILED],
+    [
+        pytest.param(
+            *case, marks=[pytest.mark.extra] * (case[0] not in ALWAYS or case[1][:3] == "4x8")
+        )
+        for case in COMPILED
+    ],
 )
 def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     words = "check", recipe, "--devices", devices, "--compile", "--json"

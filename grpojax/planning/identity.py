@@ -256,7 +256,7 @@ def _may_change(key: str) -> bool:
 
 
 def _without_servers(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    if entry["function"] != "judge":
+    if entry.get("function") != "judge":
         return entry
     return {**entry, "args": {k: v for k, v in entry["args"].items() if k not in ABOUT_THE_SERVER}}
 

@@ -17,6 +17,7 @@ from grpojax.models.sharding import make_mesh
 from tests import naive
 from tests.parts import make_groups, open_model
 
+pytestmark = pytest.mark.slow
 REQUESTS = [
     Request(g.prompt.ids, (3 * n, 3 * n + 1, 3 * n + 2))
     for n, g in enumerate(make_groups(prompt_lengths=(130, 1, 64)))

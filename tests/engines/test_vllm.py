@@ -154,6 +154,7 @@ def test_two_replicas_share_one_segment_and_survive_a_kill(job, vllm):
     assert job.difference() is None
 
 
+@pytest.mark.extra
 def test_the_acceptance_profile_passes_on_a_small_ouro(models, tmp_path, vllm_python, data_folder):
     words = [
         *(
@@ -177,7 +178,7 @@ def test_the_acceptance_profile_passes_on_a_small_ouro(models, tmp_path, vllm_py
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "ouro"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.extra), "ouro"])
 def test_vllm_serves_an_export(models, tmp_path, vllm_python, family):
     job, out = Job(models(family), tmp_path), tmp_path / "out"
     job.train()

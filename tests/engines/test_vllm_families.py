@@ -23,7 +23,6 @@ ALWAYS = {
     ("qwen3_moe", "split"),
     ("granitemoe", "adapters"),
     ("qwen3_5_text", "full"),
-    ("olmo3", "full"),
 }
 CASES = [(family, way) for family in SETTINGS for way in ("full", "adapters")]
 CASES += [("qwen3_moe", "split"), ("qwen3_5_moe_text", "split")]

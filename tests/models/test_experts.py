@@ -24,6 +24,8 @@ from tests import naive, tiny
 from tests.families import model_of
 from tests.parts import make_algorithm, make_groups, make_learner, state_of, train_on
 
+pytestmark = pytest.mark.slow
+
 
 def plainly(x, chosen, weights, gate_up, down):
     gate, up = jnp.split(jnp.einsum("td,efd->tef", x, gate_up), 2, axis=-1)
@@ -91,7 +93,6 @@ def test_the_learner_takes_the_experts_that_it_is_given_and_counts_where_it_woul
     )
 
 
-@pytest.mark.slow
 def test_the_engines_experts_reach_the_learner_through_slices_and_a_checkpoint(models, tmp_path):
     job = tiny.Job(model_of(models, "granitemoe"), tmp_path)
     job.edit(

@@ -14,6 +14,7 @@ from tests import naive
 from tests.parts import by_name, make_learner, score
 from tests.tiny import Job
 
+pytestmark = pytest.mark.slow
 LORA = {"model__lora": {"rank": 4, "alpha": 12}, "train__learning_rate": 1e-2}
 
 

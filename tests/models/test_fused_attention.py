@@ -19,6 +19,7 @@ from grpojax.models.ops.tiles import Kernel, kernels_for
 from tests import cudnn_stand_in, tiny
 from tests.parts import samples_of
 
+pytestmark = pytest.mark.slow
 SPEC = read_spec(tiny.SHAPE | {"model_type": "llama"})
 TOKENS = 64
 groups = st.lists(

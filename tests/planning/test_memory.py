@@ -16,7 +16,8 @@ from grpojax.planning.hardware import Hardware, fit
 from tests import tiny
 from tests.shapes import compiled_bytes, config_for, trace_update
 
-SMOL, SMALL, MEDIUM, _, _, LARGE, OURO, *_ = MODELS.values()
+SMOL, LARGE, OURO = (MODELS[name] for name in (tiny.SMOLLM, "Qwen/Qwen3-8B", "ByteDance/Ouro-1.4B"))
+SMALL, MEDIUM = (MODELS[f"Qwen/Qwen2.5-{size}-Instruct"] for size in ("0.5B", "1.5B"))
 
 
 @pytest.mark.parametrize(

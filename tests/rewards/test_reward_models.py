@@ -13,6 +13,7 @@ from grpojax.cli.main import main
 from tests import tiny
 from tests.families import SETTINGS
 
+pytestmark = pytest.mark.slow
 TEMPLATE = (
     "{% for m in messages %}#{{ m.role }} {{ m.content }}{{ mark }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}never{% endif %}<|endoftext|>"

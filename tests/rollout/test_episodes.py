@@ -121,7 +121,10 @@ def test_out_of_lockstep_an_episode_ends_while_another_waits_for_its_tool(layout
 
 @pytest.mark.parametrize(
     "words",
-    [[], ["rollout.max_staleness=1", "algorithm.name=ppo", "train.passes=1"]],
+    [
+        pytest.param([], marks=pytest.mark.extra),
+        ["rollout.max_staleness=1", "algorithm.name=ppo", "train.passes=1"],
+    ],
     ids=["grpo", "ppo ahead"],
 )
 def test_a_run_that_is_killed_inside_a_tool_resumes_to_the_same_bits(words, job):

@@ -60,7 +60,11 @@ def scripted_scheduler(lengths, layout, is_informative, **keys):
         return [Score(n * is_informative(draw), {}, {}) for draw, n in pairs], {}
 
     driver = Driver(
-        plan, Scripted(), SimpleNamespace(score=score, scores_ahead=False), nullcontext, None
+        plan,
+        Scripted(),
+        SimpleNamespace(score=score, by_models=bool, scores_ahead=False),
+        nullcontext,
+        None,
     )
     return Scheduler(plan, driver), driver.engine
 
@@ -138,6 +142,7 @@ def test_dynamic_sampling_draws_what_the_recent_share_calls_for():
     ],
     ids=["inline", "overlapped dapo", "vllm"],
 )
+@pytest.mark.slow
 def test_a_resume_is_exact_and_each_token_is_from_the_version_that_it_names(job, place, request):
     keys = SLICED | place | {"checkpoint": {"every_steps": 1, "keep_latest": 9}}
     if "rollout__engine" in place:

@@ -15,6 +15,7 @@ from tests import naive, tiny
 from tests.families import model_of
 from tests.parts import make_algorithm, make_groups, state_of, train_on
 
+pytestmark = pytest.mark.slow
 RATE = 3e-3
 LARGER = {"seed": 1, "hidden_size": 96, "num_hidden_layers": 3}
 
@@ -148,7 +149,6 @@ def test_it_resumes_exactly_and_refuses_a_changed_teacher(student, teacher, mode
     assert main(["eval", str(tmp_path / "run"), *words]) == 0
 
 
-@pytest.mark.slow
 def test_a_run_can_teach_and_then_be_deleted(job, models, tmp_path):
     for name, rate in (("teacher", 1e-2), ("another", 2e-2)):
         job.train(name, train__learning_rate=rate, model__lora={"rank": 2})

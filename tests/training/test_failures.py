@@ -13,6 +13,8 @@ from grpojax.engines.jax_engine import JaxEngine
 from grpojax.learner import learner
 from grpojax.records import checkpoints, files
 
+pytestmark = pytest.mark.slow
+
 
 def reward_that(fault):
     def reward(completions, trainer_state):

@@ -10,6 +10,8 @@ from grpojax.config.presets import PRESETS
 from grpojax.learner.learner import Learner
 from tests.tiny import Job
 
+pytestmark = pytest.mark.slow
+
 
 def gain(result):
     rewards = [record["reward"] for record in result.metrics]
@@ -112,7 +114,6 @@ def test_your_own_advantage_and_loss_can_restate_the_built_in_ones(job):
     assert ours[0]["loss"] != pytest.approx(built_in[0]["loss"])
 
 
-@pytest.mark.slow
 def test_ppo_with_4_bit_lora_on_36_layers_changes_all_506_tensors_and_no_other(
     models, tmp_path, request, monkeypatch
 ):

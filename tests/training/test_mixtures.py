@@ -13,6 +13,7 @@ from grpojax.data.stream import take_turns
 from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 
+pytestmark = pytest.mark.slow
 REWARDS = [
     {"function": "regex", "name": "digit", "args": {"pattern": "[0-4]"}, "sources": ["sums"]},
     {"function": "regex", "name": "vowel", "args": {"pattern": "[aeiou]"}, "sources": ["words"]},

@@ -17,6 +17,7 @@ from grpojax.training.stopping import Stopping
 from tests import tiny
 from tests.tiny import finish
 
+pytestmark = pytest.mark.slow
 EVERY = {"checkpoint__every_steps": 1}
 
 
@@ -132,7 +133,6 @@ def test_a_hangup_saves_unless_it_is_ignored(job):
         signal.signal(signal.SIGHUP, previous)
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_when_its_reader_has_gone(job):
     process = job.start()
     process.stdout.readline()
@@ -151,7 +151,6 @@ def test_the_status_says_why_even_with_no_room_for_a_new_file(job, monkeypatch):
     assert status["state"] == "failed" and "No space left" in status["message"]
 
 
-@pytest.mark.slow
 def test_a_save_that_does_not_fit_gives_one_message(job):
     limited = (
         "import resource, sys; from grpojax.cli.main import run; "

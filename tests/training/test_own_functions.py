@@ -12,6 +12,7 @@ from grpojax.learner.packing import Shapes, pack
 from grpojax.learner.sample import TrainingSample
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 OWN = """
 import jax.numpy as jnp
 
@@ -45,7 +46,6 @@ def weights(job, name):
     return {key: x for key, x in job.arrays(name).items() if key.startswith("adam/mu")}
 
 
-@pytest.mark.slow
 def test_gspo_as_a_users_loss_equals_the_built_in_one_at_two_sizes(job, own):
     train = {"steps": 2, "passes": 2, "learning_rate": 3e-5}
     keys = {"rollout__max_new_tokens": 24, "algorithm": {"name": "gspo"}}
@@ -62,7 +62,6 @@ def test_gspo_as_a_users_loss_equals_the_built_in_one_at_two_sizes(job, own):
         assert found[0]["loss/length"] == pytest.approx((lengths**2).sum() / lengths.sum())
 
 
-@pytest.mark.slow
 def test_a_loss_with_entropy_and_the_reference_equals_the_built_in_terms(job, own):
     found = job.train(algorithm__loss=f"{own}:regularized", checkpoint__metric="loss/kl").metrics
     terms = {"kl_coef": 0.5, "kl_estimator": "k2", "entropy_coef": 0.1}

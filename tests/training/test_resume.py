@@ -18,6 +18,7 @@ from tests.tiny import (
     largest_file,
 )
 
+pytestmark = pytest.mark.slow
 LORA = {"model__lora": {"rank": 4}}
 
 
@@ -34,7 +35,6 @@ def logged_steps(job, name="run"):
     return [record["step"] for record in job.run(name).records("metrics.jsonl")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["inline", "separate"])
 def test_three_steps_equal_two_a_new_process_and_one_more(job, layout):
     finish(job.start("other", f"rollout.layout={layout}"))
@@ -140,7 +140,6 @@ def test_a_fork_goes_on_with_other_settings(job):
         job.train("third", run__resume_from=job.run().checkpoint(2), **LORA)
 
 
-@pytest.mark.slow
 def test_a_checkpoint_of_eight_devices_resumes_on_two_and_on_one(job):
     keys = {"train__epsilon": 1e-4}
     job.train("other", **keys)
@@ -190,7 +189,6 @@ def test_the_best_and_the_latest_are_kept(job):
     assert job.broken_link() is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_abandons_the_step_and_saves_the_last_whole_one(job, number):
     hang = "import os, time\n" + (job.folder / "rewards.py").read_text().replace(
@@ -222,7 +220,6 @@ def test_the_time_limit_saves_and_asks_for_another_start(job):
     assert job.run().saved_steps()[-1] == result.step == logged_steps(job)[-1]
 
 
-@pytest.mark.slow
 def test_a_killed_trainer_leaves_no_worker_and_no_lock(job, capsys):
     process = job.start("run", "rollout.layout=separate", "train.steps=9999")
     wait_for(lambda: job.run().read("status.json").get("step"), process)
@@ -238,7 +235,6 @@ def test_a_killed_trainer_leaves_no_worker_and_no_lock(job, capsys):
     assert job.train().status == "finished"
 
 
-@pytest.mark.slow
 def test_taking_turns_with_offload_changes_nothing(job):
     keys = {"algorithm__kl_coef": 0.5, "data__validation": 2, **LORA}
     job.train(rollout={"layout": "resident", "offload": True}, **keys)

@@ -13,10 +13,10 @@ from grpojax.cli.main import main
 from grpojax.config.loading import load
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 PLAIN = "{% for m in messages %}W {{ m.content }}\n{% endfor %}#"
 
 
-@pytest.mark.slow
 def test_a_second_stage_starts_afresh_from_a_checkpoint_and_outlives_its_run(job, capsys):
     (job.folder / "plain.jinja").write_text(PLAIN)
     first = {"model__lora": {"targets": "all-linear"}, "checkpoint__every_steps": 1}

@@ -12,6 +12,8 @@ from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 from tests import agents, naive
 
+pytestmark = pytest.mark.slow
+
 
 def say(role, content, **more):
     return {"role": role, "content": content, **more}
