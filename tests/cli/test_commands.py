@@ -70,6 +70,7 @@ def test_check_prints_the_plan_with_control_characters_spelt_out(job, capsys):
     )
 
 
+@pytest.mark.slow
 def test_eval_repeats_a_runs_own_validation(job, capsys):
     keys = {"data__validation": 3, "validation": {"samples": 4, "temperature": 1}}
     first, last = job.train(**keys).validation

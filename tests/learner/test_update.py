@@ -110,6 +110,7 @@ def test_ouro_and_rltt_match_the_description(models, loops, weights):
         "padded tiles on a mesh",
     ],
 )
+@pytest.mark.slow
 def test_packing_and_prompt_sharing_leave_the_gradient_as_it_is(models, layout):
     folder = models("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1)
     assert_matches_naive(folder, naive.load(folder), [make_groups()], layout)
@@ -137,6 +138,7 @@ def test_a_mesh_matches_one_device_and_splits_the_state(models, mesh):
 
 
 @pytest.mark.parametrize("mesh", [(2, 2, 2), (1, 1, 4)])
+@pytest.mark.slow
 def test_replicas_match_one_device_and_meet_once_an_update(models, mesh, monkeypatch):
     used, summed = [], []
     start, add = passes._Sum.start, replicas._sum
@@ -204,6 +206,7 @@ def test_tokens_that_the_policy_did_not_sample_are_seen_but_not_trained_on(model
     ],
     ids=["as on GPUs", "mesh", "loops and a value head", "nf4"],
 )
+@pytest.mark.slow
 def test_the_bfloat16_gradient_is_near_the_float32_one(models, family, keys):
     def gradient(dtype):
         algorithm = make_algorithm(models(family), model__dtype=dtype, train__passes=1, **keys)

@@ -176,6 +176,7 @@ def test_a_resume_is_exact_and_each_token_is_from_the_version_that_it_names(job,
     assert mixed
 
 
+@pytest.mark.slow
 def test_the_gap_is_checked_on_the_tokens_of_the_latest_weights(job, monkeypatch):
     keys, publish = SLICED, JaxEngine.publish
     metrics = job.train("other", **keys).metrics
