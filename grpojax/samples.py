@@ -23,6 +23,13 @@ def as_messages(content: str | Messages, role: str = "user") -> Messages:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
+def with_system_prompt(messages: Messages, system_prompt: str | None) -> Messages:
+    """Put one in front of a conversation that has none."""
+    if system_prompt and messages[0]["role"] != "system":
+        return [*as_messages(system_prompt, "system"), *messages]
+    return messages
+
+
 def digest(value: Any) -> str:
     """Hash a JSON-like value with SHA-256, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
@@ -194,9 +201,8 @@ def conversation(
     row: Row, completion: Completion, system_prompt: str | None
 ) -> tuple[Messages, Messages]:
     """Give the messages that the policy was shown, and those that followed."""
-    asked = (completion.prompt.row if completion.prompt else row).messages
-    if system_prompt and asked[0]["role"] != "system":
-        asked = [*as_messages(system_prompt, "system"), *asked]
+    shown = completion.prompt.row if completion.prompt else row
+    asked = with_system_prompt(shown.messages, system_prompt)
     if completion.transcript:
         return asked, completion.transcript.messages
     if asked[-1]["role"] == "assistant":  # It was continued.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from grpojax.config.sections import DataConfig
 from grpojax.environments.schemas import Schema
 from grpojax.errors import Refusal
-from grpojax.samples import Messages, Row
+from grpojax.samples import Messages, Row, with_system_prompt
 
 _READ_BY_TRANSFORMERS = ("chat_template", "tools", "documents")
 # transformers turns a function among a template's arguments into text, so a macro hides its own.
@@ -160,9 +160,7 @@ class Template:
                 f"{row.origin}: the last message is the assistant's, and may be the answer. "
                 "Remove it, or set data.prefill=true to continue it."
             )
-        if data.system_prompt and turns[0]["role"] != "system":
-            return [{"role": "system", "content": data.system_prompt}, *turns]
-        return turns
+        return with_system_prompt(turns, data.system_prompt)
 
     def _prompt(self, turns: Messages, tools: list[Schema] | None = None) -> str:
         continues = turns[-1]["role"] == "assistant"

@@ -13,7 +13,7 @@ from grpojax.learner.forward import ForwardPass
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.backend import Backend
-from grpojax.models.ops.tiles import Kernel, kernels_for
+from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture
@@ -76,13 +76,9 @@ class FrozenPlan:
 
     def kernels(self) -> list[Kernel]:
         """List the fused attention kernels to try, the fastest first."""
-        spec, gpus = self.model.spec, self.placement.trainer
-        if not gpus or self.architecture.dtype != "bfloat16":
-            return []
         # A reward model's text may be longer than planned, so all its windows stay in force.
-        longest = spec.max_positions + 1 if self.model.is_reward else self.longest
-        deterministic = self.config.run.deterministic
-        return kernels_for(spec.windows, longest, deterministic, gpus[0].is_before_hopper)
+        longest = self.model.spec.max_positions + 1 if self.model.is_reward else self.longest
+        return self.placement.kernels(self.architecture, longest, self.config.run.deterministic)
 
     def shapes(self, learners_row: int, kernel: Kernel | None) -> Shapes:
         """Give the shapes of its micro-batches."""

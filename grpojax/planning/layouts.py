@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
+from grpojax.models.ops.tiles import Kernel, kernels_for
+from grpojax.models.tensors import Architecture
 from grpojax.planning.gpus import GIB, Gpu
 
 _WHOLE_GPU = 0.9
@@ -63,6 +65,15 @@ class Placement:
         turns += ", with the trainer's state offloaded during rollouts" * self.offloads
         mesh = f"{self.copies} copies of " * (self.copies > 1) + f"{self.fsdp} × {self.tensor}"
         return f"{self.layout} layout on {kind}: trainer {mesh}, engine {engines}{turns}"
+
+    def kernels(
+        self, architecture: Architecture, longest: int, deterministic: bool
+    ) -> list[Kernel]:
+        """List the fused attention kernels to try on the trainer's devices, the fastest first."""
+        if not self.trainer or architecture.dtype != "bfloat16":
+            return []
+        is_old = self.trainer[0].is_before_hopper
+        return kernels_for(architecture.spec.windows, longest, deterministic, is_old)
 
     def beside(self, trainer_bytes: float) -> "Placement":
         """Give resident engines all that the trainer's bytes leave of each GPU."""

@@ -14,7 +14,7 @@ from grpojax.learner.forward import ForwardPass
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
-from grpojax.models.ops.tiles import Kernel, kernels_for
+from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
 from grpojax.planning.activations import activation_bytes
@@ -106,10 +106,9 @@ class MemoryPlan:
 
     def kernels(self) -> list[Kernel]:
         """List the fused attention kernels to try, the fastest first."""
-        if not self.placement.trainer or self.architecture.dtype != "bfloat16":
-            return []
-        windows, is_old = self.architecture.spec.windows, self.placement.trainer[0].is_before_hopper
-        return kernels_for(windows, self.longest, self.config.run.deterministic, is_old)
+        return self.placement.kernels(
+            self.architecture, self.longest, self.config.run.deterministic
+        )
 
     def shapes(self, kernel: Kernel | None) -> Shapes:
         """Give the shapes of the micro-batches."""
