@@ -154,7 +154,7 @@ def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
         "whole_base": memory_plan.architecture.whole_base,
         "engine_gpus": sum(map(len, placement.replicas or [placement.trainer])),
         "tensor_parallel": memory_plan.config.rollout.width,
-        "cache_sequences": memory_plan.cached_sequences(),
+        "cache_sequences": memory_plan.engine.cached_sequences(),
         "dtype": memory_plan.architecture.dtype,
         "attention": str(next(iter(memory_plan.kernels()), "plain")),
         "microbatch_tokens": memory_plan.config.train.microbatch_tokens,

@@ -39,7 +39,7 @@ def score_command(args: Namespace) -> int:
         closing(RewardRunner([reward], Path(logs))) as runner,
     ):
         if config.rewards[0].model:
-            from grpojax.rollout.reward_models import on_one_cpu  # It brings in JAX.
+            from grpojax.rollout.frozen_models import on_one_cpu  # It brings in JAX.
 
             runner.add_model(0, on_one_cpu(config))
         for score in runner.score(groups, Position(), runner.by_models(groups))[0]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from grpojax.algorithms.settings import objective_of, update_settings
+from grpojax.caches import keep_compilations
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal, RunFailure
@@ -19,7 +20,6 @@ from grpojax.learner.learner import Learner
 from grpojax.learner.packing import Shapes
 from grpojax.learner.sample import TrainingSample
 from grpojax.models import loading
-from grpojax.models.ops.backend import keep_compilations
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import make_mesh, to_host
 from grpojax.models.spec import Spec

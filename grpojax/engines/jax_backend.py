@@ -5,12 +5,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from grpojax.caches import keep_compilations
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.jax_engine import JaxEngine
 from grpojax.engines.publisher import kind_of
 from grpojax.models.folder import Weights
 from grpojax.models.loading import load
-from grpojax.models.ops.backend import keep_compilations
 from grpojax.models.sharding import make_mesh
 from grpojax.models.tensors import Architecture
 from grpojax.worker import progress

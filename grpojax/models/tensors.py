@@ -114,6 +114,11 @@ class Architecture:
         return self.backend.dtype
 
     @property
+    def value_bytes(self) -> int:
+        """The size of one value of that type."""
+        return jnp.dtype(self.dtype).itemsize
+
+    @property
     def base_is_frozen(self) -> bool:
         """Whether the model's own weights get no gradient."""
         return self.frozen or self.lora is not None

@@ -61,7 +61,7 @@ class _Blocks:
     def __init__(self, architecture: Architecture, split: int, tokens: int) -> None:
         self._architecture, self._spec = architecture, architecture.spec
         self._split, self._tokens = split, tokens
-        self.width = 4 if architecture.dtype == "float32" else 2
+        self.width = architecture.value_bytes
         self.gradient = 0 if architecture.base_is_frozen else 4
 
     def attention(self, kernels: Sequence[Kernel], rematerialize: bool) -> _Need:

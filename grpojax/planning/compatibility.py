@@ -47,16 +47,16 @@ def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
         )
 
 
-def check_split(spec: Spec, tensor: int, whose: str = "") -> None:
+def check_split(spec: Spec, tensor: int) -> None:
     """Refuse a model whose layers the mesh's tensor axis does not divide."""
     if spec.kv_heads % tensor or spec.mlp % tensor:
         raise Refusal(
-            f"{whose}train.mesh.tensor ({tensor}) must divide the model's {spec.kv_heads} "
+            f"train.mesh.tensor ({tensor}) must divide the model's {spec.kv_heads} "
             f"key-value heads and its MLP's {spec.mlp} features."
         )
     if spec.experts and spec.experts.count % tensor:
         raise Refusal(
-            f"{whose}The model's {spec.experts.count} experts cannot be shared among {tensor} "
+            f"The model's {spec.experts.count} experts cannot be shared among {tensor} "
             "devices. Change train.mesh.tensor."
         )
 

@@ -3,12 +3,15 @@
 Both lie on the trainer's mesh, split as the policy is, in the compute type or in 4 bits.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from jax.sharding import Mesh
 
 from grpojax.config.schema import Config
+from grpojax.errors import Refusal
 from grpojax.learner.forward import ForwardPass
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
@@ -97,3 +100,12 @@ class FrozenPlan:
         share = -(-rollout.prompts_per_step * rollout.group_size // self.placement.rows)
         usual = _REWARD_ROW_ON_GPUS if self.placement.trainer else _REWARD_ROW_ON_CPUS
         return round_up(max(self.longest, min(usual, share * self.longest)), 64)
+
+
+@contextmanager
+def about(key: str) -> Iterator[None]:
+    """Have a refusal say which model it means."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"{key}: {str(refusal).removeprefix('model.name: ')}") from None

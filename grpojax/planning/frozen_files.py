@@ -1,8 +1,7 @@
 """Finding and checking a teacher and reward models, before any weight loads."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 
@@ -14,7 +13,7 @@ from grpojax.models import fidelity
 from grpojax.models import folder as model_folder
 from grpojax.models.families import FAMILIES, read_spec
 from grpojax.models.spec import HubConfig
-from grpojax.planning.frozen import FrozenPlan, FrozenSpec
+from grpojax.planning.frozen import FrozenPlan, FrozenSpec, about
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.stages import TEACHER
 
@@ -106,15 +105,6 @@ def check_context(plan: FrozenPlan) -> None:
             model.spec.max_positions,
             tokens,
         )
-
-
-@contextmanager
-def about(key: str) -> Iterator[None]:
-    """Have a refusal say which model it means."""
-    try:
-        yield
-    except Refusal as refusal:
-        raise Refusal(f"{key}: {str(refusal).removeprefix('model.name: ')}") from None
 
 
 def _check_classifier(settings: HubConfig) -> None:

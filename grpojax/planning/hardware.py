@@ -18,7 +18,7 @@ from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture, Lora
 from grpojax.planning import cuda, installs, process
 from grpojax.planning.compatibility import check_placement, check_split
-from grpojax.planning.frozen import FrozenSpec
+from grpojax.planning.frozen import FrozenSpec, about
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.layouts import Placement, placements
 from grpojax.planning.memory import MemoryPlan
@@ -110,21 +110,22 @@ def fit(
     placement, rollout = memory_plan.placement, config.rollout
     check_placement(config, spec, placement)
     for model in frozen:
-        check_split(model.spec, placement.tensor, f"{model.key}: ")
+        with about(model.key):
+            check_split(model.spec, placement.tensor)
     if not memory_plan.fits():
         advice = "Use more or larger GPUs."
         if remedies := list(_remedies(stated, job, hardware)):
             advice = "\n  ".join(["Any of these would fit:", *remedies])
         raise Refusal(f"This run does not fit ({placement}). {memory_plan.shortfall()} {advice}")
 
-    if memory_plan.is_short_of_cache():
+    if memory_plan.engine.is_short_of_cache():
         log.warning(
             "The engine's cache holds only %d sequences of the full %d tokens at once, and %d "
             "would keep it busy. Raise rollout.tensor_parallel or rollout.memory_share, lower "
             "rollout.max_new_tokens, or use more GPUs.",
-            memory_plan.cached_sequences(),
+            memory_plan.engine.cached_sequences(),
             memory_plan.longest,
-            memory_plan.wanted_sequences(),
+            memory_plan.engine.wanted_sequences(),
         )
 
     tokens, rematerialize = memory_plan.choose()
@@ -172,7 +173,7 @@ def _placed(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
     ]
     is_open = config.rollout.tensor_parallel == "auto" and plans[0].placement.engine == "vllm"
     for width in (2, 4, 8) if is_open else ():
-        if plans[-1].fits() and not plans[-1].is_short_of_cache():
+        if plans[-1].fits() and not plans[-1].engine.is_short_of_cache():
             return plans[-1]
         if width <= len(hardware.gpus) and not (spec.heads % width or len(hardware.gpus) % width):
             with suppress(Refusal):
@@ -180,7 +181,7 @@ def _placed(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
                     _placed_as_stated(config.changed("rollout", tensor_parallel=width), *rest)
                 )
     fitting = [plan for plan in plans if plan.fits()]
-    return max(fitting, key=lambda plan: plan.cached_sequences() or 0, default=plans[0])
+    return max(fitting, key=lambda plan: plan.engine.cached_sequences() or 0, default=plans[0])
 
 
 def _placed_as_stated(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:

@@ -1,7 +1,5 @@
 """The memory plan: bytes per device from shapes alone, and the settings that `auto` chooses."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,28 +7,23 @@ from jax.sharding import Mesh
 
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
-from grpojax.engines.sizes import group_pages, page_size
 from grpojax.learner.forward import ForwardPass
 from grpojax.learner.own_loss import OwnLoss
-from grpojax.learner.packing import Shapes, round_up
+from grpojax.learner.packing import Shapes
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
 from grpojax.planning.activations import activation_bytes
+from grpojax.planning.engine_memory import EngineMemory
 from grpojax.planning.frozen import FrozenPlan, FrozenSpec
 from grpojax.planning.gpus import GIB
 from grpojax.planning.layouts import SHARED_GPU, Placement
+from grpojax.planning.row_sizes import row_options
 
-_GPU_ROW_TOKENS = range(16_384, 0, -256)
-_CPU_ROW_TOKENS = 1536
 _CPU_ACTIVATION_BYTES = 2 * GIB
-_GPU_CACHE_SHARE = 0.2
-_VLLM_WORKSPACE = 2 * GIB
 _MARGIN = 0.05
 """The share of the activations that `auto` keeps free, because they are an estimate."""
-_USEFUL_CACHE_TOKENS, _USEFUL_SEQUENCES = 2**16, 8
-"""With less, vLLM decodes so little at once that offloading or tensor parallelism costs less."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +55,13 @@ class MemoryPlan:
     frozen_specs: tuple[FrozenSpec, ...] = ()
 
     @cached_property
+    def engine(self) -> EngineMemory:
+        """The engine's part of the plan."""
+        return EngineMemory(
+            self.config.rollout, self.architecture, self.placement, self.prompt_tokens
+        )
+
+    @cached_property
     def frozen(self) -> dict[str, FrozenPlan]:
         """Any teacher and reward models, by their config keys."""
         rest = self.config, self.placement, self.prompt_tokens
@@ -86,13 +86,13 @@ class MemoryPlan:
     def reference_bytes(self) -> int:
         """A device's part of the initial weights that KL is measured against."""
         is_kept = self.config.algorithm.kl_coef or (self.own_loss and self.own_loss.reads_reference)
-        return self._trained_bytes * self._width // 4 * bool(is_kept)
+        return self._trained_bytes * self.architecture.value_bytes // 4 * bool(is_kept)
 
     @property
     def peak_operations(self) -> float | None:
         """What all the trainer's GPUs can compute in a second, if that is known."""
-        placement = self.placement
-        if not (placement.trainer and (kind := placement.trainer[0].kind) and self._width == 2):
+        placement, is_bfloat16 = self.placement, self.architecture.dtype == "bfloat16"
+        if not (placement.trainer and (kind := placement.trainer[0].kind) and is_bfloat16):
             return None
         return kind.peak * placement.rows * placement.tensor
 
@@ -151,32 +151,16 @@ class MemoryPlan:
         """Tell whether vLLM is short of cache, and the trainer's state would at least double it."""
         if not (self.placement.trainer and self.placement.sleeps):
             return False
-        return self.is_short_of_cache() and self._vllm_cache_bytes() < self._resting_bytes()
-
-    def cached_sequences(self) -> int | None:
-        """Count the longest sequences that a replica's cache holds at once, if that is known."""
-        rollout = self.config.rollout
-        if self.placement.engine == "jax":
-            shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
-            return self.cached_groups(rollout.prompts_per_step, *shape) * rollout.group_size
-        if not (self.placement.trainer and self.placement.engine == "vllm"):
-            return None
-        return max(int(self._vllm_cache_bytes() // self._cache_share(self.longest)), 0)
-
-    def wanted_sequences(self) -> int:
-        """Count those that keep a vLLM replica busy, or that it gets in a step if fewer."""
-        rollout, replicas = self.config.rollout, len(self.placement.replicas) * self.placement.hosts
-        given = math.ceil(rollout.prompts_per_step / replicas) * rollout.group_size
-        return min(given, max(math.ceil(_USEFUL_CACHE_TOKENS / self.longest), _USEFUL_SEQUENCES))
-
-    def is_short_of_cache(self) -> bool:
-        """Tell whether vLLM on GPUs would decode fewer sequences at once than it should."""
-        held = self.cached_sequences() if self.placement.engine == "vllm" else None
-        return held is not None and held < self.wanted_sequences()
+        return (
+            self.engine.is_short_of_cache()
+            and self.engine.vllm_cache_bytes() < self._resting_bytes()
+        )
 
     def choose(self) -> tuple[int, bool]:
         """Give the row size and whether to rematerialize: as set, else the fastest that fits."""
-        options = list(self._options())
+        options = list(
+            row_options(self.config, self.architecture.spec, self.placement, self.prompt_tokens)
+        )
         return next((option for option in options if self._has_room(*option)), options[-1])
 
     def fits(self) -> bool:
@@ -203,17 +187,8 @@ class MemoryPlan:
         """Estimate for rows of `tokens`."""
         config, placement = self.config, self.placement
         trained, weights = self._trained_bytes, self._weight_bytes
-        in_compute_type = trained * self._width // 4
-
-        policy, split = self._policy_bytes, config.rollout.width
-        if self.trains and config.algorithm.is_supervised:
-            engine = 0
-        elif placement.layout == "inline":
-            engine = in_compute_type * (self._width < 4) + self._jax_cache()
-        elif placement.engine == "vllm":
-            engine = self._vllm_bytes(self.longest)
-        else:
-            engine = policy // split + self._jax_cache()
+        policy = self.engine.weight_bytes
+        engine = 0 if self.trains and config.algorithm.is_supervised else self.engine.bytes(trained)
 
         # The host holds a checkpoint being saved, any state that is parked, and the segment.
         held = 3 * trained + (weights + 2 * trained) * placement.offloads
@@ -228,16 +203,6 @@ class MemoryPlan:
         activations = max([activations, *(p.scoring_bytes(tokens) for p in self.frozen.values())])
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 
-    def cached_groups(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
-        """Give how many of `groups` the JAX engine has room for at their full length."""
-        placement = self.placement
-        gpus = placement.replicas[0] if placement.replicas else placement.trainer
-        room = gpus[0].bytes * _GPU_CACHE_SHARE if gpus else placement.cache_bytes
-        groups = math.ceil(groups / max(len(placement.replicas), 1))
-        each_device = max(int(room // self._group_bytes(size, new_tokens, prompt_tokens)), 1)
-        turns = math.ceil(groups / (each_device * self._lanes))
-        return round_up(math.ceil(groups / turns), self._lanes)
-
     def unstacks(self) -> bool:
         """Tell whether a second copy of the JAX engine's weights takes at most half its spare room.
 
@@ -245,12 +210,12 @@ class MemoryPlan:
         """
         placement, memory = self.placement, self.memory(self.longest, rematerialize=True)
         if not placement.trainer:
-            return self._policy_bytes <= placement.cache_bytes
+            return self.engine.weight_bytes <= placement.cache_bytes
         if placement.layout == "inline":
             spare = self.trainer_room() - memory.weights - memory.optimizer - memory.engine
         else:
             spare = placement.replicas[0][0].bytes * placement.engine_share - memory.engine
-        return self._policy_bytes <= spare / 2
+        return self.engine.weight_bytes <= spare / 2
 
     def trainer_room(self) -> float:
         """Give the bytes that the trainer may take on each GPU."""
@@ -280,107 +245,8 @@ class MemoryPlan:
             state = sum(plan.weight_bytes for plan in self._reward_models)
         return state + self._reward_pass_bytes
 
-    def _vllm_bytes(self, cached_tokens: int) -> int:
-        weights = self._policy_bytes // self.config.rollout.width
-        return weights + self._cache_share(cached_tokens) + _VLLM_WORKSPACE
-
-    def _vllm_cache_bytes(self) -> float:
-        room = self.placement.replicas[0][0].bytes * self.placement.engine_share
-        return room - self._vllm_bytes(0)
-
-    def _cache_share(self, tokens: int) -> int:
-        """Give one GPU's part. With more GPUs than key-value heads, vLLM repeats the heads."""
-        split = min(self.config.rollout.width, self.architecture.spec.kv_heads)
-        return (tokens * self._cache_per_token() + self._state_bytes * bool(tokens)) // split
-
-    @property
-    def _state_bytes(self) -> int:
-        """What one sequence's recurrent layers keep."""
-        spec = self.architecture.spec
-        if not (delta := spec.delta_net):
-            return 0
-        sizes = delta.sizes()
-        values = sizes["delta_values"] * delta.key_size + sizes["delta_channels"] * delta.taps
-        return 4 * values * (spec.layers - spec.repeats)
-
-    @property
-    def _policy_bytes(self) -> int:
-        """All the weights, unpacked, in the compute type."""
-        dense = replace(self.architecture, quantized=False).tensors.values()
-        return sum(math.prod(tensor.shape) for tensor in dense) * self._width
-
-    @property
-    def _width(self) -> int:
-        return 4 if self.architecture.dtype == "float32" else 2
-
-    @property
-    def _lanes(self) -> int:
-        """The devices among which the JAX engine shares its groups."""
-        return 1 if self.placement.replicas else self.placement.rows
-
     def _shard(self, tensor: Tensor) -> int:
         return shard_bytes(self.architecture, tensor, self.placement.sizes)
-
-    def _cache_per_token(self) -> int:
-        spec, width = (
-            self.architecture.spec,
-            4 if self.architecture.backend.carried == "float32" else 2,
-        )
-        return 2 * spec.loops * spec.repeats * spec.kv_heads * spec.head_size * width
-
-    def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:
-        tokens = group_pages(size, new_tokens, prompt_tokens) * page_size(new_tokens)
-        cache = tokens * self._cache_per_token() + (size + 1) * self._state_bytes
-        logits = 4 * 4 * size * self.architecture.spec.vocabulary
-        is_inline = self.placement.layout == "inline"
-        split = self.placement.tensor if is_inline else self.config.rollout.width
-        return (cache + logits) // split
-
-    def _jax_cache(self) -> int:
-        rollout = self.config.rollout
-        shape = rollout.group_size, rollout.max_new_tokens, self.prompt_tokens
-        groups = self.cached_groups(rollout.prompts_per_step, *shape) // self._lanes
-        return groups * self._group_bytes(*shape)
-
-    def _options(self) -> Iterator[tuple[int, bool]]:
-        """Yield (row size, rematerialize) from the fastest to the smallest."""
-        chosen = self.config.train.rematerialize
-        sizes = [round_up(max(size, self.longest), 64) for size in self._row_sizes()]
-        # Each micro-batch casts all weights, and a mesh gathers them. In short rows that costs a
-        # GPU more than rematerializing long ones.
-        least = min(2048 if self.placement.fsdp == 1 else 4096, sizes[0])
-        if self.architecture.spec.experts:  # All experts are gathered, for the work of a few.
-            least = sizes[0]
-        has_choice = chosen == "auto" and self.placement.trainer
-        for rematerialize in (False, True) if chosen == "auto" else (chosen,):
-            for size in dict.fromkeys(sizes):
-                if rematerialize or size >= least or not has_choice:
-                    yield size, rematerialize
-
-    def _row_sizes(self) -> list[int]:
-        train, rollout = self.config.train, self.config.rollout
-        if train.microbatch_tokens != "auto":
-            return [train.microbatch_tokens]
-        size, limit = rollout.group_size, rollout.max_new_tokens
-        group = self.prompt_tokens + size * limit
-        # A device's share of an update. A group that is split repeats its prompt.
-        groups = math.ceil(rollout.prompts_per_step / train.minibatches)
-        completions = math.ceil(groups * size / self.placement.rows)
-        straddles = completions % size > 0 and size % completions > 0
-        share = (
-            completions * limit + (math.ceil(completions / size) + straddles) * self.prompt_tokens
-        )
-        if self.placement.trainer and 2 * self.prompt_tokens > limit:
-            return [min(tokens, share) for tokens in _GPU_ROW_TOKENS]
-        if self.placement.trainer:  # Completions that reach the limit then fill their rows.
-            counts = (round(tokens / limit) or 1 for tokens in _GPU_ROW_TOKENS)
-            return [min(self.prompt_tokens + count * limit, share) for count in counts]
-        whole_groups = _CPU_ROW_TOKENS // group * group
-        on_cpus = whole_groups or max(_CPU_ROW_TOKENS, min(group, 3 * self.prompt_tokens))
-        sizes = [min(share, on_cpus)]
-        while sizes[-1] > self.longest:
-            sizes.append(sizes[-1] // 2)
-        return sizes
 
     def _has_room(self, tokens: int, rematerialize: bool) -> bool:
         memory = self.memory(tokens, rematerialize)

@@ -24,6 +24,7 @@ from grpojax.models import folder as model_folder
 from grpojax.planning import frozen_files, process, stages
 from grpojax.planning.dataset import Dataset, Rows
 from grpojax.planning.episodes import longest_prompt, parser_for
+from grpojax.planning.frozen import about
 from grpojax.planning.gpus import Gpu
 from grpojax.planning.hardware import Hardware, fit
 from grpojax.planning.memory import MemoryPlan
@@ -209,7 +210,7 @@ def _reward_texts(
             continue
         own = (row for row in rows if not reward.sources or row.source in reward.sources)
         kinds = {(type(r.prompt), *(m["role"] for m in r.messages)): r for r in own}
-        with frozen_files.about(key):
+        with about(key):
             template = policy.template
             texts[key] = RewardText(files[key].model, config.data, template.day, template)
             for row in kinds.values():

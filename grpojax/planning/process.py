@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import jax
 
+from grpojax.caches import cache_folder, keep_compilations
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.hosts import Hosts
-from grpojax.models.ops.backend import cache_folder, keep_compilations
 from grpojax.planning import cuda, gpus, installs
 from grpojax.planning.layouts import Placement
 

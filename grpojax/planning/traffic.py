@@ -27,4 +27,4 @@ def with_less_traffic(plan: MemoryPlan) -> MemoryPlan:
 
 def _is_no_worse(new: MemoryPlan, old: MemoryPlan) -> bool:
     has_long_rows = not new.placement.trainer or new.choose()[0] >= min(old.choose()[0], _LONG_ROW)
-    return new.fits() and has_long_rows and not new.is_short_of_cache()
+    return new.fits() and has_long_rows and not new.engine.is_short_of_cache()

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from grpojax.caches import cache_folder
 from grpojax.config.schema import Config
 from grpojax.engines.engine import Engine
 from grpojax.engines.jax_engine import JaxEngine
@@ -20,10 +21,8 @@ from grpojax.engines.workers import Launch, WorkerEngine
 from grpojax.errors import Interrupted
 from grpojax.meters import Meters
 from grpojax.models.export import dense_config
-from grpojax.models.ops.backend import cache_folder
 from grpojax.models.spec import text_config
 from grpojax.models.tensors import Architecture
-from grpojax.planning.frozen_files import reward_key
 from grpojax.planning.memory import MemoryPlan
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan
@@ -31,7 +30,6 @@ from grpojax.planning.process import engine_cores, worker_environment
 from grpojax.rewards.runner import RewardRunner
 from grpojax.rollout.driver import Driver
 from grpojax.rollout.episodes import Episodes
-from grpojax.rollout.reward_models import RewardModel, load_frozen
 from grpojax.samples import digest
 
 
@@ -62,16 +60,6 @@ def start_driver(
     if plan.config.environment.is_set:
         episodes = stack.enter_context(closing(Episodes(plan, engine, engines_poll, abandoned)))
     return Driver(plan, engine, rewards, meters, StopStrings(*stops) if stops else None, episodes)
-
-
-def load_reward_models(
-    plan: Plan, files: ModelFiles, mesh: Mesh, poll: Callable[[], None], driver: Driver
-) -> None:
-    """Load them, once the engine has measured its GPUs."""
-    for number, reward in enumerate(plan.config.rewards):
-        if model := plan.memory_plan.frozen.get(key := reward_key(number)):
-            loaded = load_frozen(model, files.frozen[key], mesh, plan.hardware.hosts, poll)
-            driver.rewards.add_model(number, RewardModel(reward, plan.reward_texts[key], loaded))
 
 
 def _stop_strings(config: Config, source: Path) -> tuple[list[str], str] | None:

@@ -1,43 +1,16 @@
-"""Reward models on the trainer's devices: loading a frozen model, and scoring groups with it."""
+"""Scoring groups with a reward model on the trainer's devices."""
 
-from collections.abc import Callable, Sequence
-from datetime import date
+from collections.abc import Sequence
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from grpojax.config.schema import Config
 from grpojax.config.sections import RewardConfig
 from grpojax.environments.reward_text import RewardText
 from grpojax.errors import Refusal, RunFailure
-from grpojax.hosts import ALONE, Hosts
-from grpojax.learner.kernels import agreed_kernel
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import FrozenModel
-from grpojax.models.loading import load
-from grpojax.models.sharding import make_mesh
-from grpojax.planning import frozen_files
-from grpojax.planning.frozen import FrozenPlan
-from grpojax.planning.layouts import Placement
-from grpojax.planning.model_files import ModelFiles
 from grpojax.rewards.conventions import Item
 from grpojax.rewards.output import RewardOutput
-
-
-def load_frozen(
-    plan: FrozenPlan,
-    files: ModelFiles,
-    mesh: Mesh,
-    hosts: Hosts,
-    poll: Callable[[], None],
-    learners_row: int = 0,
-) -> FrozenModel:
-    """Put a reward model on the mesh, or a teacher, which takes the learner's size of rows."""
-    architecture = plan.architecture
-    kernel = agreed_kernel(plan.kernels(), architecture.spec, hosts)
-    params = load(architecture, files.weights(architecture), mesh)
-    return FrozenModel(plan.forward(mesh, kernel), plan.shapes(learners_row, kernel), params, poll)
 
 
 class RewardModel:
@@ -85,20 +58,6 @@ class RewardModel:
                 f"{item[0].origin}: token {ids.max()} is past the reward model's vocabulary."
             )
         return ids
-
-
-def on_one_cpu(config: Config) -> RewardModel:
-    """Load a config's first reward in float32, for `grpojax score`."""
-    jax.config.update("jax_platforms", "cpu")
-    config = config.changed("model", dtype="float32")
-    key, files = next(iter(frozen_files.find_frozen(config, trains=False, weights=True).items()))
-    model = frozen_files.read_frozen(config, key, files)
-    frozen_files.check_weights([model], {key: files})
-    placement = Placement("none", "inline", (), (), fsdp=1, tensor=1)
-    plan = FrozenPlan(model, config, placement, prompt_tokens=0)
-    text = RewardText(files.model, config.data, date.today(), None)
-    loaded = load_frozen(plan, files, make_mesh(1, 1), ALONE, lambda: None)
-    return RewardModel(config.rewards[0], text, loaded)
 
 
 def _common_length(texts: Sequence[np.ndarray]) -> int:

@@ -71,7 +71,7 @@ class Scheduler:
         shape = rollout.max_new_tokens, memory.prompt_tokens
         self._sampling = SamplingSettings(
             *shape,
-            memory.cached_groups(groups, size, *shape),
+            memory.engine.cached_groups(groups, size, *shape),
             size,
             rollout.temperature,
             unstacked=memory.unstacks(),

@@ -24,7 +24,7 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     prompts = list({(p.row.source, p.row.id): p for p in plan.validation}.values())
     new_tokens = config.max_new_tokens or plan.config.rollout.max_new_tokens
     shape = new_tokens, longest_prompt(plan.config, plan.validation)
-    cached = plan.memory_plan.cached_groups(len(prompts), config.samples, *shape)
+    cached = plan.memory_plan.engine.cached_groups(len(prompts), config.samples, *shape)
     sampling = SamplingSettings(
         *shape, cached, config.samples, config.temperature, config.top_p, config.top_k
     )

@@ -26,7 +26,8 @@ from grpojax.records.journal import completion_lines
 from grpojax.rewards.assignment import reward_names
 from grpojax.rewards.builtin import given_answer
 from grpojax.rewards.summary import PassReward, pass_at, passes
-from grpojax.rollout.launching import load_reward_models, start_driver
+from grpojax.rollout.frozen_models import load_reward_models
+from grpojax.rollout.launching import start_driver
 from grpojax.rollout.validation import validate
 from grpojax.samples import Completion, Group, Row, digest
 from grpojax.trained.weights import with_trained

@@ -19,8 +19,8 @@ from grpojax.planning.stages import TEACHER
 from grpojax.records import checkpoints
 from grpojax.records.progress import Progress
 from grpojax.rollout.demonstrating import Demonstrator, validate_by_loss
-from grpojax.rollout.launching import load_reward_models, start_driver
-from grpojax.rollout.reward_models import load_frozen
+from grpojax.rollout.frozen_models import load_frozen, load_reward_models
+from grpojax.rollout.launching import start_driver
 from grpojax.rollout.scheduler import Scheduler
 from grpojax.rollout.turns import engines_turn, prepare_turns
 from grpojax.rollout.validation import teacher_kl, validate

@@ -13,7 +13,7 @@ from grpojax import Environment
 from grpojax.cli.main import main
 from grpojax.config.loading import load
 from grpojax.engines.lanes import Lane
-from grpojax.planning.memory import MemoryPlan
+from grpojax.planning.engine_memory import EngineMemory
 from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 from tests import agents, naive, tiny
@@ -95,7 +95,7 @@ def test_a_later_turn_prefills_only_what_is_new(job, taught, monkeypatch):
 
 @pytest.mark.parametrize("lockstep", [True, False])
 def test_episodes_wait_for_room_in_a_small_cache(lockstep, job, taught, monkeypatch):
-    monkeypatch.setattr(MemoryPlan, "cached_groups", lambda *_: 1)
+    monkeypatch.setattr(EngineMemory, "cached_groups", lambda *_: 1)
     job.train(train__steps=1, rollout__lockstep=lockstep)
     assert_sampled_by_the_model(job, taught)
 

@@ -6,9 +6,7 @@ and `products.linear` rounds them as they meet a bfloat16 weight.
 """
 
 import ctypes
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -68,15 +66,3 @@ class Backend:
         """Before a step's peak, hand back the pages that compiling and sampling left with glibc."""
         if self.on_cpus and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
-
-
-def keep_compilations() -> None:
-    """Store compiled programs, so that a restart does not compile them again."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def cache_folder(name: str) -> Path:
-    """Give a folder that outlasts runs, and is safe to delete."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpojax", name)
