@@ -68,7 +68,8 @@ def _driver(vllm: installs.Vllm | None) -> Check:
         return Check("driver", "skipped", "nvidia-smi shows no GPU, so the rest runs on the CPU.")
     version = cuda.driver_version()
     if not process.usable_gpus():
-        remedy = f"Install the `cuda{min(version or 13, 13)}` extra, and unset JAX_PLATFORMS."
+        extra = "cuda12" if version and version < 13 else "cuda13"
+        remedy = f"Install the `{extra}` extra, and unset JAX_PLATFORMS."
         return Check("driver", "failed", f"JAX cannot use the {len(found)} GPUs. {remedy}")
     try:
         installs.check_cuda(version, vllm)

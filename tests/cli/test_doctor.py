@@ -88,3 +88,11 @@ def test_a_driver_that_is_too_old_fails_before_anything_runs(capsys, monkeypatch
     assert main(["doctor"]) == 1
     said = capsys.readouterr().out
     assert "failed   driver" in said and "driver to 580" in said and "ok " not in said
+
+
+@pytest.mark.parametrize(("driver", "extra"), [(11, 12), (12, 12), (13, 13), (14, 13), (None, 13)])
+def test_without_a_plugin_it_names_an_extra_that_exists(capsys, monkeypatch, driver, extra):
+    monkeypatch.setattr(process, "visible_gpus", lambda: gpus.imagined("8xH100"))
+    monkeypatch.setattr(process, "usable_gpus", list)
+    monkeypatch.setattr(cuda, "driver_version", lambda: driver)
+    assert f"`cuda{extra}` extra" in doctor(capsys, status=1)["driver"][1]
