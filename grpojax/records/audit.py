@@ -12,6 +12,7 @@ from grpojax.records.journal import LOGS
 from grpojax.samples import digest
 
 _INPUTS = "data", "model", "tokenizer", "teacher", "reward_models", "code", "imports"
+_AFTER_A_CRASH = "(after a crash, resume the run first)"
 
 
 def first_broken_link(path: Path, with_inputs: bool = True) -> str | None:
@@ -41,7 +42,9 @@ def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
     for entry in starts:
         if digest(manifest["starts"][entry["number"] - 1]) != entry["start"]:
             yield f"manifest.json: start {entry['number']} differs from its hash in the chain"
-    latest = manifest["starts"][starts[-1]["number"] - 1]
+    if (count := len(manifest["starts"])) > starts[-1]["number"]:
+        yield f"manifest.json: start {count} is not in the chain {_AFTER_A_CRASH}"
+    latest = manifest["starts"][-1]
     if any(manifest[key] != latest[key] for key in ("hashes", "versions", "devices")):
         yield "manifest.json differs from its own last start"
     yield from _changed({folder.path / "config.yaml": latest["hashes"]["config"]})
@@ -76,22 +79,14 @@ def _log_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[st
         linked = [entry for entry in entries if entry["kind"] == kind]
         for number, (entry, line) in enumerate(zip_longest(linked, lines), 1):
             if entry is None:
-                yield (
-                    f"{name}, line {number} is not in the chain (after a crash, resume the run "
-                    "first)"
-                )
+                yield f"{name}, line {number} is not in the chain {_AFTER_A_CRASH}"
             elif line is None or files.sha256(line) != entry["line"]:
                 yield f"{name}, line {number} (step {entry['step']}) differs from its stored hash"
-    samples = {
-        folder.samples(entry["step"]): entry["samples"] for entry in entries if entry.get("samples")
-    }
-    yield from _changed(samples)
-    validations = [entry for entry in entries if "completions" in entry]
-    yield from _changed(
-        {folder.samples(e["step"], "validation"): e["completions"] for e in validations}
-    )
-    for path in sorted(set(folder.path.glob("samples/step_*")) - set(samples)):
-        yield f"{path} is not in the chain"
+    for kind, key in (("samples", "samples"), ("validation", "completions")):
+        linked_files = {folder.samples(e["step"], kind): e[key] for e in entries if e.get(key)}
+        yield from _changed(linked_files)
+        for path in sorted(set(folder.path.glob(f"{kind}/step_*")) - set(linked_files)):
+            yield f"{path} is not in the chain"
 
 
 def _checkpoint_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[str]:

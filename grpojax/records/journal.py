@@ -60,8 +60,9 @@ class Journal:
         for name, length in lengths.items():
             _cut(self.folder.path / name, length, aside / name)
         self._chained &= set(self.folder.saved_steps())
-        for kind in ("samples", "validation"):
-            for later in (n for n in self.folder.sampled_steps(kind) if n > step or not step):
+        last_kept = {"samples": step, "validation": step - (self.validated != step)}
+        for kind, last in last_kept.items():
+            for later in (n for n in self.folder.sampled_steps(kind) if n > last or not step):
                 path = self.folder.samples(later, kind)
                 set_aside(path, aside / kind / path.name)
 

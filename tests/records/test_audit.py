@@ -7,6 +7,7 @@ import pytest
 from grpojax.cli.main import main
 from grpojax.config.sections import CheckpointConfig
 from grpojax.records import retention
+from grpojax.records.folder import RunFolder
 from tests.tiny import Job, flip_a_bit, largest_file
 
 
@@ -58,6 +59,30 @@ def test_verify_notices_what_is_missing(trained, tmp_path, path):
     shutil.copytree(trained.folder / "run", tmp_path / "run")
     shutil.move(tmp_path / "run" / path, tmp_path / "gone")
     assert path in Job(None, tmp_path).broken_link()
+
+
+@pytest.mark.parametrize("kind", ["samples", "validation"])
+def test_verify_notices_completions_that_the_run_did_not_write(trained, tmp_path, kind):
+    run = RunFolder(shutil.copytree(trained.folder / "run", tmp_path / "run"))
+    added = shutil.copy(run.samples(3, kind), run.samples(4, kind))
+    assert Job(None, tmp_path).broken_link() == f"{added} is not in the chain"
+
+
+def test_verify_notices_a_start_that_was_added_to_the_manifest(trained, tmp_path):
+    run = RunFolder(shutil.copytree(trained.folder / "run", tmp_path / "run"))
+    manifest = run.manifest()
+    manifest["starts"].append(manifest["starts"][0])
+    (run.path / "manifest.json").write_text(json.dumps(manifest))
+    assert "start 3 is not in the chain" in Job(None, tmp_path).broken_link()
+
+
+def test_a_resume_sets_aside_a_validation_that_was_cut_off(job):
+    job.train(data__validation=2, run__stop_after=2)
+    run = job.run()
+    cut_off = shutil.copy(run.samples(0, "validation"), run.samples(2, "validation"))
+    job.train(data__validation=2)
+    assert run.sampled_steps("validation") == [0, 3] and job.broken_link() is None
+    assert (run.path / "set_aside/start_2/validation" / cut_off.name).exists()
 
 
 @pytest.mark.parametrize(
