@@ -123,10 +123,11 @@ def test_a_stray_file_among_the_samples_is_left_alone(job):
 
 
 def test_a_hangup_saves_unless_it_is_ignored(job):
-    result = job.train(rewards=doing(lambda: signal.raise_signal(signal.SIGHUP), 2))
-    assert (result.exit_status, job.run().saved_steps()) == (129, [2])
-    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest itself may run under nohup
     try:
+        result = job.train(rewards=doing(lambda: signal.raise_signal(signal.SIGHUP), 2))
+        assert (result.exit_status, job.run().saved_steps()) == (129, [2])
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         with Stopping(None, 1, ALONE, 0).listening():
             assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     finally:
