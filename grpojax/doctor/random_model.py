@@ -1,6 +1,7 @@
-"""A random Qwen3 or Ouro of any size, made with NumPy alone and no download."""
+"""A random model of any family and size, made with NumPy alone and no download."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,23 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
+from grpojax.models.blocks.block import Norm
 from grpojax.models.families import read_spec
-from grpojax.models.tensors import Architecture
+from grpojax.models.spec import HubConfig, Spec, text_config
+from grpojax.models.storage import cut_up, layout_of
+from grpojax.models.tensors import Architecture, Tensor
 
 _DRAWS = 1_000_003
 """Larger tensors repeat so many values, which is much faster than drawing them all."""
+_CLASSES = {
+    "gemma3_text": "Gemma3",
+    "granitemoe": "GraniteMoe",
+    "qwen3_moe": "Qwen3Moe",
+    "qwen3_5_text": "Qwen3_5",
+    "qwen3_5_moe_text": "Qwen3_5Moe",
+    "smollm3": "SmolLM3",
+}
+"""transformers' names, where they are not the `model_type` with a capital."""
 
 
 def config_of(family: str = "qwen3", hidden: int = 64, layers: int = 2) -> dict[str, Any]:
@@ -31,20 +44,92 @@ def config_of(family: str = "qwen3", hidden: int = 64, layers: int = 2) -> dict[
     }
 
 
-def save(folder: Path, config: dict[str, Any], dtype: str = "float32") -> Path:
-    """Write a model whose first tokens are bytes, with id 256 as its EOS."""
-    folder.mkdir(parents=True, exist_ok=True)
-    spec, name = read_spec(config), f"{config['model_type'].capitalize()}ForCausalLM"
-    config = config | {"architectures": [name], "eos_token_id": 256, "dtype": dtype}
-    (folder / "config.json").write_text(json.dumps(config))
-    draws, tensors = np.random.default_rng(0), {}
-    noise = draws.normal(0, spec.hidden**-0.5, _DRAWS).astype(dtype)
-    for tensor in Architecture(spec).tensors.values():
-        for public in tensor.public:
-            values = np.resize(np.roll(noise, draws.integers(_DRAWS)), tensor.public_shape)
-            tensors[public] = (values + 1).astype(dtype) if tensor.role == "norm" else values
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+def small_version(config: HubConfig, ways: int = 1) -> dict[str, Any]:
+    """Shrink a model that is to be split among `ways` devices, and keep what chooses its kernels.
 
+    Heads keep their size and their ratios, and each kind of layer stays. Qwen3-8B, with 36 layers,
+    32 + 8 heads and 4,096 features, becomes 2 layers with 8 + 2 heads and 1,024 features.
+    """
+    spec, small = read_spec(config), dict(text_config(config))
+    small.pop("quantization_config", None)
+    fewer = spec.kv_heads // math.gcd(spec.kv_heads, 2 * ways)
+    features = 128 * ways
+    small |= {
+        "vocab_size": 320,
+        "hidden_size": spec.hidden // fewer,
+        "num_attention_heads": spec.heads // fewer,
+        "num_key_value_heads": spec.kv_heads // fewer,
+        "head_dim": spec.head_size,
+        "intermediate_size": features,
+    }
+    if spec.experts:
+        count = min(spec.experts.count, ways * math.ceil(2 * spec.experts.choices / ways))
+        small |= {"num_experts": count, "num_local_experts": count}
+        small |= {"moe_intermediate_size": features, "shared_expert_intermediate_size": features}
+    if delta := spec.delta_net:
+        fewer = delta.key_heads // math.gcd(delta.key_heads, 2 * ways)
+        small["linear_num_key_heads"] = delta.key_heads // fewer
+        small["linear_num_value_heads"] = delta.value_heads // fewer
+
+    kinds = list(zip(spec.windows, spec.ropes.of_layers, strict=True))
+    repeats = 1 + max(map(kinds.index, kinds))
+    small["num_hidden_layers"] = layers = min(max(repeats * len(spec.pattern), 2), spec.layers)
+    for by_layer in ("layer_types", "no_rope_layers"):
+        if small.get(by_layer):
+            small[by_layer] = small[by_layer][:layers]
+    return small
+
+
+def save(folder: Path, config: HubConfig, dtype: str = "float32") -> Path:
+    """Write a model whose first tokens are bytes, with id 256 as its EOS.
+
+    Of a config with a vision tower, only the text model is written.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {key: value for key, value in text_config(config).items() if key != "torch_dtype"}
+    name = _CLASSES.get(config["model_type"], config["model_type"].capitalize())
+    config |= {"architectures": [f"{name}ForCausalLM"], "dtype": dtype}
+    config |= {"eos_token_id": 256, "bos_token_id": None, "pad_token_id": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(_weights(read_spec(config), dtype), folder / "model.safetensors", {"format": "pt"})
+    _save_tokenizer(folder)
+    return folder
+
+
+def _weights(spec: Spec, dtype: str) -> dict[str, np.ndarray]:
+    """All layers' tensors of one name are views of one array, so a model takes a layer's memory."""
+    architecture, draws = Architecture(spec), np.random.default_rng(0)
+    layout, noise = layout_of(architecture, stored=()), draws.standard_normal(_DRAWS, np.float32)
+    weights: dict[str, np.ndarray] = {}
+    for name, tensor in architecture.tensors.items():
+        mean, deviation = _distribution(spec, name, tensor)
+        size = math.prod(tensor.public_shape)
+        values = np.resize((mean + deviation * noise).astype(dtype), size + _DRAWS)
+        for public in tensor.public:
+            own = values[draws.integers(_DRAWS) :][:size].reshape(tensor.public_shape)
+            weights.update(cut_up(own, layout[public]))
+    return weights
+
+
+def _distribution(spec: Spec, name: str, tensor: Tensor) -> tuple[float, float]:
+    """Give a mean and a deviation under which hidden states and logits have a size of about 1."""
+    if tensor.role == "embedding":
+        return 0, spec.hidden**-0.5 / spec.embedding_scale
+    if tensor.role == "norm":
+        gain = 1.0
+        if not tensor.is_stacked:
+            gain = spec.logit_divisor * (spec.embedding_scale if spec.tied else 1)
+        part = spec.parts().get(tensor.part or "")
+        is_plain = isinstance(part, Norm) and part.plain
+        return gain - (0 if is_plain else spec.norm_offset), 0.05 * gain
+    if name.endswith("dt_bias"):  # A recurrent state then lasts for tens of tokens.
+        return -4, 1
+    if len(tensor.public_shape) == 1:
+        return 0, 0.05
+    return 0, tensor.public_shape[1] ** -0.5
+
+
+def _save_tokenizer(folder: Path) -> None:
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({letter: index for index, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
@@ -53,4 +138,3 @@ def save(folder: Path, config: dict[str, Any], dtype: str = "float32") -> Path:
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
