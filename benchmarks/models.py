@@ -21,6 +21,13 @@ MODELS: dict[str, dict[str, Any]] = {
         "ByteDance/Ouro-1.4B": ("ouro", 24, 2048, 5632, 16, 16, 49152, False),
     }.items()
 }
+MODELS["Qwen/Qwen3-32B"] = MODELS["Qwen/Qwen3-8B"] | {
+    "num_hidden_layers": 64,
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_attention_heads": 64,
+    "head_dim": 128,
+}
 MODELS["Qwen/Qwen3-30B-A3B"] = MODELS["Qwen/Qwen3-8B"] | {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 48,

@@ -12,9 +12,8 @@ from benchmarks.work import Workload
 from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.config.loading import load
 from grpojax.hosts import ALONE
-from grpojax.learner.kernels import choose_kernel
+from grpojax.learner.kernels import agreed_kernels
 from grpojax.learner.learner import Learner
-from grpojax.learner.packing import Shapes
 from grpojax.learner.sample import TrainingSample
 from grpojax.models import loading
 from grpojax.models.sharding import make_mesh
@@ -53,11 +52,12 @@ def main() -> None:
     memory_plan = fit(config, spec, workload.prompts[1], Hardware.here(config, ALONE, {}), {})
     take_devices(memory_plan.config, memory_plan.placement, ALONE)
     mesh = make_mesh(memory_plan.placement.fsdp, memory_plan.placement.tensor)
-    kernel, (row, rematerializes) = choose_kernel(memory_plan.kernels(), spec), memory_plan.choose()
+    kernels = agreed_kernels(memory_plan.kernels(), spec, ALONE)
+    row, rematerializes = memory_plan.choose()
     params = loading.load(memory_plan.architecture, source.weights(memory_plan.architecture), mesh)
-    shapes = Shapes(memory_plan.placement.fsdp, (row,), kernel)
+    shapes = replace(memory_plan.shapes(kernels), sizes=(row,), routes=None)
     settings = objective_of(memory_plan.config), update_settings(memory_plan.config)
-    learner = Learner(memory_plan.forward(mesh, kernel), shapes, *settings, params)
+    learner = Learner(memory_plan.forward(mesh, kernels), shapes, *settings, params)
     del params
     samples = make_samples(workload, job.prompts_per_step, job.group_size, spec.vocabulary)
     tokens = sum(len(s.ids) for s in samples) + sum(
@@ -75,7 +75,7 @@ def main() -> None:
             peak=memory_plan.peak_operations or 0,
             matmul_rate=rate,
             device_bytes=device_bytes(),
-            settings=f"{kernel or 'plain attention'}; rows of {row}"
+            settings=f"{kernels.attention or 'plain attention'}; rows of {row}"
             + ", rematerialized" * rematerializes,
         )
 

@@ -26,6 +26,7 @@ from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import Work, needed_work
 from grpojax.models.families import read_spec
 from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.kernels import Kernels
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.spec import Spec
 from grpojax.planning.gpus import imagined
@@ -93,14 +94,15 @@ def measure(workload: Workload, seed: int = 0) -> dict[str, float]:
     samples = workload.samples(rollout.prompts_per_step, rollout.group_size, seed)
     longest_prompt = max(len(sample.prefix) for sample in samples)
     memory_plan = fit(config, spec, longest_prompt, Hardware(imagined("8xH100"), True), {})
-    shapes = memory_plan.shapes(kernel := memory_plan.kernels()[0])
+    shapes = memory_plan.shapes(Kernels.fastest(memory_plan.kernels()))
+    assert shapes.kernel
 
     def microbatches() -> Iterator[Microbatch]:
         for part in np.array_split(range(rollout.prompts_per_step), config.train.minibatches):
             chosen = [sample for sample in samples if sample.prefix_id in part]
             yield from (batch for _, batch in pack(chosen, shapes))
 
-    each = [computed_work(spec, batch, kernel) for batch in microbatches()]
+    each = [computed_work(spec, batch, shapes.kernel) for batch in microbatches()]
     computed, needed = Work(*map(sum, zip(*each, strict=True))), needed_work(spec, samples)
     return {
         "attention": computed.attention / needed.attention,

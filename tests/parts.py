@@ -13,6 +13,7 @@ from grpojax.learner.packing import Shapes
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import FrozenModel
 from grpojax.models import loading
+from grpojax.models.ops.kernels import Kernels
 from grpojax.models.sharding import make_mesh
 from grpojax.models.unloading import named
 from grpojax.planning.frozen_files import find_frozen, read_frozen
@@ -55,7 +56,7 @@ def make_algorithm(
         architecture,
         devices,
         config.rollout.temperature,
-        kernel,
+        Kernels(kernel),
         *flags,
         block,
         algorithm.router_aux_coef,

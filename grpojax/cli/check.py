@@ -14,6 +14,7 @@ from grpojax.config.schema import Config
 from grpojax.environments.catalog import Catalog
 from grpojax.errors import Unavailable
 from grpojax.hosts import Hosts
+from grpojax.models.ops.kernels import Kernels
 from grpojax.planning import frozen_files, identity
 from grpojax.planning.compiling import compile_update
 from grpojax.planning.gpus import GIB, Gpu, imagined_hosts
@@ -156,7 +157,7 @@ def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
         "tensor_parallel": memory_plan.config.rollout.width,
         "cache_sequences": memory_plan.engine.cached_sequences(),
         "dtype": memory_plan.architecture.dtype,
-        "attention": str(next(iter(memory_plan.kernels()), "plain")),
+        "attention": str(Kernels.fastest(memory_plan.kernels()).attention or "plain"),
         "microbatch_tokens": memory_plan.config.train.microbatch_tokens,
         "rematerialize": memory_plan.config.train.rematerialize,
         "host_bytes": sizes.pop("host"),

@@ -102,7 +102,10 @@ def _attention(call: Callable[..., Any], found: list[gpus.Gpu]) -> Check:
         return Check("attention", "skipped", "cuDNN needs a GPU. CPUs use plain attention.")
     spec = read_spec(random_model.config_of() | _HEADS)
     kernels = kernels_for(spec.windows, spec.max_positions, False, found[0].is_before_hopper)
-    faults = {kernel: call("kernel_fault", kernel=kernel, spec=spec) for kernel in kernels}
+    faults = {
+        kernel: call("kernel_fault", operation="attention", kernel=kernel, spec=spec)
+        for kernel in kernels
+    }
     if wrong := [f"{kernel} {fault}." for kernel, fault in faults.items() if fault]:
         remedy = "Runs fall back to slower attention. Upgrade the nvidia-cudnn package."
         return Check("attention", "failed", " ".join([*wrong, remedy]))

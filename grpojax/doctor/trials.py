@@ -20,7 +20,6 @@ from grpojax.learner.learner import Learner
 from grpojax.learner.packing import Shapes
 from grpojax.learner.sample import TrainingSample
 from grpojax.models import loading
-from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import make_mesh, to_host
 from grpojax.models.spec import Spec
 from grpojax.planning.hardware import architecture_of
@@ -45,9 +44,9 @@ class Trials:
         """Start JAX, and say on what and on how many."""
         return jax.default_backend(), jax.device_count()
 
-    def kernel_fault(self, kernel: Kernel, spec: Spec) -> str | None:
+    def kernel_fault(self, operation: str, kernel: Any, spec: Spec) -> str | None:
         """Run the check that a training run starts with."""
-        return kernel_fault(kernel, spec)
+        return kernel_fault(operation, kernel, spec)
 
     def mesh_error(self, config: Mapping[str, Any]) -> float:
         """Give the relative distance of all devices' float32 gradient from one device's."""

@@ -19,8 +19,8 @@ from grpojax.models.decoder import Decoder, scalar_head
 from grpojax.models.ops.attention import Visibility, packed_attention
 from grpojax.models.ops.delta_rule import Inputs, packed_convolution, packed_delta_rule
 from grpojax.models.ops.fused_attention import fused_attention
+from grpojax.models.ops.kernels import PLAIN, Kernels
 from grpojax.models.ops.lookup import look_up
-from grpojax.models.ops.tiles import Kernel
 from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import MESH_AXES, constrain
 from grpojax.models.tensors import Architecture, Params
@@ -48,7 +48,7 @@ class ForwardPass:
     architecture: Architecture
     mesh: Mesh
     temperature: float = 1.0
-    kernel: Kernel | None = None
+    kernels: Kernels = PLAIN
     rematerialize: bool = False
     every_loop: bool = False
     entropy_gradient: bool = False
@@ -124,8 +124,8 @@ class ForwardPass:
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""
         attention: Any = partial(packed_attention, block=self.block)
-        if self.kernel:
-            attention = partial(fused_attention, kernel=self.kernel)
+        if kernel := self.kernels.attention:
+            attention = partial(fused_attention, kernel=kernel)
 
         def local(window: jax.Array, *rows: Any) -> jax.Array:
             return attention(*jax.tree.map(lambda x: x[0], rows), window)[None]
@@ -135,7 +135,7 @@ class ForwardPass:
         split = jax.shard_map(
             local, mesh=self.mesh, in_specs=places, out_specs=heads, check_vma=False
         )
-        return split(window, *qkv, batch.tiles if self.kernel else batch.who)
+        return split(window, *qkv, batch.tiles if kernel else batch.who)
 
 
 class _InRows(NamedTuple):

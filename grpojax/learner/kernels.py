@@ -1,21 +1,16 @@
-"""Choosing the attention kernel at the start, by trying each against plain attention."""
+"""Choosing the fast kernels at a run's start, by trying each against its operation's plain form."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from grpojax.hosts import Hosts
-from grpojax.learner.packing import Shapes, lay_out
-from grpojax.learner.sample import TrainingSample
-from grpojax.models.decoder import NO_WINDOW
-from grpojax.models.ops.attention import packed_attention
-from grpojax.models.ops.fused_attention import fused_attention
-from grpojax.models.ops.tiles import Kernel
+from grpojax.learner import trials
+from grpojax.models.ops.kernels import Candidates, Kernels
+from grpojax.models.ops.tiles import kernels_for
 from grpojax.models.spec import Spec
 
 TOLERANCE = 0.05
@@ -23,68 +18,79 @@ TOLERANCE = 0.05
 log = logging.getLogger(__name__)
 
 
-def choose_kernel(candidates: Sequence[Kernel], spec: Spec) -> Kernel | None:
-    """Give the first kernel that runs and is right, or None for plain attention."""
-    for kernel, following in zip(candidates, [*candidates[1:], "plain attention"], strict=False):
-        if not (fault := kernel_fault(kernel, spec)):
+class Target(NamedTuple):
+    """What decides which kernels can serve a run in bfloat16.
+
+    `capability` is the GPU's, or None if we do not know its model. `longest` counts the tokens of
+    the longest sequence.
+    """
+
+    capability: tuple[int, int] | None
+    longest: int
+    deterministic: bool = False
+
+
+class Operation(NamedTuple):
+    """How messages call it, the kernels that may serve a model, and how one of them is tried."""
+
+    name: str
+    candidates: Callable[[Spec, Target], Sequence[Any]]
+    trials: Callable[[Any, Spec], Iterable[trials.Trial]]
+    remedy: str
+
+
+def _for_attention(spec: Spec, target: Target) -> Sequence[Any]:
+    is_old = target.capability is not None and target.capability < (9, 0)
+    return kernels_for(spec.windows, target.longest, target.deterministic, is_old)
+
+
+OPERATIONS = {
+    "attention": Operation(
+        "attention", _for_attention, trials.attention, "Upgrade the nvidia-cudnn package."
+    ),
+}
+"""Every operation that has a fast kernel, by its field in `Kernels`."""
+
+
+def candidates_for(spec: Spec, target: Target) -> Candidates:
+    """List the kernels that could serve a model."""
+    found = {key: operation.candidates(spec, target) for key, operation in OPERATIONS.items()}
+    return {key: kernels for key, kernels in found.items() if kernels}
+
+
+def agreed_kernels(candidates: Candidates, spec: Spec, hosts: Hosts) -> Kernels:
+    """All hosts run one program, so a kernel that fails on any is used on none."""
+    own = {key: choose_kernel(key, kernels, spec) for key, kernels in candidates.items()}
+    everyones = hosts.gather(lambda: own)
+    return Kernels(**{k: x for k, x in own.items() if all(host[k] == x for host in everyones)})
+
+
+def choose_kernel(operation: str, candidates: Sequence[Any], spec: Spec) -> Any:
+    """Give the first kernel that runs and is right, or None for the plain form."""
+    name, _, _, remedy = OPERATIONS[operation]
+    for kernel, following in zip(candidates, [*candidates[1:], "the plain form"], strict=False):
+        if not (fault := kernel_fault(operation, kernel, spec)):
             return kernel
-        log.warning("Attention through %s %s. Using %s, which is slower.", kernel, fault, following)
+        message = "The kernel for %s (%s) %s. Using %s, which is slower. %s"
+        log.warning(message, name, kernel, fault, following, remedy)
     return None
 
 
-def agreed_kernel(candidates: Sequence[Kernel], spec: Spec, hosts: Hosts) -> Kernel | None:
-    """All hosts run one program, so a kernel that fails on any is used on none."""
-    kernel = choose_kernel(candidates, spec)
-    return kernel if set(hosts.gather(lambda: kernel)) == {kernel} else None
-
-
-def kernel_fault(kernel: Kernel, spec: Spec) -> str | None:
+def kernel_fault(operation: str, kernel: Any, spec: Spec) -> str | None:
     """Say what is wrong with a kernel on this host, if anything is."""
     try:
-        error = kernel_error(kernel, spec)
+        error = kernel_error(operation, kernel, spec)
     except Exception as failure:
         return f"does not run here ({failure!s:.300})"
     return None if error < TOLERANCE else f"is off by {error:.3f} of its result"
 
 
-def kernel_error(kernel: Kernel, spec: Spec) -> float:
-    """Measure a kernel's largest relative error in bfloat16, in the output and the gradients.
-
-    The row has two shared prompts, ragged completions for every size of tile, and padding. It is
-    measured in stretches, so that a fault in a short completion is not lost among the long ones.
-    """
-    small, large = kernel.sizes[0], kernel.sizes[-1]
-    longest = max(large, kernel.windows[-1]) + small // 2
-    pieces = {small // 2 + 1: [longest, small + 3, 1], small - 1: [small // 2, 2, small // 4]}
-    members = [(prompt, length) for prompt, lengths in pieces.items() for length in lengths]
-    samples = [
-        TrainingSample.of(p, np.zeros(p, int), np.zeros(length, int)) for p, length in members
-    ]
-    used = sum(pieces) + sum(length - 1 for _, length in members)
-    tokens = kernel.span(used + len(members))
-    batch = lay_out([samples], tokens, Shapes(1, (tokens,), kernel))
-    who, table = jax.tree.map(lambda rows: rows[0], (batch.who, batch.tiles))
-
-    draws = np.random.default_rng(0)
-    *qkv, d_mixed = (
-        draws.standard_normal((tokens, heads, spec.head_size), np.float32).astype(jnp.bfloat16)
-        for heads in (spec.heads, spec.kv_heads, spec.kv_heads, spec.heads)
-    )
-    d_mixed[used:] = 0
-
-    def both_ways(attend: Callable[..., jax.Array], dtype: str, *inputs: Any) -> list[jax.Array]:
-        qkv, d_mixed, *rest = inputs
-        mixed, backward = jax.vjp(lambda *x: attend(*x, *rest), *(x.astype(dtype) for x in qkv))
-        return [x[:used].astype(jnp.float32) for x in (mixed, *backward(d_mixed.astype(dtype)))]
-
-    fused = jax.jit(partial(both_ways, partial(fused_attention, kernel=kernel), "bfloat16"))
-    plain = jax.jit(partial(both_ways, partial(packed_attention, block=64), "float32"))
+def kernel_error(operation: str, kernel: Any, spec: Spec) -> float:
+    """Measure a kernel's largest relative error, in any part of its result and its gradients."""
     errors = []
-    for window in (np.int32(window or NO_WINDOW) for window in kernel.windows):
-        results = fused(qkv, d_mixed, table, window), plain(qkv, d_mixed, who, window)
-        for found, wanted in zip(*jax.device_get(results), strict=True):
-            stretches = (np.array_split(x, used // small) for x in (found - wanted, wanted))
-            errors += [
-                np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(*stretches, strict=True)
-            ]
-    return float(np.max(errors))
+    for trial in OPERATIONS[operation].trials(kernel, spec):
+        for found, wanted in zip(*jax.device_get((trial.fast(), trial.plain())), strict=True):
+            parts = (np.array_split(x, trial.parts) for x in (found - wanted, wanted))
+            sizes = np.array([list(map(np.linalg.norm, some)) for some in parts])
+            errors.append(sizes[0] / np.maximum(sizes[1], np.finfo(np.float32).tiny))
+    return float(np.max(np.concatenate(errors)))

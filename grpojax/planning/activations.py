@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from grpojax.models.ops.delta_rule import CHUNK
 from grpojax.models.ops.experts import Blocking
+from grpojax.models.ops.kernels import Candidates
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.tensors import Architecture
 
@@ -20,7 +21,7 @@ class _Need(NamedTuple):
 def activation_bytes(
     architecture: Architecture,
     split: int,
-    kernels: Sequence[Kernel],
+    kernels: Candidates,
     tokens: int,
     rematerialize: bool,
     scored_loops: int,
@@ -30,7 +31,10 @@ def activation_bytes(
     `split` is the size of the mesh's tensor axis.
     """
     spec, blocks = architecture.spec, _Blocks(architecture, split, tokens)
-    attention, delta_net = blocks.attention(kernels, rematerialize), blocks.delta_net()
+    attention, delta_net = (
+        blocks.attention(kernels.get("attention", []), rematerialize),
+        blocks.delta_net(),
+    )
     everywhere = [blocks.mlp(), blocks.experts()]
     counts = [(attention, spec.repeats), (delta_net, spec.layers - spec.repeats)]
     counts += [(need, spec.layers) for need in everywhere]
@@ -44,12 +48,12 @@ def activation_bytes(
     return spec.loops * saved + layer + head
 
 
-def scoring_bytes(
-    architecture: Architecture, split: int, kernels: Sequence[Kernel], tokens: int
-) -> int:
+def scoring_bytes(architecture: Architecture, split: int, kernels: Candidates, tokens: int) -> int:
     """Count a pass without a gradient, which saves nothing: one layer, or else the head."""
     spec, blocks = architecture.spec, _Blocks(architecture, split, tokens)
-    mixing = max(blocks.attention(kernels, False).running, blocks.delta_net().running)
+    mixing = max(
+        blocks.attention(kernels.get("attention", []), False).running, blocks.delta_net().running
+    )
     layer = mixing + blocks.mlp().running + blocks.experts().running
     for_a_word = 2 * 4 * architecture.backend.head_chunk(tokens) + spec.hidden * blocks.width
     return max(layer, 0 if architecture.classifier else spec.vocabulary // split * for_a_word)

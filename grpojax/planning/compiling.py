@@ -14,6 +14,7 @@ from grpojax.algorithms.settings import objective_of, update_settings
 from grpojax.errors import Refusal
 from grpojax.learner.packing import lay_out
 from grpojax.learner.programs import Programs, place_batch, scoring_program
+from grpojax.models.ops.kernels import Kernels
 from grpojax.models.sharding import make_mesh, shardings, split_as
 from grpojax.models.tensors import Architecture
 from grpojax.planning.frozen import FrozenPlan
@@ -58,8 +59,8 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
     kind = placement.trainer[0].kind if placement.trainer else None
     devices = absent_devices(kind, placement.fsdp * placement.tensor)
     mesh = make_mesh(placement.fsdp, placement.tensor, devices=devices)
-    kernel = next(iter(memory_plan.kernels()), None)
-    forward, shapes = memory_plan.forward(mesh, kernel), memory_plan.shapes(kernel)
+    kernels = Kernels.fastest(memory_plan.kernels())
+    forward, shapes = memory_plan.forward(mesh, kernels), memory_plan.shapes(kernels)
     tokens, outline = shapes.sizes[-1], partial(_outline, mesh)
     trainable, frozen = (_weights(memory_plan.architecture, mesh, kind) for kind in (True, False))
 
@@ -80,7 +81,7 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
     found, planned = compiled.memory_analysis(), memory_plan.memory(tokens, forward.rematerialize)
     assert found
     working = found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-    if kernel:
+    if kernel := kernels.attention:
         working += kernel.workspace(tokens, spec.heads // placement.tensor, spec.head_size)
     peak = found.argument_size_in_bytes + max([working, *passes])
     peak += planned.optimizer + memory_plan.reference_bytes + memory_plan.frozen_bytes
@@ -97,11 +98,11 @@ def compile_update(memory_plan: MemoryPlan) -> Compiled:
 
 def _pass_bytes(plan: FrozenPlan, mesh: Mesh, learners_row: int, options: Any) -> int:
     """Compile a frozen model's pass, and count what it needs beside its weights."""
-    kernel, spec = next(iter(plan.kernels()), None), plan.model.spec
-    shapes = plan.shapes(learners_row, kernel)
+    kernels, spec = Kernels.fastest(plan.kernels()), plan.model.spec
+    shapes, kernel = plan.shapes(learners_row, kernels), kernels.attention
     batch = place_batch(lay_out([], tokens := shapes.sizes[-1], shapes), partial(_outline, mesh))
     weights = _weights(plan.architecture, mesh, trainable=False)
-    lowered = scoring_program(plan.forward(mesh, kernel)).lower(weights, batch)
+    lowered = scoring_program(plan.forward(mesh, kernels)).lower(weights, batch)
     found, heads = lowered.compile(options).memory_analysis(), spec.heads // plan.placement.tensor
     assert found
     return found.temp_size_in_bytes + (

@@ -16,7 +16,7 @@ from grpojax.learner.forward import ForwardPass
 from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.backend import Backend
-from grpojax.models.ops.tiles import Kernel
+from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture
@@ -77,20 +77,21 @@ class FrozenPlan:
         tokens = self._row(learners_row)
         return scoring_bytes(self.architecture, self.placement.tensor, self.kernels(), tokens)
 
-    def kernels(self) -> list[Kernel]:
-        """List the fused attention kernels to try, the fastest first."""
+    def kernels(self) -> Candidates:
+        """List the fast kernels to try, the fastest first."""
         # A reward model's text may be longer than planned, so all its windows stay in force.
         longest = self.model.spec.max_positions + 1 if self.model.is_reward else self.longest
         return self.placement.kernels(self.architecture, longest, self.config.run.deterministic)
 
-    def shapes(self, learners_row: int, kernel: Kernel | None) -> Shapes:
+    def shapes(self, learners_row: int, kernels: Kernels) -> Shapes:
         """Give the shapes of its micro-batches."""
-        return Shapes.of(self.placement.fsdp, self._row(learners_row), self.prompt_tokens, kernel)
+        row = self._row(learners_row)
+        return Shapes.of(self.placement.fsdp, row, self.prompt_tokens, kernels.attention)
 
-    def forward(self, mesh: Mesh, kernel: Kernel | None) -> ForwardPass:
+    def forward(self, mesh: Mesh, kernels: Kernels) -> ForwardPass:
         """Give its forward pass, at the policy's temperature."""
         temperature, block = self.config.rollout.temperature, least_block(self.longest)
-        return ForwardPass(self.architecture, mesh, temperature, kernel, block=block)
+        return ForwardPass(self.architecture, mesh, temperature, kernels, block=block)
 
     def _row(self, learners_row: int) -> int:
         """A reward model has its own size, since it works in what a waking engine leaves."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
-from grpojax.models.ops.tiles import Kernel, kernels_for
+from grpojax.learner.kernels import Target, candidates_for
+from grpojax.models.ops.kernels import Candidates
 from grpojax.models.tensors import Architecture
 from grpojax.planning.gpus import GIB, Gpu
 
@@ -66,14 +67,12 @@ class Placement:
         mesh = f"{self.copies} copies of " * (self.copies > 1) + f"{self.fsdp} × {self.tensor}"
         return f"{self.layout} layout on {kind}: trainer {mesh}, engine {engines}{turns}"
 
-    def kernels(
-        self, architecture: Architecture, longest: int, deterministic: bool
-    ) -> list[Kernel]:
-        """List the fused attention kernels to try on the trainer's devices, the fastest first."""
+    def kernels(self, architecture: Architecture, longest: int, deterministic: bool) -> Candidates:
+        """List the fast kernels to try on the trainer's devices, the fastest first."""
         if not self.trainer or architecture.dtype != "bfloat16":
-            return []
-        is_old = self.trainer[0].is_before_hopper
-        return kernels_for(architecture.spec.windows, longest, deterministic, is_old)
+            return {}
+        capability = kind.capability if (kind := self.trainer[0].kind) else None
+        return candidates_for(architecture.spec, Target(capability, longest, deterministic))
 
     def beside(self, trainer_bytes: float) -> "Placement":
         """Give resident engines all that the trainer's bytes leave of each GPU."""

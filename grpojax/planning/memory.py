@@ -11,7 +11,7 @@ from grpojax.learner.forward import ForwardPass
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes
 from grpojax.models.ops.attention import least_block
-from grpojax.models.ops.tiles import Kernel
+from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
 from grpojax.planning.activations import activation_bytes
@@ -104,15 +104,16 @@ class MemoryPlan:
         can_report = placement.engine == "jax" or (placement.engine == "vllm" and placement.trainer)
         return bool(is_wanted and can_report and not algorithm.is_supervised)
 
-    def kernels(self) -> list[Kernel]:
-        """List the fused attention kernels to try, the fastest first."""
+    def kernels(self) -> Candidates:
+        """List the fast kernels to try, the fastest first."""
         return self.placement.kernels(
             self.architecture, self.longest, self.config.run.deterministic
         )
 
-    def shapes(self, kernel: Kernel | None) -> Shapes:
+    def shapes(self, kernels: Kernels) -> Shapes:
         """Give the shapes of the micro-batches."""
-        shapes = Shapes.of(self.placement.fsdp, self.choose()[0], self.prompt_tokens, kernel)
+        row = self.choose()[0]
+        shapes = Shapes.of(self.placement.fsdp, row, self.prompt_tokens, kernels.attention)
         sequences, spec = (
             self.own_loss.sequences_a_row if self.own_loss else None,
             self.architecture.spec,
@@ -122,14 +123,14 @@ class MemoryPlan:
         )
         return replace(shapes, sequences=sequences, routes=routes)
 
-    def forward(self, mesh: Mesh, kernel: Kernel | None) -> ForwardPass:
+    def forward(self, mesh: Mesh, kernels: Kernels) -> ForwardPass:
         """Give the forward pass that this plan counts on."""
         algorithm, own = self.config.algorithm, self.own_loss
         return ForwardPass(
             self.architecture,
             mesh,
             self.config.rollout.temperature,
-            kernel,
+            kernels,
             rematerialize=self.choose()[1],
             every_loop=algorithm.objective == "rltt",
             entropy_gradient=algorithm.entropy_coef > 0 or bool(own and "entropy" in own.wants),

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from grpojax.config.schema import Config
 from grpojax.environments.reward_text import RewardText
 from grpojax.hosts import ALONE, Hosts
-from grpojax.learner.kernels import agreed_kernel
+from grpojax.learner.kernels import agreed_kernels
 from grpojax.learner.scoring import FrozenModel
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
@@ -32,9 +32,11 @@ def load_frozen(
 ) -> FrozenModel:
     """Put a reward model on the mesh, or a teacher, which takes the learner's size of rows."""
     architecture = plan.architecture
-    kernel = agreed_kernel(plan.kernels(), architecture.spec, hosts)
+    kernels = agreed_kernels(plan.kernels(), architecture.spec, hosts)
     params = load(architecture, files.weights(architecture), mesh)
-    return FrozenModel(plan.forward(mesh, kernel), plan.shapes(learners_row, kernel), params, poll)
+    return FrozenModel(
+        plan.forward(mesh, kernels), plan.shapes(learners_row, kernels), params, poll
+    )
 
 
 def load_reward_models(

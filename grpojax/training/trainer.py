@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.settings import objective_of, update_settings
-from grpojax.learner.kernels import agreed_kernel
+from grpojax.learner.kernels import agreed_kernels
 from grpojax.learner.learner import Learner
 from grpojax.meters import Meters
 from grpojax.models.loading import load
@@ -52,10 +52,10 @@ class Trainer:
             teacher = load_frozen(
                 frozen, files.frozen[TEACHER], mesh, hosts, poll, memory.choose()[0]
             )
-        kernel = agreed_kernel(memory.kernels(), architecture.spec, hosts)
+        kernels = agreed_kernels(memory.kernels(), architecture.spec, hosts)
         self.learner = Learner(
-            memory.forward(mesh, kernel),
-            memory.shapes(kernel),
+            memory.forward(mesh, kernels),
+            memory.shapes(kernels),
             objective_of(config),
             update_settings(config),
             load(architecture, files.weights(architecture), mesh, config.run.seed),

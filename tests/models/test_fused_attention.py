@@ -131,8 +131,8 @@ def faulty():
 
 
 def test_the_start_up_check_passes_a_sound_kernel(caplog):
-    assert 1e-4 < kernel_error(SMALL[0], SPEC) < 0.01
-    assert choose_kernel(SMALL, SPEC) == SMALL[0]
+    assert 1e-4 < kernel_error("attention", SMALL[0], SPEC) < 0.01
+    assert choose_kernel("attention", SMALL, SPEC) == SMALL[0]
     assert not caplog.text
 
 
@@ -141,8 +141,8 @@ def test_offsets_scaled_by_the_query_heads_fall_back_to_the_padded_call(faulty, 
         return cudnn_stand_in.forward(*operands[:7], operands[7] * 2, *operands[8:], **settings)
 
     faulty(forward=forward)
-    assert choose_kernel(SMALL, SPEC) == SMALL[1]
-    assert "cuDNN, packed is off by nan of its result. Using cuDNN, padded" in caplog.text
+    assert choose_kernel("attention", SMALL, SPEC) == SMALL[1]
+    assert "(cuDNN, packed) is off by nan of its result. Using cuDNN, padded" in caplog.text
 
 
 def test_a_backward_pass_that_ignores_the_merge_falls_back_to_plain_attention(faulty, caplog):
@@ -152,8 +152,8 @@ def test_a_backward_pass_that_ignores_the_merge_falls_back_to_plain_attention(fa
         return cudnn_stand_in.backward(*operands[:10], *own, operands[-1], **settings)
 
     faulty(backward=backward)
-    assert choose_kernel([replace(SMALL[1], windows=(0,))], SPEC) is None
-    assert "Using plain attention, which is slower" in caplog.text
+    assert choose_kernel("attention", [replace(SMALL[1], windows=(0,))], SPEC) is None
+    assert "Using the plain form, which is slower" in caplog.text
 
 
 def test_a_kernel_that_does_not_run_says_why(faulty, caplog):
@@ -161,5 +161,5 @@ def test_a_kernel_that_does_not_run_says_why(faulty, caplog):
         raise RuntimeError("no engine for this graph")
 
     faulty(forward=forward)
-    assert choose_kernel(SMALL[:1], SPEC) is None
+    assert choose_kernel("attention", SMALL[:1], SPEC) is None
     assert "does not run here (no engine for this graph" in caplog.text
