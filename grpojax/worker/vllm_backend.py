@@ -1,4 +1,4 @@
-"""vLLM as a backend. It uses only calls that both 0.32 and 0.35 have."""
+"""vLLM as a backend. It uses only calls that every release from 0.32 to 0.36 has."""
 
 import json
 import tempfile
@@ -8,7 +8,7 @@ from typing import Any
 from vllm import LLM
 from vllm.lora.request import LoRARequest
 
-from grpojax.worker import vllm_plugin
+from grpojax.worker import vllm_cpu, vllm_plugin
 from grpojax.worker.server import Probes
 from grpojax.worker.vllm_batch import VllmBatch
 
@@ -36,6 +36,7 @@ class VllmBackend:
             options = {"tokenizer": _bare_tokenizer(stop_strings[1]), **options}
         self._sleeps = options.get("enable_sleep_mode", False)
         vllm_plugin.register()
+        vllm_cpu.allow_async_scheduling()
         self.llm = LLM(
             folder,
             load_format="dummy",

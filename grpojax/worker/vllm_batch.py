@@ -63,10 +63,23 @@ class VllmBatch:
 
         with patch.object(processor, "process_outputs", noting):
             ended = [one for one in self._llm.llm_engine.step() if one.finished]
-        return {self._numbers.pop(one.request_id): _as_arrays(one) for one in ended}
+        outputs = {self._numbers.pop(one.request_id): _as_arrays(one) for one in ended}
+        if not self.is_busy:
+            self._drain()
+        return outputs
 
     def release(self, numbers: Iterable[int]) -> None:
         """Do nothing: vLLM evicts the prefixes that were used least recently."""
+
+    def _drain(self) -> None:
+        """Finish the step that vLLM queued before it saw that the last completion had stopped.
+
+        Otherwise that step is still in flight when the cache is reset or the engine sleeps, and an
+        engine that reports its experts dies at its next step.
+        """
+        engine = self._llm.llm_engine
+        while engine.engine_core.engine_core.batch_queue:
+            engine.step()
 
 
 def _as_arrays(request: Any) -> Output:

@@ -72,7 +72,7 @@ def expert_value(runner: Any, matrix: str, place: tuple[int, int]) -> float | No
 @cache
 def _packed_places(shape: torch.Size, dtype: torch.dtype, isa: str) -> torch.Tensor:
     """The CPU's kernel reorders each expert. Find how, by having it reorder the places' numbers."""
-    from vllm._custom_ops import cpu_prepack_moe_weight
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import cpu_prepack_moe_weight
 
     numbers = torch.arange(shape.numel()).view(1, *shape)
     # bfloat16 holds one byte of a number exactly.

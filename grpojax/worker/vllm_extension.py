@@ -4,17 +4,17 @@ import ctypes
 import mmap
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 
-from grpojax.worker import segment, vllm_plugin, vllm_reading
+from grpojax.worker import segment, vllm_cpu, vllm_plugin, vllm_reading
 from grpojax.worker.server import Probes
 from grpojax.worker.vllm_experts import as_on_disk, keep_plain_kernels, repack_on_cpus
 
 vllm_plugin.register()  # Each rank imports this module before it builds the model.
+vllm_cpu.allow_async_scheduling()
 keep_plain_kernels()
 
 
@@ -45,30 +45,18 @@ class Extension:
 
     model_runner: Any
     vllm_config: Any
+    reload_weights: Any
 
     def grpojax_mend_seeds(self) -> None:
-        """Let a CPU split the prefill of a seeded request.
-
-        vLLM then rewinds the request's random generator, and only a GPU's can be rewound. Left as
-        it is, the generator still gives the same numbers for the same batches.
-        """
-        runner = self.model_runner
-        if torch.cuda.is_available() or not hasattr(runner, "_bookkeeping_sync"):
-            return
-        keep_books = runner._bookkeeping_sync
-
-        def without_generators(*given: Any, **named: Any) -> Any:
-            with patch.object(runner.input_batch, "generators", {}):
-                return keep_books(*given, **named)
-
-        runner._bookkeeping_sync = without_generators
+        """See `allow_split_prefills`."""
+        vllm_cpu.allow_split_prefills(self.model_runner)
 
     def grpojax_load(self, path: str) -> None:
         """Copy a segment into the live parameters."""
         with set_current_vllm_config(self.vllm_config):
             config = self.vllm_config.model_config.hf_config
             weights = (as_on_disk(*item, config) for item in tensors_of(path).items())
-            self.model_runner.reload_weights(weights_iterator=weights)
+            self.reload_weights(weights_iterator=weights)
             repack_on_cpus(self.model_runner.get_model())
             # The CPU backend multiplies by a repacked copy of the head, which a reload leaves as it
             # was if the head is tied.

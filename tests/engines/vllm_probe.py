@@ -21,6 +21,11 @@ class Probe(VllmBackend):
         key = self.llm.llm_engine.vllm_config.compute_hash()
         print("compile cache key", key, vllm_extension.__file__, flush=True)
 
+    def _forget_prefixes(self):
+        core = self.llm.llm_engine.engine_core.engine_core
+        print(type(core.scheduler).__name__, "has", len(core.batch_queue), "in flight", flush=True)
+        super()._forget_prefixes()
+
     def load(self, kind, path):
         print("loaded", kind, flush=True)
         if kind == "adapter":
@@ -36,6 +41,10 @@ class Probe(VllmBackend):
         self.stale = fresh.clone()
         assert self.llm.collective_rpc("grpojax_addresses") == before
         print("addresses unchanged", flush=True)
+        layers = self.llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        scales = {float(getattr(one, f"_{x}_scale")) for one in layers for x in "qkv"}
+        caches = {str(one.kv_cache.dtype) for one in layers}
+        print("caches of", *caches, "with scales", *scales, flush=True)
 
 
 if __name__ == "__main__":
