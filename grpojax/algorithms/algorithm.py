@@ -80,7 +80,7 @@ class Algorithm(ABC):
         return completion.reward is not None
 
     def scored(self, samples: Sequence[TrainingSample]) -> list[TrainingSample]:
-        """Add what the loss needs of the reference, the teacher and the policy as it is now."""
+        """Add what the loss needs of the reference, the teacher and the value head as it is now."""
         objective, samples = self.learner.objective, list(samples)
         wanted = [n for n, sample in enumerate(samples) if not sample.skipped]
         if objective.needs_reference:
@@ -91,7 +91,7 @@ class Algorithm(ABC):
             taught = self.learner.score_teacher([samples[n] for n in wanted])
             for n, logprobs in zip(wanted, taught, strict=True):
                 samples[n] = replace(samples[n], teacher_logprobs=logprobs)
-        if objective.needs_old_logprobs:
+        if objective.value_coef is not None:
             scores = self.learner.score_policy([samples[n] for n in wanted])
             for n, (logprobs, values) in zip(wanted, scores, strict=True):
                 samples[n] = replace(samples[n], old_logprobs=logprobs, old_values=values)

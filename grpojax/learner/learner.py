@@ -143,7 +143,8 @@ class Learner:
         self._has_stepped = True
         sums: Counter[str] = Counter()
         norms: list[float] = []
-        for minibatch in _minibatches(samples, settings.minibatches) * settings.passes:
+        minibatches = self._with_old_logprobs(_minibatches(samples, settings.minibatches))
+        for minibatch in minibatches * settings.passes:
             if self._last_update:
                 self.commit()
                 self.is_between_updates = True
@@ -193,6 +194,21 @@ class Learner:
             self.arrays, self.frozen, self._reference, teachers = unpark(parked)
             if teacher:
                 teacher.params = teachers
+
+    def _with_old_logprobs(
+        self, minibatches: list[list[TrainingSample]]
+    ) -> list[list[TrainingSample]]:
+        """Score the samples that are trained on after the weights have changed.
+
+        In one pass over four minibatches, those are the last three. A second pass adds the first.
+        """
+        later = minibatches[1:] if self.settings.passes == 1 else minibatches
+        wanted = [s for part in later for s in part if s.old_logprobs is None and not s.skipped]
+        if not (wanted and self.objective.needs_old_logprobs):
+            return minibatches
+        pairs = zip(wanted, self.score_policy(wanted), strict=True)
+        scored = {s: replace(s, old_logprobs=logprobs) for s, (logprobs, _) in pairs}
+        return [[scored.get(sample, sample) for sample in part] for part in minibatches]
 
 
 def _minibatches(samples: Sequence[TrainingSample], count: int) -> list[list[TrainingSample]]:

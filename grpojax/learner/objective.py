@@ -21,7 +21,8 @@ class Targets(NamedTuple):
     """The samples' arrays in a micro-batch's slots: [rows, slots].
 
     `weight` is the token's share of the whole update's loss, and 0 where `mask` is false. `old`
-    holds log-probabilities before the step's first update, and is None if there is only one.
+    holds log-probabilities before the step's first update, and is None if there is only one. It
+    is NaN in that first update, whose own forward pass gives them.
     """
 
     mask: Any
@@ -118,7 +119,7 @@ class Objective:
             weight=laid_out(lambda s: s.trained * np.float32(weights[s])),
             advantage=laid_out(lambda s: s.advantages),
             engine=laid_out(lambda s: s.engine_logprobs),
-            old=laid_out(lambda s: s.old_logprobs) if self.needs_old_logprobs else None,
+            old=laid_out(_old_logprobs) if self.needs_old_logprobs else None,
             reference=laid_out(lambda s: s.reference_logprobs) if self.needs_reference else None,
             old_value=laid_out(lambda s: s.old_values) if has_critic else None,
             returns=laid_out(lambda s: s.returns) if has_critic else None,
@@ -134,7 +135,9 @@ class Objective:
         mask, advantage = targets.mask, targets.advantage
         logprobs_KRT = jnp.where(mask, scores.logprobs_KRT, 0)
         logprobs = logprobs_KRT[-1]
-        old = jax.lax.stop_gradient(logprobs) if targets.old is None else targets.old
+        old = jax.lax.stop_gradient(logprobs)
+        if targets.old is not None:
+            old = jnp.where(jnp.isnan(targets.old), old, targets.old)
         old, engine = jnp.where(mask, old, 0), jnp.where(mask, targets.engine, 0)
         ratio = jnp.exp(logprobs - old)
         if self.kind == "sequence_clip":
@@ -200,6 +203,10 @@ class Objective:
         power = self.loop_alpha if self.loop_weights == "progressive" else 0.0
         loops = len(scores.logprobs_KRT)
         return jax.nn.softmax(power * jnp.log(jnp.arange(1, loops + 1)))[:, None, None]
+
+
+def _old_logprobs(sample: TrainingSample) -> np.ndarray | float:
+    return np.nan if sample.old_logprobs is None else sample.old_logprobs
 
 
 def _is_fresh(sample: TrainingSample) -> np.ndarray:

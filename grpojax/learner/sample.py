@@ -15,7 +15,8 @@ class TrainingSample:
     computed, because its loss is known to be zero, but its tokens still count in the loss's mean.
 
     The optional arrays are those that the `Objective` asks for. `old_logprobs` and `old_values` are
-    from before the step's first update. The first `stale_tokens` were sampled by older weights.
+    from before the step's first update; the learner adds the former where it needs them. The first
+    `stale_tokens` were sampled by older weights.
     `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].
     """
 

@@ -6,6 +6,7 @@ import pytest
 
 from grpojax.errors import RunFailure
 from grpojax.learner import passes, replicas
+from grpojax.learner.learner import Learner
 from grpojax.models.ops.backend import Backend
 from grpojax.models.ops.tiles import Kernel
 from grpojax.planning.hardware import architecture_of
@@ -74,6 +75,27 @@ def test_a_whole_update_matches_pytorch(models, family):
 )
 def test_two_steps_of_each_preset_match_its_paper(models, keys):
     assert_matches_naive(models(), naive.load(models()), [make_groups(0), make_groups(1)], **keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "groups"),
+    [
+        ({"algorithm__name": "dapo", "algorithm__dual_clip": 1.5}, [1, 2]),
+        ({"algorithm__name": "cispo", "algorithm__clip_high": 0.1, "train__passes": 2}, [0, 1, 2]),
+    ],
+    ids=["one pass", "two passes"],
+)
+def test_only_what_follows_an_update_is_scored_beforehand(models, monkeypatch, keys, groups):
+    def score_policy(self, samples, real=Learner.score_policy):
+        scored.extend(sample.prefix_id for sample in samples)
+        return real(self, samples)
+
+    scored = []
+    monkeypatch.setattr(Learner, "score_policy", score_policy)
+    assert_matches_naive(
+        models(), naive.load(models()), [make_groups()], train__minibatches=3, **keys
+    )
+    assert scored == np.repeat(groups, 4).tolist()
 
 
 @pytest.mark.parametrize(
