@@ -153,6 +153,12 @@ class RunFolder:
                 raise Refusal(
                     f"run.dir: another run (process {pid}) is using {self.path}."
                 ) from None
+            except OSError as error:
+                raise Refusal(
+                    f"run.dir: the file system of {self.path} gives no locks ({error.strerror}), "
+                    "so a second run could write there too. Choose another, or have it mounted "
+                    "with locks: `flock` on Lustre, or the lock service on NFS."
+                ) from None
             yield
 
 

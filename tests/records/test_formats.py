@@ -1,6 +1,9 @@
 """Runs that earlier releases stored."""
 
+import errno
+import fcntl
 import json
+import os
 import shutil
 import tarfile
 
@@ -9,7 +12,7 @@ import pytest
 
 from grpojax import Refusal
 from grpojax.cli.main import main
-from grpojax.records.folder import FORMAT_VERSION
+from grpojax.records.folder import FORMAT_VERSION, RunFolder
 from tests.conftest import ROOT
 from tests.tiny import Job, flip_a_bit
 
@@ -110,3 +113,13 @@ def test_a_later_format_is_refused(stored):
     (job.folder / "run/manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(Refusal, match=f"format_version {FORMAT_VERSION + 1}"):
         job.train()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK], ids=["Lustre", "NFS"])
+def test_a_file_system_without_locks_is_refused_by_name(tmp_path, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(Refusal, match=f"{tmp_path} gives no locks"), RunFolder(tmp_path).locked():
+        pass
