@@ -13,6 +13,8 @@ rollout:
   prompts_per_step: 128
   group_size: 8
   max_new_tokens: 4096
+  max_staleness: 3
+  slice_tokens: auto  # 1,024, so that no step waits for its longest completion
 train:
   steps: 200
   warmup_steps: 10

@@ -16,6 +16,8 @@ rollout:
   prompts_per_step: 128
   group_size: 4
   max_new_tokens: 4096
+  max_staleness: 3
+  slice_tokens: auto  # 1,024, so that no step waits for its longest completion
 train:
   steps: 100
   learning_rate: 1.0e-5
