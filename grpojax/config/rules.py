@@ -36,6 +36,8 @@ def of_the_rest(
         )
     if rollout.offload is True and rollout.sleep is False:
         yield "rollout.offload makes room for an engine that sleeps, so leave rollout.sleep on."
+    if rollout.kv_cache != "auto" and "kv_cache_dtype" in rollout.vllm:
+        yield "rollout.kv_cache and rollout.vllm.kv_cache_dtype are both set. Set the first."
     if model.quantize and not model.lora:
         yield (
             "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."
@@ -148,3 +150,6 @@ def of_algorithm(
         yield (
             "rollout.max_staleness needs importance correction; leave algorithm.importance_cap on."
         )
+    is_uncorrected = algorithm.importance_cap is None and not algorithm.is_supervised
+    if rollout.kv_cache == "fp8" and is_uncorrected:
+        yield "rollout.kv_cache: fp8 needs importance weights; leave algorithm.importance_cap on."

@@ -271,7 +271,9 @@ class RolloutConfig(Section):
     devices: Count | Annotated[list[Natural], Field(min_length=1)] | Auto = "auto"
     """How many of the visible GPUs the engines get, or which. On CPUs, how many processes."""
     tensor_parallel: Count | Auto = "auto"
-    """Devices for each engine replica. `auto`: the fewest that leave vLLM's cache room enough."""
+    """Devices for each engine replica. `auto` goes by the cache that vLLM needs for a batch."""
+    kv_cache: Literal["auto", "fp8"] = "auto"
+    """The type of vLLM's keys and values. `auto` is the model's; `fp8` holds twice the tokens."""
     cpu_cores: Count | None = None
     """Keep this many CPU cores for the engines, and the rest for the trainer."""
     memory_share: Annotated[float, Field(gt=0, lt=0.9)] | Auto = "auto"
@@ -299,7 +301,7 @@ class RolloutConfig(Section):
     lockstep: bool | Auto = "auto"
     """Episodes take their turns together, which repeats. `auto`: on CPUs, or if deterministic."""
     max_logprob_gap: Positive | Auto = "auto"
-    """Stop if engine and learner differ by more, on average. `auto`: 0.01, or 0.15 in bfloat16."""
+    """Stop at a larger mean gap to the learner. `auto`: 0.01; bfloat16 0.15; an fp8 cache 0.3."""
     timeout_seconds: Positive = 1800
     """A worker that neither answers nor samples a token for this long counts as hung."""
     max_restarts: Natural = 3

@@ -23,6 +23,10 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "per_layer_config": ({},),
+    "output_gate_type": ("silu", "swish"),
+    "linear_allow_neg_eigval": (False,),
+    "attn_output_gate": (True,),
+    "layer_scale": (False,),
 }
 """Fields that would change the maths, with the only values that are implemented."""
 

@@ -1,6 +1,7 @@
 """What a model cannot do on a mesh, or on vLLM."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
@@ -39,12 +40,35 @@ def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
             "vLLM's kernels for Gated DeltaNet have no float32. Set model.dtype=bfloat16, or "
             "rollout.engine=jax."
         )
-    uses_gpu_lora = placement.engine == "vllm" and placement.trainer and config.model.lora
-    if uses_gpu_lora and config.model.dtype == "float32":
+    if config.rollout.kv_cache == "fp8":
+        _check_fp8_cache(spec, placement)
+    is_vllm_on_gpus = placement.engine == "vllm" and placement.trainer
+    if is_vllm_on_gpus and spec.delta_net and config.run.deterministic:
+        raise Refusal(
+            "run.deterministic: vLLM has no deterministic kernels for Gated DeltaNet on GPUs. Set "
+            "rollout.engine=jax, or run.deterministic=false."
+        )
+    if is_vllm_on_gpus and config.model.lora and config.model.dtype == "float32":
         raise Refusal(
             "vLLM's LoRA kernels for GPUs have no float32. Set model.dtype=bfloat16, or "
             "rollout.engine=jax."
         )
+
+
+def _check_fp8_cache(spec: Spec, placement: Placement) -> None:
+    lack = None
+    if placement.engine != "vllm":
+        lack = "vLLM, and this run samples with the JAX engine"
+    elif placement.trainer:
+        gpu = placement.replicas[0][0]
+        if gpu.kind and gpu.kind.capability < (8, 9):
+            lack = f"a GPU that computes in FP8, such as an L4 or an H100, and not {gpu.name}"
+    elif spec.head_size % 32:
+        lack = f"heads of a multiple of 32 features on CPUs, and the model's have {spec.head_size}"
+    elif "avx512f" not in Path("/proc/cpuinfo").read_text():
+        lack = "a GPU, or a CPU with AVX-512"
+    if lack:
+        raise Refusal(f"rollout.kv_cache: fp8 needs {lack}. Set rollout.kv_cache=auto.")
 
 
 def check_split(spec: Spec, tensor: int) -> None:

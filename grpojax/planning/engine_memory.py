@@ -14,6 +14,10 @@ _GPU_CACHE_SHARE = 0.2
 _VLLM_WORKSPACE = 2 * GIB
 _USEFUL_CACHE_TOKENS, _USEFUL_SEQUENCES = 2**16, 8
 """With less, vLLM decodes so little at once that offloading or tensor parallelism costs less."""
+_USUAL_LENGTH = 0.2
+"""The share of `max_new_tokens` that completions are taken to reach. A limit is for the tail."""
+_FEWEST_RUNNING, _MOST_RUNNING = 256, 1024
+"""vLLM's own bounds on its running sequences, on small GPUs and on large ones."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,7 @@ class EngineMemory:
 
     def wanted_sequences(self) -> int:
         """Count those that keep a vLLM replica busy, or that it gets in a step if fewer."""
-        replicas = len(self.placement.replicas) * self.placement.hosts
-        given = math.ceil(self.rollout.prompts_per_step / replicas) * self.rollout.group_size
+        given = self._groups * self.rollout.group_size
         return min(given, max(math.ceil(_USEFUL_CACHE_TOKENS / self._longest), _USEFUL_SEQUENCES))
 
     def is_short_of_cache(self) -> bool:
@@ -74,10 +77,49 @@ class EngineMemory:
         held = self.cached_sequences() if self.placement.engine == "vllm" else None
         return held is not None and held < self.wanted_sequences()
 
+    def cached_share_of_a_step(self) -> float:
+        """Give how much of a step's batch, at its usual length, vLLM's caches hold at once."""
+        size, tokens = self.rollout.group_size, int(_USUAL_LENGTH * self.rollout.max_new_tokens)
+        group = self._cache_share(self.prompt_tokens) + size * self._cache_share(tokens)
+        return self.vllm_cache_bytes() * self._replicas / (self.rollout.prompts_per_step * group)
+
+    def running_sequences(self) -> int:
+        """Give vLLM's `max_num_seqs`: what a replica gets in a round, if its cache can hold that.
+
+        The fewest leave room for validation, whose batch may be far larger than a step's.
+        """
+        rounds = math.ceil(self.rollout.max_new_tokens / self.rollout.round_tokens)
+        given = self._groups * self.rollout.group_size * rounds
+        most = min(max(given, _FEWEST_RUNNING), _MOST_RUNNING)
+        if blocks := self.recurrent_blocks():
+            # Even the shortest sequence takes a block for each layer of the pattern.
+            return min(most, max(blocks // len(self.architecture.spec.pattern), 1))
+        return most
+
+    def recurrent_blocks(self) -> int | None:
+        """Count the blocks of a recurrent model's cache on GPUs. vLLM wants one for each sequence.
+
+        A block holds the states of as many layers as attend: 8 × 2.1 MiB in Qwen3.5-9B.
+        """
+        spec = self.architecture.spec
+        if not (spec.delta_net and self.placement.trainer and self.placement.engine == "vllm"):
+            return None
+        block = self._state_bytes / (len(spec.pattern) - 1) / self.rollout.width
+        return int(self.vllm_cache_bytes() // block)
+
     def vllm_cache_bytes(self) -> float:
         """Give what vLLM has left for its cache on each of its GPUs."""
         room = self.placement.replicas[0][0].bytes * self.placement.engine_share
         return room - self._vllm_bytes(0)
+
+    @property
+    def _replicas(self) -> int:
+        return len(self.placement.replicas) * self.placement.hosts
+
+    @property
+    def _groups(self) -> int:
+        """Those that a replica gets in a step."""
+        return math.ceil(self.rollout.prompts_per_step / self._replicas)
 
     @property
     def _longest(self) -> int:
@@ -98,6 +140,8 @@ class EngineMemory:
         """One token's keys and values in all layers."""
         spec = self.architecture.spec
         value_bytes = 4 if self.architecture.backend.carried == "float32" else 2
+        if self.rollout.kv_cache == "fp8":
+            value_bytes = 1
         return 2 * spec.loops * spec.repeats * spec.kv_heads * spec.head_size * value_bytes
 
     @property

@@ -19,12 +19,16 @@ from grpojax.models.tensors import Architecture, Lora
 from grpojax.planning import cuda, installs, process
 from grpojax.planning.compatibility import check_placement, check_split
 from grpojax.planning.frozen import FrozenSpec, about
-from grpojax.planning.gpus import Gpu
+from grpojax.planning.gpus import KINDS, Gpu
 from grpojax.planning.layouts import Placement, placements
 from grpojax.planning.memory import MemoryPlan
 from grpojax.planning.traffic import with_less_traffic
 
-_LOGPROB_GAPS = {"float32": 0.01, "bfloat16": 0.15}
+_LOGPROB_GAPS = {"float32": 0.01, "bfloat16": 0.15, "fp8": 0.3}
+"""By the coarsest type in the engine."""
+_WORTH_A_SPLIT = 1.05
+"""Twice the GPUs in a replica must gain this much cache, to pay for their exchanges."""
+_WITHOUT_NVLINK = [KINDS[name] for name in ("H100-PCIe", "L40S", "L4", "A10")]
 log = logging.getLogger(__name__)
 
 
@@ -118,6 +122,14 @@ def fit(
             advice = "\n  ".join(["Any of these would fit:", *remedies])
         raise Refusal(f"This run does not fit ({placement}). {memory_plan.shortfall()} {advice}")
 
+    if hardware.vllm and placement.engine == "vllm":
+        installs.check_shared_memory(rollout.width)
+    blocks = memory_plan.engine.recurrent_blocks()
+    if blocks and rollout.vllm.get("max_num_seqs", 0) > blocks:
+        raise Refusal(
+            f"rollout.vllm.max_num_seqs: vLLM's cache has about {blocks} blocks for this model, "
+            "and it does not start with more sequences than that. Leave the setting out."
+        )
     if memory_plan.engine.is_short_of_cache():
         log.warning(
             "The engine's cache holds only %d sequences of the full %d tokens at once, and %d "
@@ -135,7 +147,8 @@ def fit(
     if rollout.lockstep == "auto":
         config = config.changed("rollout", lockstep=config.run.deterministic or not hardware.gpus)
     if rollout.max_logprob_gap == "auto":
-        config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[config.model.dtype])
+        coarsest = "fp8" if rollout.kv_cache == "fp8" else config.model.dtype
+        config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[coarsest])
     if config.algorithm.importance_cap == "auto":
         is_off_policy = placement.engine == "vllm" or rollout.max_staleness
         config = config.changed("algorithm", importance_cap=2.0 if is_off_policy else None)
@@ -166,22 +179,45 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
 
 
 def _placed(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
-    """Give a replica the fewest GPUs with which the run fits and vLLM's cache is large enough."""
-    spec, rest = job.spec, (job, hardware)
-    plans = [
-        _placed_as_stated(config.changed("rollout", tensor_parallel=config.rollout.width), *rest)
-    ]
-    is_open = config.rollout.tensor_parallel == "auto" and plans[0].placement.engine == "vllm"
-    for width in (2, 4, 8) if is_open else ():
-        if plans[-1].fits() and not plans[-1].engine.is_short_of_cache():
-            return plans[-1]
-        if width <= len(hardware.gpus) and not (spec.heads % width or len(hardware.gpus) % width):
-            with suppress(Refusal):
-                plans.append(
-                    _placed_as_stated(config.changed("rollout", tensor_parallel=width), *rest)
-                )
+    """Give a replica the fewest GPUs with which the run fits and vLLM's cache is large enough.
+
+    A host with wider replicas holds fewer copies of the weights, and so more cache. Qwen3-8B on
+    eight H100s gains 20%, 8% and 4% in going to 2, 4 and 8. So a batch that the cache cannot hold
+    gets replicas of 4, and one that it can hold keeps 1.
+    """
+    plans: list[MemoryPlan] = []
+    best = None
+    for plan in _plans_by_width(config, job, hardware):
+        plans.append(plan)
+        if best and not _gains_cache(plan, best):
+            break
+        if plan.fits() and not plan.engine.is_short_of_cache():
+            best = plan
     fitting = [plan for plan in plans if plan.fits()]
-    return max(fitting, key=lambda plan: plan.engine.cached_sequences() or 0, default=plans[0])
+    return best or max(fitting, key=lambda p: p.engine.cached_sequences() or 0, default=plans[0])
+
+
+def _plans_by_width(config: Config, job: _Job, hardware: Hardware) -> Iterator[MemoryPlan]:
+    """Yield a plan for each value that `rollout.tensor_parallel` may take, from the least."""
+
+    def of_width(width: int) -> MemoryPlan:
+        return _placed_as_stated(config.changed("rollout", tensor_parallel=width), job, hardware)
+
+    yield (first := of_width(config.rollout.width))
+    if config.rollout.tensor_parallel != "auto" or first.placement.engine != "vllm":
+        return
+    for width in (2, 4, 8):
+        if hardware.gpus and not (job.spec.heads % width or len(hardware.gpus) % width):
+            with suppress(Refusal):
+                yield of_width(width)
+
+
+def _gains_cache(wider: MemoryPlan, plan: MemoryPlan) -> bool:
+    """Tell whether the cache limits a plan's batch, and wider replicas are worth their cost."""
+    held = plan.engine.cached_share_of_a_step()
+    if held >= 1 or not wider.fits() or plan.placement.trainer[0].kind in _WITHOUT_NVLINK:
+        return False
+    return wider.engine.cached_share_of_a_step() >= _WORTH_A_SPLIT * held
 
 
 def _placed_as_stated(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:

@@ -59,6 +59,7 @@ _MAY_CHANGE = (
         "rollout.layout",
         "rollout.devices",
         "rollout.tensor_parallel",
+        "rollout.kv_cache",
         "rollout.cpu_cores",
     ),
     *(

@@ -13,8 +13,10 @@ from packaging.specifiers import SpecifierSet
 
 from grpojax.errors import Refusal
 
-VLLM_VERSIONS = ">=0.32,<0.36"
+VLLM_VERSIONS = ">=0.32,<0.37"
 """The releases whose source our calls were checked against. The `vllm` extra says the same."""
+_SHARED_MEMORY = 256 * 2**20
+"""vLLM wants 240 MiB free for each queue between its ranks, of which it touches little."""
 _LEAST_DRIVER = {12: 525, 13: 580}
 _PROBE = """
 import importlib.metadata as m, importlib.util as u, json, pathlib
@@ -62,11 +64,25 @@ def jax_cuda_versions() -> list[int]:
 
 def check_vllm_version(vllm: Vllm) -> None:
     """Refuse a release that the worker was not checked against."""
-    is_known = vllm.version != "unknown"
-    if is_known and not SpecifierSet(VLLM_VERSIONS).contains(vllm.version, prereleases=True):
+    allowed = SpecifierSet(VLLM_VERSIONS, prereleases=True)
+    if vllm.version == "unknown" or vllm.version in allowed:
+        return
+    remedy = f"run: pip install 'vllm{VLLM_VERSIONS}'"
+    if vllm.cuda == 12:  # PyPI has only the build for CUDA 13.
+        remedy = f"install the CUDA 12 wheel of a release {VLLM_VERSIONS}, by vLLM's own guide."
+    raise Refusal(
+        f"vLLM {vllm.version} is not a version that grpojax was checked with. In its environment, "
+        f"{remedy}"
+    )
+
+
+def check_shared_memory(ranks: int) -> None:
+    """Refuse a vLLM of several ranks if `/dev/shm` cannot hold their queues."""
+    if ranks > 1 and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_MEMORY:
         raise Refusal(
-            f"vLLM {vllm.version} is not a version that grpojax was checked with. In its "
-            f"environment, run: pip install 'vllm{VLLM_VERSIONS}'"
+            f"vLLM on {ranks} devices needs {_SHARED_MEMORY >> 20} MiB of /dev/shm, and "
+            f"{free >> 20} are free. Give the container more (docker run --shm-size=8g), or set "
+            "rollout.tensor_parallel=1."
         )
 
 

@@ -1,7 +1,11 @@
 """Making a placement real: the environments of the trainer and its workers."""
 
+import ipaddress
 import logging
 import os
+import shutil
+import socket
+import sys
 from contextlib import suppress
 
 import jax
@@ -134,9 +138,28 @@ def join(config: Config, hosts: Hosts, local_gpus: int) -> None:
         hosts.index,
         local_device_ids=list(range(local_gpus)) or None,
         cluster_detection_method="deactivate" if address else "slurm",
-        coordinator_bind_address=address,
+        coordinator_bind_address=bind_address(address) if address and not hosts.index else None,
         heartbeat_timeout_seconds=config.cluster.heartbeat_seconds,
     )
+
+
+def bind_address(coordinator: str) -> str | None:
+    """Give where the coordinator listens: only at its own address, if others can reach it there.
+
+    None leaves it to JAX, which takes JAX_COORDINATOR_BIND_ADDRESS or else every interface. That is
+    for an address behind NAT, and for a host's name that its own /etc/hosts maps to 127.0.1.1.
+    """
+    if "JAX_COORDINATOR_BIND_ADDRESS" in os.environ:
+        return None
+    host = coordinator.rpartition(":")[0].strip("[]")
+    try:
+        family, *_, place = socket.getaddrinfo(host, 0)[0]
+        with socket.socket(family) as trial:
+            trial.bind(place)
+    except OSError:
+        return None
+    is_alias = ipaddress.ip_address(place[0]).is_loopback and host not in ("localhost", place[0])
+    return None if is_alias else coordinator
 
 
 def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
@@ -167,6 +190,9 @@ def worker_environment(config: Config, placement: Placement, replica: int) -> di
     # Otherwise the cache goes with the worker.
     defaults["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("inductor"))
     forced = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    # FlashInfer compiles with the `ninja` that pip has put beside the worker's interpreter.
+    if python := shutil.which(rollout.python or sys.executable):
+        forced["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(python)])
     if own:
         numbers = {gpu.id: str(number) for number, gpu in enumerate(gpus.installed())}
         forced |= {
@@ -177,6 +203,8 @@ def worker_environment(config: Config, placement: Placement, replica: int) -> di
         defaults["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         if config.run.deterministic:
             forced["VLLM_BATCH_INVARIANT"] = "1"
+        if config.model.dtype == "float32":  # Otherwise Triton's products keep only TF32's 10 bits.
+            forced["TRITON_F32_DEFAULT"] = "ieee"
     else:
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
         forced |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(rollout.width)}

@@ -110,7 +110,12 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
         "tensor_parallel_size": rollout.width,
         "max_model_len": min(longest, spec.max_positions),
         "seed": config.run.seed,
+        # Its scales are 1: vLLM sets them so after its random start, and a reload leaves them.
+        "kv_cache_dtype": rollout.kv_cache,
+        "max_num_seqs": memory_plan.engine.running_sequences(),
     }
+    if tokens := rollout.vllm.get("max_num_batched_tokens"):  # vLLM refuses more sequences.
+        options["max_num_seqs"] = min(options["max_num_seqs"], tokens)
     if placement.trainer:
         options |= {
             "gpu_memory_utilization": placement.engine_share,

@@ -6,11 +6,12 @@ import re
 import signal
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from grpojax import RunFailure
+from grpojax import Refusal, RunFailure
 from grpojax.cli.main import main
 from grpojax.engines.workers import WorkerEngine
 from grpojax.rollout import launching
@@ -101,6 +102,30 @@ def test_a_withheld_publication_shows_in_the_gap_and_addresses_never_move(
     assert max(gaps(job)[:3]) < 1e-3
     assert gaps(job)[3] > 10 * 1e-3
     assert (job.folder / "run/logs/worker_0.log").read_text().count("addresses unchanged") == 4
+
+
+def test_no_step_is_left_in_flight_when_the_last_completion_stops(models, tmp_path, vllm, probed):
+    """From 0.35 on, vLLM serves Llama and Qwen2 through transformers, so this asks for that."""
+    job = Job(models("qwen2", hidden_size=128, tie_word_embeddings=True), tmp_path)
+    vllm["rollout__vllm"] |= {"model_impl": "transformers"}
+    job.train(train__steps=2, rollout__max_new_tokens=500, rollout__max_restarts=0, **vllm)
+    assert {sample["finish_reason"] for sample in job.samples(1)} == {"stop"}
+    log = (job.folder / "run/logs/worker_0.log").read_text()
+    assert re.findall(r"(\w+) has (\d) in flight", log) == [("AsyncScheduler", "0")] * 4
+    assert max(gaps(job)) < 1e-4
+
+
+def test_an_fp8_cache_keeps_scales_of_one_through_reloads(models, tmp_path, vllm, probed):
+    job, keys = Job(models("qwen3"), tmp_path), {"rollout__kv_cache": "fp8", "train__steps": 2}
+    if "avx512f" not in Path("/proc/cpuinfo").read_text():
+        with pytest.raises(Refusal, match="AVX-512"):
+            job.train(**keys, **vllm)
+        return
+    job.train(**keys, **vllm)
+    log = (job.folder / "run/logs/worker_0.log").read_text()
+    assert re.findall(r"caches of (.*)", log) == ["torch.uint8 with scales 1.0"] * 2
+    # FP8 keeps 4 bits of 24, so the gap is far above float32's.
+    assert 1e-3 < min(gaps(job)) <= max(gaps(job)) < 0.05
 
 
 def test_the_read_back_catches_one_skipped_tensor_in_bfloat16(models, tmp_path, vllm, probed):

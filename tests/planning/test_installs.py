@@ -41,7 +41,7 @@ def vllm_in(tmp_path):
 @pytest.mark.parametrize(
     ("version", "torch_cuda", "driver", "message"),
     [
-        ("0.35.0", "13.0", 13, None),
+        ("0.36.0", "13.0", 13, None),
         ("0.35.0+cu129", "12.9", 12, None),
         ("0.35.0+cu129", "12.9", 13, None),
         ("0.35.0", "13.0", 12, "vLLM is built for CUDA 13.* driver to 580 or later"),
@@ -72,10 +72,16 @@ def test_the_trainers_own_builds_must_agree(tmp_path, monkeypatch, packages, dri
         installs.check_cuda(driver, None)
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.36.0", "0.36.1.dev5+g1234"])
+@pytest.mark.parametrize("version", ["0.31.0", "0.37.0", "0.37.1.dev5+g1234"])
 def test_a_vllm_that_was_never_checked_is_refused(vllm_in, version):
-    with pytest.raises(Refusal, match=r"pip install 'vllm>=0\.32,<0\.36'"):
+    with pytest.raises(Refusal, match=r"pip install 'vllm>=0\.32,<0\.37'"):
         installs.check_vllm_version(vllm_in(version, "13.0"))
+
+
+def test_a_build_for_cuda_12_is_not_sent_to_pypi_which_has_none(vllm_in):
+    with pytest.raises(Refusal, match="the CUDA 12 wheel") as refusal:
+        installs.check_vllm_version(vllm_in("0.37.0+cu129", "12.9"))
+    assert "pip install" not in str(refusal.value)
 
 
 def test_the_extra_installs_the_versions_that_are_accepted():
