@@ -5,15 +5,22 @@ import os
 import textwrap
 from argparse import Namespace
 
+from grpojax.config.loading import load, parse_overrides
 from grpojax.doctor.checks import examine
+from grpojax.doctor.jobs import Job
 from grpojax.text import printable
 
 
 def doctor_command(args: Namespace) -> int:
     """Print each check as it ends, or all as JSON."""
-    checks = []
+    checks, job = [], None
     is_path = args.python and os.sep in args.python
-    for check in examine(os.path.abspath(args.python) if is_path else args.python):
+    python = os.path.abspath(args.python) if is_path else args.python
+    if args.config:
+        overrides = parse_overrides(args.overrides) | ({"rollout.python": python} if python else {})
+        job = Job.read(load(args.config, overrides))
+        python = job.config.rollout.python
+    for check in examine(python, job):
         checks.append(check)
         if not args.json:
             detail = textwrap.indent(printable(check.detail), " " * 22).lstrip()

@@ -18,6 +18,7 @@ from grpojax.errors import Refusal, RunFailure
 from grpojax.text import printable
 
 _GRACE_SECONDS = 3
+_OVERRIDE = "replaces a dotted key of the config"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -36,12 +37,7 @@ def parser() -> argparse.ArgumentParser:
         for operand in operands:
             one.add_argument(operand.lower(), metavar=operand)
         if overrides:
-            one.add_argument(
-                "overrides",
-                nargs="*",
-                metavar="key=value",
-                help="replaces a dotted key of the config",
-            )
+            one.add_argument("overrides", nargs="*", metavar="key=value", help=_OVERRIDE)
         return one
 
     step = {
@@ -68,6 +64,10 @@ def parser() -> argparse.ArgumentParser:
         "--compile", action="store_true", help="also compile the update with XLA's GPU compiler"
     )
     doctor = command("doctor", "doctor", "Try this host's GPUs and vLLM on a small random model.")
+    doctor.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="try this job's model family and options"
+    )
+    doctor.add_argument("overrides", nargs="*", metavar="key=value", help=_OVERRIDE)
     doctor.add_argument("--python", metavar="PATH", help="vLLM's interpreter, if not this one")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     evaluate = command(

@@ -3,27 +3,36 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.doctor import random_model
+from grpojax.doctor.jobs import STEPS, Job
 from grpojax.errors import MemoryNotFreed, PolicyMismatch, PublicationFailure, Refusal, RunFailure
+from grpojax.learner.kernels import OPERATIONS, Target, candidates_for
 from grpojax.models.families import read_spec
-from grpojax.models.ops.tiles import kernels_for
+from grpojax.models.ops.kernels import Candidates
+from grpojax.models.spec import Spec
 from grpojax.planning import cuda, gpus, installs, process
+from grpojax.planning.hardware import Hardware
 from grpojax.records.folder import RunFolder
 from grpojax.worker.process import Worker, WorkerError, WorkerLost
 
-_SECONDS = 600
-_STEPS = 3
-_GAPS = {"float32": 1e-3, "bfloat16": 0.05}
+_SECONDS = 1200
+_GAPS = {"float32": 1e-3, "bfloat16": 0.05, "fp8": 0.15}
+_GAP = "sampling/logprob_gap"
 _MESH_ERROR = 1e-4
-_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-_OF_TRAINING = ("publication", "sleep", "logprob_gap", "resume")
+_WITH_EVERY_OPERATION = random_model.config_of("qwen3_5_moe_text", hidden=2048, layers=4) | {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "num_experts": 16,
+}
+_OF_DEVICES = (*OPERATIONS, "all_gpus")
+_OF_TRAINING = ("training", "publication", "sleep", "logprob_gap", "resume")
 
 
 class Check(NamedTuple):
@@ -34,18 +43,38 @@ class Check(NamedTuple):
     detail: str
 
 
-def examine(python: str | None) -> Iterator[Check]:
-    """Run every check. `python` is vLLM's interpreter, if that is not this one."""
+def examine(python: str | None, job: Job | None = None) -> Iterator[Check]:
+    """Run every check, on a user's job if there is one. `python` is vLLM's, if not this one."""
     vllm = installs.find_vllm(python)
-    installed = [_vllm(vllm, python), _driver(vllm)]
-    yield from installed
-    if failed := [check.check for check in installed if check.status == "failed"]:
-        yield from _not_reached(failed[0], "attention", "all_gpus", "training", *_OF_TRAINING)
+    is_unused = job and (job.config.rollout.engine == "jax" or job.config.algorithm.is_supervised)
+    if is_unused:
+        first = [Check("vllm", "skipped", "This job does not use it."), _driver(None)]
+    else:
+        first = [_vllm(vllm, python), _driver(vllm)]
+    if job and all(check.status != "failed" for check in first):
+        job, check = _planned(job, vllm)
+        first.append(check)
+    yield from first
+    if failed := [check.check for check in first if check.status == "failed"]:
+        yield from _not_reached(failed[0], *_OF_DEVICES, *_OF_TRAINING)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        yield from device_checks(Path(scratch))
+        yield from device_checks(Path(scratch, "devices"), job)
         engine = {"rollout.engine": "vllm", "rollout.python": python} if vllm else {}
-        yield from training_checks(Path(scratch), engine)
+        yield from training_checks(Path(scratch, "training"), job or Job.usual(engine))
+
+
+def _planned(job: Job, vllm: installs.Vllm | None) -> tuple[Job, Check]:
+    """A small model would fit anywhere, so the real one's plan must choose how it runs."""
+    if not (found := process.usable_gpus()):
+        return job, Check("plan", "skipped", "On CPUs, a model's size does not change its layout.")
+    host = Hardware(found, bool(vllm), vllm=vllm, memory_share=process.users_memory_share())
+    try:
+        job = job.planned(host)
+    except Refusal as refusal:
+        return job, Check("plan", "failed", str(refusal))
+    where = f"{job.hosts} hosts like this one" if job.hosts > 1 else "this host"
+    return job, Check("plan", "ok", f"The job fits {where}. The trial takes that plan's choices.")
 
 
 def _vllm(vllm: installs.Vllm | None, python: str | None) -> Check:
@@ -80,16 +109,22 @@ def _driver(vllm: installs.Vllm | None) -> Check:
     )
 
 
-def device_checks(folder: Path) -> Iterator[Check]:
-    """Try the attention kernels, and all devices against one."""
-    found, waiting = process.usable_gpus(), ["attention", "all_gpus"]
+def device_checks(folder: Path, job: Job | None = None) -> Iterator[Check]:
+    """Try the job's kernels, or else every kernel, and all devices against one."""
+    found, waiting = process.usable_gpus(), list(_OF_DEVICES)
+    spec, candidates = kernels_to_try(found[0] if found else None, job)
+    lack = "No kernel serves this model on this GPU." if found else "CPUs use the plain form."
     try:
         with _trials(folder, XLA_PYTHON_CLIENT_PREALLOCATE="false") as call:
             platform, count = call("platform")
             if found and platform != "gpu":
                 raise WorkerError("JAX did not start on the GPUs")
-            yield _attention(call, found)
-            waiting.pop(0)
+            for operation in OPERATIONS:
+                if operation in candidates:
+                    yield _kernels(call, operation, candidates[operation], spec)
+                else:
+                    yield Check(operation, "skipped", lack)
+                waiting.pop(0)
             yield _all_gpus(call, count, folder)
     except RunFailure as failure:
         remedy = "Reinstall the `cuda12` or `cuda13` extra, with LD_LIBRARY_PATH unset."
@@ -97,26 +132,30 @@ def device_checks(folder: Path) -> Iterator[Check]:
         yield from _not_reached(*waiting)
 
 
-def _attention(call: Callable[..., Any], found: list[gpus.Gpu]) -> Check:
-    if not found:
-        return Check("attention", "skipped", "cuDNN needs a GPU. CPUs use plain attention.")
-    spec = read_spec(random_model.config_of() | _HEADS)
-    kernels = kernels_for(spec.windows, spec.max_positions, False, found[0].is_before_hopper)
-    faults = {
-        kernel: call("kernel_fault", operation="attention", kernel=kernel, spec=spec)
-        for kernel in kernels
-    }
-    if wrong := [f"{kernel} {fault}." for kernel, fault in faults.items() if fault]:
-        remedy = "Runs fall back to slower attention. Upgrade the nvidia-cudnn package."
-        return Check("attention", "failed", " ".join([*wrong, remedy]))
+def kernels_to_try(gpu: gpus.Gpu | None, job: Job | None) -> tuple[Spec, Candidates]:
+    """Give a model at its real size, and the kernels that a run of it would choose among."""
+    spec = job.spec if job else read_spec(_WITH_EVERY_OPERATION)
+    if not gpu or (job and job.config.model.dtype == "float32"):
+        return spec, {}
+    target = Target(gpu.kind.capability if gpu.kind else None, spec.max_positions)
+    if job:
+        target = target._replace(longest=job.longest, deterministic=job.config.run.deterministic)
+    return spec, candidates_for(spec, target)
+
+
+def _kernels(call: Callable[..., Any], operation: str, kernels: Sequence[Any], spec: Spec) -> Check:
+    faults = [call("kernel_fault", operation=operation, kernel=one, spec=spec) for one in kernels]
+    if wrong := [f"{one} {fault}." for one, fault in zip(kernels, faults, strict=True) if fault]:
+        remedy = f"Runs fall back to a slower form. {OPERATIONS[operation].remedy}"
+        return Check(operation, "failed", " ".join([*wrong, remedy]))
     names = "; ".join(map(str, kernels))
-    return Check("attention", "ok", f"Value and gradient match plain attention ({names}).")
+    return Check(operation, "ok", f"Value and gradient match the plain form ({names}).")
 
 
 def _all_gpus(call: Callable[..., Any], count: int, folder: Path) -> Check:
     if count == 1:
         return Check("all_gpus", "skipped", "There is one device.")
-    error = call("mesh_error", config=_config(folder))
+    error = call("mesh_error", config=Job.usual({}).small(folder, count))
     figure = f"The gradient on {count} devices differs from one's by {error:.1e} of its size."
     if error < _MESH_ERROR:
         return Check("all_gpus", "ok", figure)
@@ -124,49 +163,58 @@ def _all_gpus(call: Callable[..., Any], count: int, folder: Path) -> Check:
     return Check("all_gpus", "failed", f"{figure} {remedy}")
 
 
-def training_checks(folder: Path, overrides: Mapping[str, Any]) -> Iterator[Check]:
+def training_checks(folder: Path, job: Job) -> Iterator[Check]:
     """Train for three steps, and take the last again from a checkpoint, in a new process."""
-    run, on_gpus = RunFolder(folder / "run"), bool(process.usable_gpus())
-    config = load(_config(folder), overrides)
-    dtype = config.model.dtype.replace("auto", "bfloat16" if on_gpus else "float32")
-    config = config.changed("rollout", max_logprob_gap=_GAPS[dtype])
+    run, found = RunFolder(folder / "run"), process.usable_gpus()
+    config = job.small(folder, len(found))
+    dtype = config.model.dtype.replace("auto", "bfloat16" if found else "float32")
+    # Dividing the logits by a temperature divides their errors too.
+    allowed = _GAPS["fp8" if config.rollout.kv_cache == "fp8" else dtype]
+    allowed /= min(config.rollout.temperature, 1)
+    config = config.changed("rollout", max_logprob_gap=allowed)
     uses_vllm = config.rollout.engine == "vllm"
     try:
         with _trials(folder) as call:
             failure = call("train", config=config)
     except RunFailure as crash:
         failure = crash
-    gaps = [record["sampling/logprob_gap"] for record in run.records("metrics.jsonl")]
+    records = run.records("metrics.jsonl")
     if failure:
-        failed = _blame(failure, len(gaps), uses_vllm)
-        yield failed
-        rest = (name for name in ("training", *_OF_TRAINING) if name != failed.check)
-        yield from _not_reached(failed.check, *rest)
+        yield (failed := _blame(failure, len(records), uses_vllm))
+        yield from _not_reached(failed.check, *(n for n in _OF_TRAINING if n != failed.check))
         return
 
     rollout = run.manifest()["starts"][-1]["config"]["rollout"]
-    yield Check("training", "ok", f"{_STEPS} steps in {dtype}, in the {rollout['layout']} layout.")
+    what = f"{STEPS} steps of {config.algorithm.name} on a small {job.spec.family} in {dtype}"
+    yield Check("training", "ok", f"{what}, in the {rollout['layout']} layout.")
     if uses_vllm:
-        graphs = "under CUDA graphs" if on_gpus else "without CUDA graphs, which need a GPU"
-        yield Check("publication", "ok", f"vLLM took and sampled {_STEPS} versions, {graphs}.")
+        is_eager = not found or rollout["vllm"].get("enforce_eager")
+        how = f"{'without' if is_eager else 'under'} CUDA graphs"
+        how += f", with tensor_parallel {rollout['tensor_parallel']}"
+        yield Check("publication", "ok", f"vLLM took and sampled {STEPS} versions, {how}.")
     else:
-        yield Check("publication", "skipped", "The JAX engine samples the trainer's own arrays.")
-    if on_gpus and rollout["sleep"]:
+        yield Check("publication", "skipped", "vLLM does not sample in this run.")
+    if found and rollout["sleep"]:
         yield Check("sleep", "ok", "vLLM and the trainer each gave their memory to the other.")
     else:
-        yield Check("sleep", "skipped", "Only vLLM on a GPU sleeps.")
-    figure = f"The engine and the learner differ by {max(gaps):.1e}; {_GAPS[dtype]} is allowed."
-    yield Check("logprob_gap", "ok", figure)
-    yield _resume(config, run, folder)
+        yield Check("sleep", "skipped", "Only a vLLM that shares the trainer's GPUs sleeps.")
+    if gaps := [record[_GAP] for record in records if _GAP in record]:
+        figure = f"The engine and the learner differ by {max(gaps):.1e}; {allowed:.2g} is allowed."
+        yield Check("logprob_gap", "ok", figure)
+    else:
+        yield Check("logprob_gap", "skipped", "This job samples nothing.")
+    yield _resume(config, run, folder, is_exact=config.run.deterministic or not found)
 
 
 def _blame(failure: Exception, steps_done: int, uses_vllm: bool) -> Check:
     """Find the check that a run's failure belongs to."""
     eager = "Set rollout.vllm.enforce_eager=true, or rollout.engine=jax."
+    if isinstance(failure, Refusal):
+        return Check("training", "failed", str(failure))
     if isinstance(failure, MemoryNotFreed):
         return Check("sleep", "failed", str(failure))
     if isinstance(failure, PublicationFailure):
-        remedy = f"Reinstall 'vllm{installs.VLLM_VERSIONS}', or set rollout.engine=jax."
+        remedy = "Remove from rollout.vllm what changes the weights, or set rollout.engine=jax."
         return Check("publication", "failed", f"{failure} {remedy}")
     if isinstance(failure, PolicyMismatch) and steps_done and uses_vllm:
         what = f"The engine did not take policy version {steps_done}: it samples older weights."
@@ -178,46 +226,31 @@ def _blame(failure: Exception, steps_done: int, uses_vllm: bool) -> Check:
     return Check("training", "failed", f"{failure}\n{remedy}")
 
 
-def _resume(config: Config, unbroken: RunFolder, folder: Path) -> Check:
+def _resume(config: Config, unbroken: RunFolder, folder: Path, is_exact: bool) -> Check:
     resumed = RunFolder(shutil.copytree(unbroken.path, folder / "resumed"))
-    shutil.rmtree(resumed.checkpoint(_STEPS))
+    shutil.rmtree(resumed.checkpoint(STEPS))
     try:
         with _trials(folder) as call:
-            fault = call("train", config=config.changed("run", dir=str(resumed.path)))
-            fault = fault or call("difference", one=unbroken.path, other=resumed.path)
+            failure = call("train", config=config.changed("run", dir=str(resumed.path)))
+            fault = failure or call("difference", one=unbroken.path, other=resumed.path)
     except RunFailure as crash:
-        fault = crash
+        failure = crash
+    if failure:
+        return Check("resume", "failed", f"The run did not resume: {failure}")
     if not fault:
         return Check("resume", "ok", "A resumed run equals an unbroken one, bit for bit.")
+    if not is_exact:
+        return Check("resume", "ok", "The run resumes. For the same bits, set run.deterministic.")
     remedy = "Resuming restores the state exactly, but for the same bits try rollout.engine=jax."
     return Check("resume", "failed", f"A resumed run is not the unbroken one: {fault}. {remedy}")
-
-
-def _config(folder: Path) -> dict[str, Any]:
-    """Describe a run whose steps are so large that sampling older weights shows in the gap."""
-    model, count = folder / "model", len(process.usable_gpus())
-    if not model.exists():
-        random_model.save(model, random_model.config_of(hidden=256))
-    return {
-        "run": {"dir": str(folder / "run"), "deterministic": True},
-        "model": {"name": str(model)},
-        "data": {"train": {"task": "arithmetic", "rows": 64}, "max_prompt_tokens": 128},
-        "rollout": {
-            "prompts_per_step": max(count, 2),
-            "group_size": 4,
-            "max_new_tokens": 16,
-            "vllm": {"max_num_seqs": 16},  # Fewer CUDA graphs to capture.
-            "max_restarts": 0,
-        },
-        "train": {"steps": _STEPS, "learning_rate": 1e-2, "microbatch_tokens": 256},
-        "checkpoint": {"every_steps": 1},
-    }
 
 
 @contextmanager
 def _trials(folder: Path, **variables: str) -> Iterator[Callable[..., Any]]:
     """Start a process, and give a function that calls its methods. A crash is a RunFailure."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
+    folder.mkdir(parents=True, exist_ok=True)
+    # Under `srun`, each host is tried by itself.
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "SLURM_STEP_NUM_TASKS": "1"} | variables
     worker = Worker("grpojax.doctor.trials:Trials", {}, folder / "log", environment)
 
     def call(method: str, **arguments: Any) -> Any:

@@ -80,7 +80,7 @@ def small_version(config: HubConfig, ways: int = 1) -> dict[str, Any]:
     return small
 
 
-def save(folder: Path, config: HubConfig, dtype: str = "float32") -> Path:
+def save(folder: Path, config: HubConfig, dtype: str = "float32", seed: int = 0) -> Path:
     """Write a model whose first tokens are bytes, with id 256 as its EOS.
 
     Of a config with a vision tower, only the text model is written.
@@ -91,14 +91,15 @@ def save(folder: Path, config: HubConfig, dtype: str = "float32") -> Path:
     config |= {"architectures": [f"{name}ForCausalLM"], "dtype": dtype}
     config |= {"eos_token_id": 256, "bos_token_id": None, "pad_token_id": None}
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(_weights(read_spec(config), dtype), folder / "model.safetensors", {"format": "pt"})
+    weights = _weights(read_spec(config), dtype, seed)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     _save_tokenizer(folder)
     return folder
 
 
-def _weights(spec: Spec, dtype: str) -> dict[str, np.ndarray]:
+def _weights(spec: Spec, dtype: str, seed: int) -> dict[str, np.ndarray]:
     """All layers' tensors of one name are views of one array, so a model takes a layer's memory."""
-    architecture, draws = Architecture(spec), np.random.default_rng(0)
+    architecture, draws = Architecture(spec), np.random.default_rng(seed)
     layout, noise = layout_of(architecture, stored=()), draws.standard_normal(_DRAWS, np.float32)
     weights: dict[str, np.ndarray] = {}
     for name, tensor in architecture.tensors.items():

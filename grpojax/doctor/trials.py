@@ -1,7 +1,6 @@
 """The doctor's work on the devices. It runs in a process of its own, and only measures."""
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ class Trials:
         """Run the check that a training run starts with."""
         return kernel_fault(operation, kernel, spec)
 
-    def mesh_error(self, config: Mapping[str, Any]) -> float:
+    def mesh_error(self, config: Config) -> float:
         """Give the relative distance of all devices' float32 gradient from one device's."""
         count = jax.device_count()
         shared, alone = (_gradient(config, fsdp, groups=count) for fsdp in (count, 1))
@@ -67,7 +66,7 @@ class Trials:
         return first_difference(RunFolder.open(one), RunFolder.open(other))
 
 
-def _gradient(settings: Mapping[str, Any], fsdp: int, groups: int) -> np.ndarray:
+def _gradient(settings: Config, fsdp: int, groups: int) -> np.ndarray:
     """Take one update on groups that each fill a row. Adam's first moment is then the gradient."""
     fixed = {"model.dtype": "float32", "algorithm.importance_cap": None}
     config, source, spec = read_model(load(settings, fixed))

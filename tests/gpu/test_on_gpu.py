@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 
 from benchmarks import cuda_graphs
+from benchmarks.models import MODELS
+from grpojax.config.loading import load
 from grpojax.doctor import checks, random_model
+from grpojax.doctor.jobs import Job
 from grpojax.models.ops.tiles import kernels_for
 from grpojax.planning.process import usable_gpus
 from tests.parts import make_algorithm, make_groups, state_of, train_on
@@ -47,18 +50,36 @@ def test_the_kernels_are_right_and_all_gpus_match_one(tmp_path, record_property)
     ids=["float32", "PPO in 4 bits"],
 )
 def test_the_jax_engine_agrees_and_resumes_exactly(tmp_path, record_property, overrides):
-    found = checks.training_checks(tmp_path, {"rollout.engine": "jax"} | overrides)
+    found = checks.training_checks(tmp_path, Job.usual({"rollout.engine": "jax"} | overrides))
     assert_passes(found, record_property, "logprob_gap", "resume")
 
 
 @pytest.mark.parametrize(
     "overrides",
-    [{}, {"model.lora.rank": 8}, {"rollout.offload": True}],
-    ids=["full", "LoRA", "offload"],
+    [{}, {"model.lora.rank": 8}, {"rollout.offload": True}, {"model.dtype": "float32"}],
+    ids=["full", "LoRA", "offload", "float32"],
 )
 def test_vllm_takes_turns_and_resumes_exactly(tmp_path, record_property, gpu_vllm, overrides):
     engine = {"rollout.engine": "vllm", "rollout.python": gpu_vllm}
-    found = checks.training_checks(tmp_path, engine | overrides)
+    found = checks.training_checks(tmp_path, Job.usual(engine | overrides))
+    assert_passes(found, record_property, "publication", "sleep", "logprob_gap", "resume")
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ("Qwen/Qwen2.5-1.5B-Instruct", {}),
+        ("Qwen/Qwen3-8B", {"rollout.kv_cache": "fp8"}),
+        ("Qwen/Qwen3-30B-A3B", {}),
+        ("Qwen/Qwen3.5-9B", {}),
+    ],
+)
+def test_each_kind_of_model_runs_on_vllms_usual_kernels(
+    tmp_path, record_property, gpu_vllm, model, overrides
+):
+    engine = {"rollout.engine": "vllm", "rollout.python": gpu_vllm}
+    job = Job(load("gsm8k_qwen_gpu", engine | overrides), MODELS[model])
+    found = checks.training_checks(tmp_path, job)
     assert_passes(found, record_property, "publication", "sleep", "logprob_gap", "resume")
 
 
