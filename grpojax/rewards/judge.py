@@ -23,10 +23,11 @@ from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.output import RewardOutput
 from grpojax.samples import Messages, Row, conversation, digest
 
-ABOUT_THE_SERVER = "url", "key_variable", "concurrency", "retries", "request_seconds"
+ABOUT_THE_SERVER = "url", "key_variable", "concurrency", "retries", "request_seconds", "request"
 """The args that may change when a run resumes."""
 _USUAL_KEY = "OPENAI_API_KEY"
-_HOPELESS = 401, 403, 404
+_HOPELESS = 401, 403, 404, "insufficient_quota"
+"""The statuses and the error code after which no later request would do better."""
 _REMINDERS = 2
 _FAILURES_IN_A_ROW = 32
 log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class Judge(Reward):
     def __init__(self, config: RewardConfig, system_prompt: str | None) -> None:
         super().__init__(config, lambda: None)
         self.is_async, self._system_prompt = True, system_prompt
+        self._usual_fields = {"temperature": 0}
         self._asking: Future[dict[str, _Verdict]] | None = None
         try:
             self._settings = JudgeArgs(**config.args)
@@ -166,16 +168,13 @@ class Judge(Reward):
         from openai import APIError
 
         settings = self._settings
-        fields = {k: v for k, v in {"temperature": 0, **settings.request}.items() if v is not None}
         for _ in range(1 + _REMINDERS):
             try:
-                response = await client.chat.completions.create(
-                    model=settings.model, messages=messages, extra_body=fields
-                )
-                reply = self._without_key("" + (response.choices[0].message.content or ""))
+                choice = (await self._completion(client, messages)).choices[0]
+                reply = self._without_key("" + (choice.message.content or ""))
             except APIError as error:
                 reason = self._without_key(f"{type(error).__name__}: {error}")
-                if getattr(error, "status_code", None) in _HOPELESS:
+                if getattr(error, "status_code", None) in _HOPELESS or error.code in _HOPELESS:
                     raise self._failure("was turned away", reason) from None
                 return _Verdict(None, reason[:1000])
             except (ValueError, TypeError, AttributeError, LookupError):
@@ -183,9 +182,31 @@ class Judge(Reward):
                 continue
             if (score := verdicts.read_score(reply, settings.top_score)) is not None:
                 return _Verdict(score, reply)
+            if choice.message.refusal or choice.finish_reason == "content_filter":
+                words = self._without_key(str(choice.message.refusal or "by its content filter"))
+                return _Verdict(None, f"The judge refused: {words}")
+            if choice.finish_reason == "length":
+                remedy = "Raise max_completion_tokens in args.request."
+                return _Verdict(None, f"The judge ran out of tokens. {remedy} It wrote {reply!r}")
             verdict = _Verdict(None, f"No score from 0 to {settings.top_score:g} in {reply!r}")
             messages = [*messages, *verdicts.reminder(reply, settings.top_score)]
         return verdict
+
+    async def _completion(self, client: Any, messages: Messages) -> Any:
+        """Ask once. Reasoning models refuse any temperature, so after that ours is left out."""
+        from openai import BadRequestError
+
+        settings, usual = self._settings, self._usual_fields
+        fields = {k: v for k, v in (usual | settings.request).items() if v is not None}
+        try:
+            return await client.chat.completions.create(
+                model=settings.model, messages=messages, extra_body=fields
+            )
+        except BadRequestError as error:
+            if error.param not in usual or error.param in settings.request:
+                raise
+        self._usual_fields = {}
+        return await self._completion(client, messages)
 
     def _without_key(self, text: str) -> str:
         """A server may repeat the key. One of a few letters is a placeholder, and may be a word."""

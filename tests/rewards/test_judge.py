@@ -278,3 +278,37 @@ def test_vllms_server_judges_a_run(vllm_python, job, tmp_path, monkeypatch):
         served.wait()
     for sample in job.samples(1):
         assert sample["extras"]["judge/verdict"] == f"<score>{round(10 * sample['reward'])}</score>"
+
+
+def refusing(status, **error):
+    return status, {"Retry-After-Ms": "1"}, json.dumps({"error": {"message": "No.", **error}})
+
+
+def test_a_model_that_takes_no_temperature_is_asked_without_ours(server, score):
+    def respond(*_):
+        if "temperature" in server.seen[-1]:
+            return refusing(400, code="unsupported_value", param="temperature")
+        return "<score>5</score>"
+
+    server.respond = respond
+    assert len(score(server.reward(concurrency=1), ["a", "b"])) == 2
+    assert ["temperature" in request for request in server.seen] == [True, False, False]
+    assert "unsupported_value" in score(server.reward(request={"temperature": 0.5}), ["a"])
+
+
+@pytest.mark.parametrize(
+    ("choice", "reason"),
+    [
+        ({"message": {"content": ""}, "finish_reason": "length"}, "max_completion_tokens"),
+        ({"message": {"content": None, "refusal": "I will not."}}, "refused: I will not."),
+    ],
+)
+def test_a_judge_that_is_cut_off_or_refuses_is_not_reminded(server, score, choice, reason):
+    server.respond = lambda *_: (200, {}, json.dumps({"choices": [choice]}))
+    assert reason in score(server.reward(), ["a"]) and len(server.seen) == 1
+
+
+def test_a_spent_quota_stops_at_the_first_completion(server, score):
+    server.respond = lambda *_: refusing(429, code="insufficient_quota")
+    assert "was turned away" in score(server.reward(concurrency=1, retries=1), ["a", "b"])
+    assert {request["text"] for request in server.seen} == {"a"}
