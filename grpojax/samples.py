@@ -89,7 +89,7 @@ class Transcript:
 
     `messages` follow the prompt, to which the environment's reset added `opening`. `last_turn` is
     the model's last text. `rewards` are those that the episode earned by itself, and `failure`
-    says how its environment went wrong, if it did.
+    says how its environment went wrong, if it did. `extra_fields` are what verl's tools left there.
     """
 
     messages: Messages
@@ -101,6 +101,7 @@ class Transcript:
     call_rewards: Sequence[float] = ()
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     failure: str = ""
+    extra_fields: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def turns(self) -> int:

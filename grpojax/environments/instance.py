@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -77,6 +78,15 @@ class Instance:
         if self._catalog.has_call_rewards:
             found[CALL_REWARDS] = float(sum(self.call_rewards))
         return found
+
+    def extra_fields(self) -> dict[str, Any]:
+        """Give what verl's tools have left in `agent_data`, as JSON that a checkpoint can hold."""
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if hasattr(value, "tolist") else str(value)
+
+        text = json.dumps(self._agent_data.extra_fields, default=plain, skipkeys=True)
+        return dict(json.loads(text, parse_constant=str))
 
     async def close(self) -> None:
         """Close the user's object, if it was made and can be closed."""

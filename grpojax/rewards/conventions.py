@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from grpojax.config.sections import RewardConfig
 from grpojax.errors import Refusal
 from grpojax.rewards.builtin import BUILT_IN
 from grpojax.rewards.output import RewardOutput
-from grpojax.samples import Completion, Messages, Row, as_messages, conversation, copied
+from grpojax.samples import Completion, Messages, Row, Transcript, as_messages, conversation, copied
 from grpojax.worker.forks import ending_forks
 
 Item = tuple[Row, Completion]
@@ -203,8 +204,8 @@ class Reward:
         stored = row.columns.get("reward_model")
         truth = (stored if isinstance(stored, Mapping) else row.columns).get("ground_truth")
         extra = row.columns.get("extra_info") or {}
-        if (episode := completion.transcript) and isinstance(extra, Mapping):
-            extra = {**extra, "tool_rewards": list(episode.call_rewards)}
+        if isinstance(extra, Mapping) and (extra or completion.transcript):
+            extra = {**extra, **_added_by_verl(completion.transcript)}
         return {
             "data_source": row.columns.get("data_source", row.source),
             "solution_str": completion.text,
@@ -239,3 +240,19 @@ class Reward:
         if self._takes_any or "completion_ids" in self._accepted:  # Lists of ids are costly.
             offered["completion_ids"] = [completion.ids.tolist() for _, completion in items]
         return offered
+
+
+def _added_by_verl(episode: Transcript | None) -> dict[str, Any]:
+    """verl counts the prompt, the model's messages and the rounds of replies as turns.
+
+    So a single completion has 2, and an answer after two calls in one message has 4.
+    """
+    if not episode:
+        return {"num_turns": 2, "rollout_reward_scores": {}}
+    sides = groupby(message["role"] == "assistant" for message in episode.messages)
+    return {
+        **episode.extra_fields,
+        "tool_rewards": list(episode.call_rewards),
+        "num_turns": 1 + len(list(sides)),
+        "rollout_reward_scores": {},
+    }

@@ -67,6 +67,7 @@ class Episode:
             instance.call_rewards,
             rewards,
             self.failure,
+            instance.extra_fields(),
         )
         return replace(
             whole,

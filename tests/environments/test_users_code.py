@@ -253,6 +253,7 @@ def test_a_tool_that_sets_an_alarm_stops_the_run_instead_of_failing_every_call(j
 
 
 VERL_TOOL = """
+import numpy as np
 from verl.tools.base_tool import BaseTool
 from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
 from verl.utils.rollout_trace import rollout_trace_op
@@ -270,6 +271,7 @@ class Checker(BaseTool):
     @rollout_trace_op
     async def execute(self, instance_id, parameters, **kwargs):
         is_right = parameters["x"] == self.truths[instance_id]
+        kwargs["agent_data"].extra_fields["passed"] = np.int64(is_right)
         response = ToolResponse(text=f"{is_right} {len(self.truths)}")
         return response, self.config["pay"] * is_right, {}
 
@@ -277,7 +279,8 @@ class Checker(BaseTool):
         del self.truths[instance_id]
 
 def compute_score(data_source, solution_str, ground_truth, extra_info):
-    return 100 * len(extra_info["tool_rewards"])
+    score = 100 * len(extra_info["tool_rewards"])
+    return {"score": score, "turns": extra_info["num_turns"], "passed": extra_info.get("passed", 0)}
 """
 VERL_FILE = """
 tools:
@@ -312,6 +315,7 @@ def test_verls_tools_run_from_their_file_and_their_call_rewards_count(job, monke
         200.25,
     )
     assert unused["reward"] == 0
+    assert [sorted(one["extras"].values()) for one in (used, unused)] == [[1, 6], [0, 2]]
 
 
 class NeedsMore:
