@@ -23,7 +23,7 @@ from grpojax.worker.process import Worker, WorkerError, WorkerLost
 
 _SECONDS = 1200
 _GAPS = {"float32": 1e-3, "bfloat16": 0.05, "fp8": 0.15}
-_GAP = "sampling/logprob_gap"
+_GAP, _ANY_GAP = "sampling/logprob_gap", 100.0
 _MESH_ERROR = 1e-4
 _WITH_EVERY_OPERATION = random_model.config_of("qwen3_5_moe_text", hidden=2048, layers=4) | {
     "num_attention_heads": 32,
@@ -171,7 +171,10 @@ def training_checks(folder: Path, job: Job) -> Iterator[Check]:
     # Dividing the logits by a temperature divides their errors too.
     allowed = _GAPS["fp8" if config.rollout.kv_cache == "fp8" else dtype]
     allowed /= min(config.rollout.temperature, 1)
-    config = config.changed("rollout", max_logprob_gap=allowed)
+    # A later slice's context is routed anew by the engine, and as it was sampled by the learner.
+    # After steps as large as these, only the first step's gap says something about the engine.
+    is_rerouted = job.spec.experts and config.algorithm.routing_replay and config.rollout.is_sliced
+    config = config.changed("rollout", max_logprob_gap=_ANY_GAP if is_rerouted else allowed)
     uses_vllm = config.rollout.engine == "vllm"
     try:
         with _trials(folder) as call:
@@ -198,12 +201,17 @@ def training_checks(folder: Path, job: Job) -> Iterator[Check]:
         yield Check("sleep", "ok", "vLLM and the trainer each gave their memory to the other.")
     else:
         yield Check("sleep", "skipped", "Only a vLLM that shares the trainer's GPUs sleeps.")
-    if gaps := [record[_GAP] for record in records if _GAP in record]:
-        figure = f"The engine and the learner differ by {max(gaps):.1e}; {allowed:.2g} is allowed."
-        yield Check("logprob_gap", "ok", figure)
-    else:
-        yield Check("logprob_gap", "skipped", "This job samples nothing.")
+    yield _gap(records[:1] if is_rerouted else records, allowed)
     yield _resume(config, run, folder, is_exact=config.run.deterministic or not found)
+
+
+def _gap(records: list[dict[str, Any]], allowed: float) -> Check:
+    if not (gaps := [record[_GAP] for record in records if _GAP in record]):
+        return Check("logprob_gap", "skipped", "This job samples nothing.")
+    figure = f"The engine and the learner differ by {max(gaps):.1e}; {allowed:.2g} is allowed."
+    if max(gaps) > allowed:
+        return Check("logprob_gap", "failed", f"{figure} Try algorithm.routing_replay=false.")
+    return Check("logprob_gap", "ok", figure)
 
 
 def _blame(failure: Exception, steps_done: int, uses_vllm: bool) -> Check:

@@ -293,7 +293,7 @@ def test_a_model_that_takes_no_temperature_is_asked_without_ours(server, score):
     server.respond = respond
     assert len(score(server.reward(concurrency=1), ["a", "b"])) == 2
     assert ["temperature" in request for request in server.seen] == [True, False, False]
-    assert "unsupported_value" in score(server.reward(request={"temperature": 0.5}), ["a"])
+    assert "Error code: 400" in score(server.reward(request={"temperature": 0.5}), ["a"])
 
 
 @pytest.mark.parametrize(
