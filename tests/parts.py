@@ -89,7 +89,7 @@ def state_of(algorithm, part):
     """Give `params`, or Adam's `mu` or `nu`, under their public names."""
     learner = algorithm.learner
     arrays = learner.arrays.get(part) or learner.arrays["adam"][part]
-    return by_name((learner.architecture.tensors[name], x) for name, x in arrays.items())
+    return dict(named(learner.architecture, arrays))
 
 
 def make_groups(seed=0, prompt_lengths=(5, 41, 17), rewards=None):
@@ -123,10 +123,6 @@ def pairs_of(groups):
     return [
         (group.prompt.ids, completion.ids) for group in groups for completion in group.completions
     ]
-
-
-def by_name(tensors):
-    return {name: np.array(part) for item in tensors for name, part in named(*item)}
 
 
 def samples_of(lengths):

@@ -1,17 +1,15 @@
 """The trainer's half of the publication transaction: the segments, and what is in them."""
 
-import os
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from grpojax.engines.transfer import Index, start_fetching
+from grpojax.engines import copying
 from grpojax.errors import PublicationFailure
 from grpojax.models import unloading
 from grpojax.models.sharding import to_host
@@ -19,8 +17,6 @@ from grpojax.models.tensors import Architecture, Params, Tensor
 from grpojax.worker.segment import Segment
 
 T = TypeVar("T")
-Place = tuple[int, int]
-_COPYING_THREADS = min(os.cpu_count() or 1, 16)
 
 
 @dataclass(frozen=True)
@@ -42,10 +38,22 @@ class Publication:
             )
 
 
+class _Sent(NamedTuple):
+    """A piece on its way to the host. On CPUs it is there already, and is summed when copied."""
+
+    names: tuple[str, ...]
+    is_stacked: bool
+    shards: list[tuple[unloading.Index, jax.Array]]
+    checksums: jax.Array | None
+
+
 def engine_architecture(architecture: Architecture) -> Architecture:
-    """Describe what engines hold: no value head, no packing, and adapters with their scale in B."""
+    """Describe what engines hold: dense weights in the compute type, and no value head.
+
+    Adapters have their scale in B.
+    """
     lora = architecture.lora and replace(architecture.lora, alpha=architecture.lora.rank)
-    return replace(architecture.dense, lora=lora)
+    return replace(architecture.dense, lora=lora, frozen=True)
 
 
 class Publisher:
@@ -65,27 +73,17 @@ class Publisher:
         return ["adapter"] if "adapter" in self.latest else list(self.layouts)
 
     def write(self, kind: str, params: Params, version: int) -> None:
-        """Fill a segment, tensor by tensor, and make it the latest of its kind."""
-        segment, architecture = self._segments[kind], self._architecture
-        dtype, lora, table = architecture.dtype, architecture.lora, architecture.tensors
-        chosen = {
-            name: array * lora.scale if lora and table[name].role == "lora_B" else array
-            for name, array in params.items()
-            if kind_of(table[name]) == kind
-        }
+        """Fill a segment, piece by piece, and make it the latest of its kind."""
+        segment, dtype = self._segments[kind], self._architecture.dtype
         tensors, probes, expected = [], {}, {}
-        with ThreadPoolExecutor(_COPYING_THREADS) as threads:
-            for tensor, checksums, shards in _one_ahead(self._started(chosen)):
-                held = [segment.tensors[public] for public in tensor.public]
-                parts = [(index, to_host(shard).view(held[0].dtype)) for index, shard in shards]
-                if not tensor.is_stacked:
-                    parts = [((slice(None), *index), words[None]) for index, words in parts]
-                changed = list(threads.map(partial(_copy_layer, parts), range(len(held)), held))
-                layers = zip(tensor.public, held, changed, to_host(checksums).tolist(), strict=True)
-                for public, words, places, checksum in layers:
-                    values = np.atleast_2d(words).view(dtype)
-                    probes[public], expected[public] = places, [float(values[p]) for p in places]
-                    tensors.append((public, dtype, words.shape, checksum))
+        with ThreadPoolExecutor(copying.THREADS) as threads:
+            for piece in _one_ahead(self._started(kind, params)):
+                held = [segment.tensors[name] for name in piece.names]
+                copied = _copy(piece, held, threads)
+                for name, words, (places, checksum) in zip(piece.names, held, copied, strict=True):
+                    values = words.reshape(-1, words.shape[-1]).view(dtype)
+                    probes[name], expected[name] = places, [float(values[p]) for p in places]
+                    tensors.append((name, dtype, words.shape, checksum))
         manifest = {"kind": kind, "version": version, "path": segment.path, "tensors": tensors}
         self.latest[kind] = Publication(manifest | {"probes": probes}, expected)
 
@@ -94,12 +92,23 @@ class Publisher:
         while self._segments:
             self._segments.popitem()[1].close()
 
-    def _started(self, params: Params) -> Iterator[tuple[Tensor, jax.Array, list[Any]]]:
-        """Start each tensor's cast, checksums and transfer, none of which the host waits for."""
-        architecture = self._architecture
-        for tensor, array in unloading.dense(architecture, params, architecture.dtype):
-            shards = start_fetching(array, pinned=not architecture.backend.on_cpus)
-            yield tensor, unloading.checksums(array, tensor.is_stacked), shards
+    def _started(self, kind: str, params: Params) -> Iterator[_Sent]:
+        """Start each piece's conversion, checksums and transfer, and wait for none of them."""
+        backend = self._architecture.backend
+        for conversion in published(self._architecture, params):
+            if kind_of(conversion.tensor) != kind:
+                continue
+            is_stacked = conversion.tensor.is_stacked
+            for names, array in conversion.pieces():
+                checksums = None if backend.on_cpus else unloading.checksums(array, is_stacked)
+                yield _Sent(names, is_stacked, unloading.start_fetching(array, backend), checksums)
+
+
+def published(
+    architecture: Architecture, params: Mapping[str, Any]
+) -> Iterator[unloading.Conversion]:
+    """Plan the tensors that engines get of a policy."""
+    return unloading.conversions(architecture, params, architecture.dtype, "scaled")
 
 
 def kind_of(tensor: Tensor) -> str:
@@ -112,31 +121,14 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
 
 
-def _copy_layer(parts: list[tuple[Index, np.ndarray]], layer: int, held: np.ndarray) -> list[Place]:
-    """Copy one layer's shards into the segment, and give the first and last place that changed.
-
-    At a small learning rate most bfloat16 values stay as they were, so that fixed places would
-    read back the same from an engine that had missed the copy.
-    """
-    places = []
-    for (_, *index), words in parts:
-        old, new = np.atleast_2d(held[tuple(index)], words[layer])
-        top, left = [0, *(axis.start or 0 for axis in index)][-2:]
-        if first := _first_change(old, new):
-            up, back = _first_change(old[::-1, ::-1], new[::-1, ::-1]) or first
-            last = len(old) - 1 - up, old.shape[1] - 1 - back
-            places += [(top + row, left + column) for row, column in (first, last)]
-            old[...] = new
-    corner = divmod(held.size - 1, held.shape[-1])
-    return [min(places, default=corner), max(places, default=corner)]
-
-
-def _first_change(old: np.ndarray, new: np.ndarray) -> Place | None:
-    start, rows = 0, 1
-    while start < len(old):
-        differs = old[start : start + rows] != new[start : start + rows]
-        if differs.any():
-            row, column = divmod(int(differs.argmax()), old.shape[1])
-            return start + row, column
-        start, rows = start + rows, min(4 * rows, 1024)
-    return None
+def _copy(piece: _Sent, held: list[np.ndarray], threads: Executor) -> list[copying.Copied]:
+    """Wait for a piece, and put it into its layers of the segment."""
+    shards = []
+    for index, shard in piece.shards:
+        words = to_host(shard).view(held[0].dtype)
+        shards.append((index[1:], words) if piece.is_stacked else (index, words[None]))
+    copied = copying.copy_piece(shards, held, threads, sums=piece.checksums is None)
+    if piece.checksums is None:
+        return copied
+    checksums = to_host(piece.checksums).tolist()
+    return [layer._replace(checksum=x) for layer, x in zip(copied, checksums, strict=True)]

@@ -15,10 +15,10 @@ class _Parked:
 
 
 def park(tree: Any) -> Any:
-    """Copy a tree's arrays to the host."""
+    """Copy a tree's arrays to the host, once, and with no memory on the devices."""
 
     def copy(array: jax.Array) -> _Parked:
-        shards = [(shard.device, np.array(shard.data)) for shard in array.addressable_shards]
+        shards = [(shard.device, np.asarray(shard.data)) for shard in array.addressable_shards]
         return _Parked(array.shape, array.sharding, shards)
 
     return jax.tree.map(copy, jax.copy_to_host_async(tree))

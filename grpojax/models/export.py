@@ -6,14 +6,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from safetensors.numpy import save_file
 
 from grpojax.models import unloading
 from grpojax.models.folder import SMALL_FILES, Weights, read_json, weight_files
 from grpojax.models.storage import cut_up, layout_of
-from grpojax.models.tensors import Architecture, Params, Tensor
+from grpojax.models.tensors import Architecture, Params
 
 _SHARD_BYTES = 4 * 2**30
 
@@ -90,8 +89,7 @@ def write_adapter(
     """Write the adapters alone, as PEFT does."""
     assert architecture.lora
     adapters = {name: x for name, x in params.items() if architecture.tensors[name].is_adapter}
-    converted = unloading.dense(architecture, adapters, dtype)
-    tensors = dict(pair for item in converted for pair in unloading.named(*item))
+    tensors = dict(unloading.named(architecture, adapters, dtype))
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -105,29 +103,14 @@ def write_adapter(
     shutil.copymode(out / "adapter_config.json", out / "adapter_model.safetensors")
 
 
-def _policy(params: Params, architecture: Architecture) -> Iterator[tuple[Tensor, jax.Array]]:
-    """Yield the policy's dense tensors, each with any adapter merged into it."""
-    policy = architecture.policy(params)
-    base = {name: x for name, x in policy.items() if not architecture.tensors[name].is_adapter}
-    for tensor, array in unloading.dense(architecture, base, "float32"):
-        down, up = (
-            architecture.name_of(tensor.part, "lora_A"),
-            architecture.name_of(tensor.part, "lora_B"),
-        )
-        if architecture.lora and tensor.role == "weight" and down and up:
-            array = unloading.merged(array, params[down], params[up], architecture.lora.scale)
-        yield tensor, array
-
-
 def _as_stored(
     params: Params, architecture: Architecture, source: Path, dtype: str
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the tensors as the source holds them, and then those of it that were never loaded."""
     stored = Weights(weight_files(source))
     layout = layout_of(architecture, stored.shapes)
-    for tensor, array in _policy(params, architecture):
-        for name, matrix in unloading.named(tensor, array.astype(dtype)):
-            yield from cut_up(matrix, layout[name])
+    for name, matrix in unloading.named(architecture, architecture.policy(params), dtype, "merged"):
+        yield from cut_up(matrix, layout[name])
     for name in stored.shapes:
         if name.startswith(architecture.spec.unused):
             yield name, stored.read(name)

@@ -91,12 +91,26 @@ def from_host(array: np.ndarray, mesh: Mesh, *axes: str) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
+def on_every_host(sharding: NamedSharding) -> NamedSharding:
+    """Split an array along the same axes, but among each host's own devices.
+
+    Columns that lie on the 16 GPUs of two hosts come to lie on the 8 of either. No GPU holds more
+    than an eighth, and each host can fetch the whole over all its GPUs' links.
+    """
+    mesh = sharding.mesh
+    assert isinstance(mesh, Mesh)
+    hosts = len({device.process_index for device in mesh.devices.flat})
+    if mesh.shape["replica"] >= hosts:
+        return sharding
+    local = mesh.size // hosts
+    tensor = math.gcd(mesh.shape["tensor"], local)
+    by_host = make_mesh(local // tensor, tensor, replica=hosts, devices=list(mesh.devices.flat))
+    return NamedSharding(by_host, sharding.spec)
+
+
 def to_host(array: jax.Array) -> np.ndarray:
-    """Fetch a whole array. With several hosts, all must ask together."""
-    if not (array.is_fully_addressable or array.is_fully_replicated):
-        assert isinstance(array.sharding, NamedSharding)
-        array = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
-    elif array.is_fully_addressable:
+    """Fetch an array that is replicated, or all on this host. Weights go through `unloading`."""
+    if array.is_fully_addressable:
         # An array remembers its host copy for life, so a second handle on it does the fetching.
         parts = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)

@@ -1,47 +1,149 @@
-"""From parameters to named host tensors: the conversion behind publishing, export and hashes."""
+"""From parameters to named host tensors: the conversion behind publishing, export and hashes.
+
+A stack of layers can be larger than a device: all of Qwen3-30B-A3B's `gate_up_proj` is 72 GiB. So
+whatever leaves the devices is cut into pieces of a few layers, and converted a piece at a time.
+"""
 
 import hashlib
-from collections.abc import Iterator
-from functools import partial
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from grpojax.models.ops import nf4
+from grpojax.models.ops.backend import Backend
 from grpojax.models.ops.products import linear
-from grpojax.models.sharding import to_host
+from grpojax.models.sharding import on_every_host, to_host
 from grpojax.models.tensors import Architecture, Params, Tensor
 
+Index = tuple[slice, ...]
+Adapters = Literal["apart", "scaled", "merged"]
+PIECE_BYTES = 2**29
+"""The most that a piece holds, unless one layer alone is more."""
 
-def dense(
-    architecture: Architecture, params: Params, dtype: str
-) -> Iterator[tuple[Tensor, jax.Array]]:
-    """Yield each tensor in `dtype`, dequantized if it is packed, making one at a time."""
+
+class Piece(NamedTuple):
+    """Some layers of a tensor, on the devices, and their public names. Every host has all of it."""
+
+    names: tuple[str, ...]
+    array: jax.Array
+
+
+class Sources(NamedTuple):
+    """What a dense tensor is made from. With `absmax`, `array` has 4-bit codes."""
+
+    array: Any
+    absmax: Any = None
+    lora_a: Any = None
+    lora_b: Any = None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a dense tensor's pieces are made: with so many `layers` each, and split by `sharding`.
+
+    `scale` multiplies the adapter that is merged in or, if there is none, the array itself.
+    """
+
+    tensor: Tensor
+    sources: Sources
+    dtype: str
+    layers: int
+    sharding: NamedSharding
+    scale: float
+
+    @property
+    def program(self) -> jax.stages.Wrapped:
+        """Give the piece that begins at a layer, from `(sources, first)`."""
+        layers = self.layers if self.tensor.is_stacked else None
+        return _converter(self.dtype, layers, self.sharding, self.scale)
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the array is its own only piece, so that no program need copy it."""
+        array = self.sources.array
+        is_whole = self.layers == len(self.tensor.public)
+        is_as_wanted = array.dtype == self.dtype and array.sharding == self.sharding
+        return is_whole and is_as_wanted and self.scale == 1 and self.sources.lora_a is None
+
+    def pieces(self) -> Iterator[Piece]:
+        """Start each piece's program when the piece is asked for."""
+        tensor, sources = self.tensor, self.sources
+        for first in range(0, len(tensor.public), self.layers):
+            array = sources.array if self.changes_nothing else self.program(sources, first)
+            yield Piece(tensor.public[first : first + self.layers], array)
+
+
+def conversions(
+    architecture: Architecture,
+    params: Mapping[str, Any],
+    dtype: str | None = None,
+    adapters: Adapters = "apart",
+) -> Iterator[Conversion]:
+    """Plan each dense tensor in `dtype`, or else in its own. `params` may be mere shapes.
+
+    `adapters` stay `apart`, are `scaled` so that B includes alpha / rank, or are `merged` into
+    their weights as W + alpha / rank × B A.
+    """
+    lora = architecture.lora
     for name, array in sorted(params.items()):
-        tensor = architecture.tensors[name]
-        if not tensor.is_packed:
-            yield tensor, array.astype(dtype)
-        elif tensor.role == "codes":
-            scales = params[str(architecture.name_of(tensor.part, "absmax"))]
-            matrix = architecture.dense.tensors[
-                str(architecture.dense.name_of(tensor.part, "weight"))
-            ]
-            yield matrix, _dequantized(array, scales, dtype)
+        tensor, sources, scale = architecture.tensors[name], Sources(array), 1.0
+        if tensor.role == "absmax" or (tensor.is_adapter and adapters == "merged"):
+            continue
+        if tensor.role == "codes":
+            sources = Sources(array, params[str(architecture.name_of(tensor.part, "absmax"))])
+            tensor = architecture.dense.tensors[name.removesuffix(".codes")]
+        if lora and adapters == "scaled" and tensor.role == "lora_B":
+            scale = lora.scale
+        if lora and adapters == "merged" and tensor.role == "weight":
+            a = architecture.name_of(tensor.part, "lora_A")
+            b = architecture.name_of(tensor.part, "lora_B")
+            if a and b:
+                sources, scale = sources._replace(lora_a=params[a], lora_b=params[b]), lora.scale
+        wanted = dtype or (tensor.dtype if sources.absmax is not None else array.dtype.name)
+        layers, sharding = _layers_a_piece(tensor, wanted), on_every_host(array.sharding)
+        yield Conversion(tensor, sources, wanted, layers, sharding, scale)
 
 
-def named(tensor: Tensor, array: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
-    """Fetch a tensor, and yield its layers under their public names."""
-    host = to_host(array)
-    return zip(tensor.public, host if tensor.is_stacked else host[None], strict=True)
+def start_fetching(array: jax.Array, backend: Backend) -> list[tuple[Index, jax.Array]]:
+    """Give this host's shards of a piece, each once. From GPUs they set out for pinned memory.
+
+    Each GPU then sends its own part, at the speed of its link, and NumPy reads it where it lands.
+    """
+
+    def moved(part: Any) -> jax.Array:
+        return jax.device_put(part, part.sharding.with_memory_kind("pinned_host"))
+
+    shards = {str(shard.index): shard for shard in array.addressable_shards}.values()
+    return [(shard.index, shard.data if backend.on_cpus else moved(shard.data)) for shard in shards]
+
+
+def named(
+    architecture: Architecture,
+    params: Params,
+    dtype: str | None = None,
+    adapters: Adapters = "apart",
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Fetch each layer of those tensors, under its public name. All hosts must ask together."""
+    for conversion in conversions(architecture, params, dtype, adapters):
+        for names, array in conversion.pieces():
+            host = np.empty(array.shape, array.dtype)
+            for index, shard in start_fetching(array, architecture.backend):
+                host[index] = to_host(shard)
+            yield from zip(names, host if conversion.tensor.is_stacked else [host], strict=True)
 
 
 def fingerprints(architecture: Architecture, params: Params) -> dict[str, str]:
     """Hash each public tensor's bytes with SHA-256. Sharding plays no part."""
     return {
         public: hashlib.sha256(part.view(np.uint8).data).hexdigest()
-        for name, array in sorted(params.items())
-        for public, part in named(architecture.tensors[name], array)
+        for public, part in named(architecture, params)
     }
 
 
@@ -82,12 +184,29 @@ def _checksum(array: jax.Array) -> int:
     return int(to_host(checksums(array))[0] if array.ndim else to_host(array))
 
 
-@jax.jit
-def merged(weight: jax.Array, down: jax.Array, up: jax.Array, scale: float) -> jax.Array:
-    """Fold stacked adapters into their stacked weights: W + scale × B A."""
-    return weight + scale * jax.vmap(linear)(up, down.mT)
+def _layers_a_piece(tensor: Tensor, dtype: str) -> int:
+    """Take a divisor of the layers, so that one program makes every piece."""
+    count, size = len(tensor.public), math.prod(tensor.public_shape) * jnp.dtype(dtype).itemsize
+    fitting = (n for n in range(1, count + 1) if count % n == 0 and n * size <= PIECE_BYTES)
+    return max(fitting, default=1)
 
 
-@partial(jax.jit, static_argnames="dtype")
-def _dequantized(codes: jax.Array, absmax: jax.Array, dtype: str) -> jax.Array:
-    return jax.lax.map(lambda layer: nf4.dequantize(*layer).astype(dtype), (codes, absmax))
+@lru_cache(maxsize=256)
+def _converter(
+    dtype: str, layers: int | None, sharding: NamedSharding, scale: float
+) -> jax.stages.Wrapped:
+    def convert(sources: Sources, first: jax.Array) -> jax.Array:
+        if layers:
+            sources = jax.tree.map(
+                lambda x: jax.lax.dynamic_slice_in_dim(x, first, layers), sources
+            )
+        array, absmax, lora_a, lora_b = sources
+        if absmax is not None:
+            array = jax.lax.map(lambda layer: nf4.dequantize(*layer), (array, absmax))
+        if lora_a is not None:
+            array = array + scale * jax.vmap(linear)(lora_b, lora_a.mT)
+        elif scale != 1:
+            array = scale * array
+        return array.astype(dtype)
+
+    return jax.jit(convert, out_shardings=sharding)

@@ -64,7 +64,7 @@ def export_run(
         raise Refusal("--adapter needs a run with model.lora; this one trained the whole model.")
     config, _, spec = read_model(config)
     source = ModelFiles.find(config, weights=True)
-    architecture = architecture_of(config.changed("model", dtype="float32"), spec)
+    architecture = architecture_of(config.changed("model", dtype="float32"), spec, on_cpus=True)
     tensors, mesh = architecture.tensors, make_mesh(1, 1, devices=jax.devices("cpu"))
     initial = load(
         architecture,

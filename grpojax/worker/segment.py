@@ -19,8 +19,13 @@ _CLOSE_ON_EXEC = 1
 
 def checksum(words: np.ndarray) -> int:
     """Sum a tensor's bits, with an odd factor for each row, modulo 2³²."""
-    rows = np.atleast_2d(words).sum(-1, dtype=np.uint32)
-    return int((rows * (2 * np.arange(len(rows), dtype=np.uint32) + 1)).sum(dtype=np.uint32))
+    return weighted_sum(np.atleast_2d(words).sum(-1, dtype=np.uint32))
+
+
+def weighted_sum(row_sums: np.ndarray, first_row: int = 0) -> int:
+    """Give some rows' part of a checksum, from the sum of each one's bits."""
+    factors = 2 * np.arange(first_row, first_row + len(row_sums), dtype=np.uint32) + 1
+    return int((row_sums * factors).sum(dtype=np.uint32))
 
 
 def views(image: Any) -> dict[str, np.ndarray]:

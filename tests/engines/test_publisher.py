@@ -1,11 +1,15 @@
 from contextlib import closing
+from hashlib import sha256
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+from grpojax.engines import copying
 from grpojax.engines.dealing import deal
 from grpojax.engines.engine import Request
 from grpojax.engines.publisher import Publisher
+from grpojax.models import unloading
 from grpojax.models.loading import load
 from grpojax.models.sharding import make_mesh
 from grpojax.worker import segment, spool
@@ -13,8 +17,16 @@ from tests import naive
 from tests.parts import open_model
 
 
-@pytest.mark.parametrize(("mesh", "on_cpus"), [((1, 1), True), ((2, 2, 2), False)])
-def test_shards_land_in_their_places_and_the_probes_are_places_that_changed(models, mesh, on_cpus):
+@pytest.mark.parametrize(
+    ("mesh", "on_cpus", "piece_bytes"),
+    [((1, 1), True, 2**29), ((2, 2), True, 1), ((2, 2, 2), False, 1)],
+)
+def test_shards_land_in_their_places_and_the_probes_are_places_that_changed(
+    models, monkeypatch, mesh, on_cpus, piece_bytes
+):
+    monkeypatch.setattr(unloading, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(copying, "THREADS", 3)
+    monkeypatch.setattr(copying, "_CACHED_BYTES", 1000)
     _, architecture, weights = open_model(models(), on_cpus=on_cpus)
     params = load(architecture, weights, make_mesh(*mesh))
     with closing(Publisher(architecture)) as publisher:
@@ -22,6 +34,7 @@ def test_shards_land_in_their_places_and_the_probes_are_places_that_changed(mode
         manifest = publisher.latest["full"].manifest
         held = segment.views(segment.attach(manifest["path"]))
         wanted = naive.load(models()).state_dict()
+        assert {name for name, *_ in manifest["tensors"]} == held.keys()
         for name, _, _, checksum in manifest["tensors"]:
             np.testing.assert_array_equal(held[name].view(np.float32), wanted[name])
             assert segment.checksum(held[name]) == checksum
@@ -33,6 +46,15 @@ def test_shards_land_in_their_places_and_the_probes_are_places_that_changed(mode
         publisher.write("full", params | {name: changed}, 1)
         assert publisher.latest["full"].manifest["probes"][public] == [places[0], places[2]]
         assert publisher.latest["full"].expected[public] == [5, 7]
+
+
+@pytest.mark.parametrize("piece_bytes", [2**29, 1])
+def test_a_fingerprint_is_the_hash_of_a_tensor_in_the_file(models, monkeypatch, piece_bytes):
+    monkeypatch.setattr(unloading, "PIECE_BYTES", piece_bytes)
+    _, architecture, weights = open_model(models())
+    found = unloading.fingerprints(architecture, load(architecture, weights, make_mesh(2, 2)))
+    stored = load_file(models() / "model.safetensors")
+    assert found == {name: sha256(x.tobytes()).hexdigest() for name, x in stored.items()}
 
 
 def test_replicas_get_even_work_and_not_even_numbers_of_groups():

@@ -3,7 +3,6 @@
 import json
 import runpy
 
-import jax.numpy as jnp
 import pytest
 
 from tests import agents, parts, tiny
@@ -147,5 +146,11 @@ def test_ids_masks_rewards_and_gradient_agree(name, models, tmp_path, monkeypatc
     # After one step, Adam's first moment is a tenth of the gradient.
     tensors, arrays = parts.open_model(job.model)[1].tensors, job.arrays()
     moments = {name.rpartition("mu")[2][1:]: x for name, x in arrays.items() if "mu" in name}
-    ours = parts.by_name((tensors[name], 10 * jnp.asarray(x)) for name, x in moments.items())
+    ours = {
+        public: 10 * layer
+        for name, x in moments.items()
+        for public, layer in zip(
+            tensors[name].public, x if tensors[name].is_stacked else [x], strict=True
+        )
+    }
     tiny.assert_close(ours, theirs["gradient"], 1e-3)

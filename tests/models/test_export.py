@@ -11,7 +11,7 @@ from grpojax.cli.main import main
 from grpojax.models import export, unloading
 from grpojax.models.ops import nf4
 from tests import naive
-from tests.parts import by_name, make_learner, score
+from tests.parts import make_learner, score
 from tests.tiny import Job
 
 pytestmark = pytest.mark.slow
@@ -130,7 +130,7 @@ def test_a_bitsandbytes_checkpoint_loads_as_it_is_in_at_most_4_6_bits(models, tm
         if hasattr(p, "quant_state")
     }
     learner = make_learner(tmp_path, mesh=(2, 2), model__lora={})
-    found = by_name(unloading.dense(learner.architecture, learner.frozen, "float32"))
+    found = dict(unloading.named(learner.architecture, learner.frozen, "float32"))
     assert len(wanted) == 14
     for name, weight in wanted.items():
         np.testing.assert_array_equal(found[name], weight)

@@ -7,6 +7,7 @@ import pytest
 from tests.tiny import assert_close, start_pair, train_pair
 
 pytestmark = pytest.mark.slow
+BEFORE = "fingerprints/before.json"
 
 
 def test_they_match_one_process_and_resume_exactly(job):
@@ -15,8 +16,11 @@ def test_they_match_one_process_and_resume_exactly(job):
     words = "rollout.layout=separate", "data.validation=2", "algorithm.kl_coef=0.1"
     assert "2 copies of 2 × 1" in train_pair(job, "other", *words)
     train_pair(job, "sharded", "train.mesh.replica=1", *words[1:])
-    for name in ("other", "sharded"):
+    # Each host's workers get weights of which half lie on the other host.
+    train_pair(job, "published", "train.mesh={replica: 1, tensor: 2}", *words)
+    for name in ("other", "sharded", "published"):
         assert_close(job.arrays(name), job.arrays("alone"), 1e-3)
+        assert job.run(name).read(BEFORE) == job.run("alone").read(BEFORE) != {}
     assert sorted(path.name for path in (job.folder / "other/logs").glob("worker*")) == [
         "worker_0.log",
         "worker_1.log",
