@@ -67,7 +67,14 @@ class Checkpoints:
 
     def __init__(self, folder: RunFolder, hosts: Hosts) -> None:
         self._folder, self._hosts = folder, hosts
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), timeout_secs=3600)
+        # By default orbax would move the whole state from GPUs into XLA's pinned host memory at
+        # once. That ends at 64 GiB, and an 8B model's state has 92.
+        unpinned = ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
+        handlers = ocp.DefaultCheckpointHandlerRegistry()
+        handlers.add("arrays", ocp.args.PyTreeSave, unpinned)
+        handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        composite = ocp.CompositeCheckpointHandler(handler_registry=handlers)
+        self._writer = ocp.AsyncCheckpointer(composite, timeout_secs=3600)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self.seconds: float | None = None
