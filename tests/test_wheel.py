@@ -70,7 +70,7 @@ COMPILED = {
     ("qwen3_distill_8gpu", "8xH100"): (29.7, 9.7),
     ("qwen3_5_8gpu", "8xH100"): (56.6, 44.5),
 }
-"""The GiB that a device holds, and exchanges for one micro-batch."""
+"""The most GiB that a device may hold, and exchange for one micro-batch."""
 
 
 def test_every_gpu_recipe_is_compiled_for_h100s():
@@ -99,7 +99,11 @@ def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     planned = sum(planned.values()) - planned["engine"]
     print(f"rows of {facts['microbatch_tokens']}, planned {planned / GIB:.1f}, compiled {found}")
     assert facts["layout"] == ("separate" if "overlap" in recipe else "resident")
-    assert found == pytest.approx(COMPILED[recipe, devices], rel=0.05)
+    for figure, ceiling in zip(found, COMPILED[recipe, devices], strict=True):
+        assert round(figure, 1) <= ceiling
+    programs, verdict = compiled["programs"], facts["verdict"]
+    assert max(programs, key=programs.get) == "gradient" and {"adam", "publication"} < {*programs}
+    assert verdict["peak_bytes"] == compiled["bytes_per_device"] and verdict["left_bytes"] > 0
     assert 0.85 < compiled["bytes_per_device"] / planned < (1.1 if "moe" in recipe else 1.03)
 
 
@@ -108,22 +112,47 @@ def test_128_experts_cost_an_h100_little_more_than_the_active_ones(run):
     assert 1 < float(run("python", "-c", code, "--h100")) <= 1.3
 
 
-PRINT_PROGRAM = """
-import sys
+PLAN = """
+import json, sys
 from grpojax.config.loading import load, parse_overrides
-from grpojax.planning.gpus import imagined
-from grpojax.planning import compiling
-from grpojax.planning import hardware
-from grpojax.planning import plan
-config, _, spec = plan.read_model(load("dapo_8gpu", parse_overrides(sys.argv[1:])))
-memory_plan = hardware.fit(config, spec, 200, hardware.Hardware(imagined("8xH100"), True), {})
-print(compiling.compile_update(memory_plan).program.text)
+from grpojax.hosts import Hosts
+from grpojax.planning import calls, compiling, gpus, hardware, model_files
+recipe, devices, *words = sys.argv[1:]
+config, _, spec = model_files.read_model(load(recipe, parse_overrides(words)))
+hosts, each = gpus.imagined_hosts(devices)
+plan = hardware.fit(config, spec, 200, hardware.Hardware(each, True, hosts=Hosts(0, hosts)), {})
 """
+PRINT_PROGRAM = PLAN + "print(compiling.compile_gradient(plan).text)"
+PRINT_FETCHING = f"""{PLAN}
+assert plan.placement.fsdp == 8 * hosts
+compiled = compiling.compile_calls(plan, calls.fetching(plan, compiling.whole_mesh(plan)))
+print(json.dumps(compiling.program_bytes(compiled)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("recipe", "devices", "model"),
+    [
+        ("qwen3_moe_16gpu", "2x8xH100", "Qwen/Qwen3-30B-A3B"),
+        ("qwen3_calculator_8gpu", "4x8xH100", "Qwen/Qwen3-32B"),
+    ],
+)
+def test_weights_that_span_hosts_are_fetched_in_4_gib(run, tmp_path, recipe, devices, model):
+    words = recipe, devices, f"model.name={stand_in(model, tmp_path)}"
+    programs = json.loads(run("python", "-c", PRINT_FETCHING, *words))
+    print({name: round(size / GIB, 2) for name, size in programs.items()})
+    assert programs.keys() == {"checksums", "fingerprints", "publication"}
+    assert max(programs.values()) <= 4 * GIB
 
 
 @pytest.mark.parametrize("deterministic", ["false", "true"])
 def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic):
-    words = *model_of("dapo_8gpu", tmp_path), f"run.deterministic={deterministic}"
+    words = (
+        "dapo_8gpu",
+        "8xH100",
+        *model_of("dapo_8gpu", tmp_path),
+        f"run.deterministic={deterministic}",
+    )
     program = Program(run("python", "-c", PRINT_PROGRAM, *words))
     instructions = list(program.instructions())
     collectives = [found for found in instructions if found.is_collective]

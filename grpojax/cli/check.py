@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,16 @@ from grpojax.environments.catalog import Catalog
 from grpojax.errors import Unavailable
 from grpojax.hosts import Hosts
 from grpojax.models.ops.kernels import Kernels
-from grpojax.planning import frozen_files, identity
-from grpojax.planning.compiling import compile_update
+from grpojax.planning import frozen_files, identity, sampling
+from grpojax.planning.compiling import Compiled, compile_run
+from grpojax.planning.episodes import longest_prompt
 from grpojax.planning.gpus import GIB, Gpu, imagined_hosts
 from grpojax.planning.hardware import Hardware, fit
 from grpojax.planning.memory import MemoryPlan
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.planning.plan import Plan, make_plan, planned_steps, read_scored_rows
 from grpojax.planning.python_objects import PythonObjects
+from grpojax.planning.verdict import Verdict, verdict_on
 from grpojax.records import console
 from grpojax.records.folder import RunFolder
 from grpojax.rewards.assignment import check_rewards
@@ -42,28 +45,34 @@ def check_command(args: Namespace) -> int:
         print(json.dumps(facts))
         return 0
     for name, value in facts.items():
-        if name in ("bytes_per_device", "of_those_weights", "compiled"):
-            sizes = (
-                f"{part.replace('_', ' ')} {size / GIB:.2f} GB" for part, size in value.items()
-            )
-            value = ", ".join(sizes)
-        elif name == "mesh":
-            value = ", ".join(f"{axis} {size}" for axis, size in value.items())
-        elif name == "not_checked":
-            value = "".join(f"\n  {what}" for what in value) or "nothing"
-        elif name == "sources":
-            shares = (f"{n} {x['share']:.0%} ({x['rows']} rows)" for n, x in value.items())
-            value = ", ".join(shares) or "one"
-        elif name == "cache_sequences":
-            value = f"{value} of the full length in each engine" if value else "unknown"
-        elif name == "host_bytes":
-            value = f"{value / GIB:.2f} GB"
-        print(
-            printable(
-                f"{name.replace('_', ' ') + ':':<23}{chr(10) * (name == 'first_prompt')}{value}"
-            )
-        )
+        print(printable(f"{name.replace('_', ' ') + ':':<23}{_in_words(name, value)}"))
     return 0
+
+
+def _in_words(name: str, value: Any) -> str:
+    if name in ("bytes_per_device", "of_those_weights"):
+        return _sizes(value)
+    if name == "compiled":
+        totals = {key: size for key, size in value.items() if key != "programs"}
+        return f"{_sizes(totals)}\n  beyond weights and optimizer: {_sizes(value['programs'])}"
+    if name == "mesh":
+        return ", ".join(f"{axis} {size}" for axis, size in value.items())
+    if name == "not_checked":
+        return "".join(f"\n  {what}" for what in value) or "nothing"
+    if name == "sources":
+        shares = (f"{n} {x['share']:.0%} ({x['rows']} rows)" for n, x in value.items())
+        return ", ".join(shares) or "one"
+    if name == "cache_sequences":
+        return f"{value} of the full length in each engine" if value else "unknown"
+    if name == "host_bytes":
+        return f"{value / GIB:.2f} GiB"
+    if name == "verdict":
+        return "".join(f"\n  {sentence}" for sentence in Verdict(**value).sentences())
+    return f"\n{value}" if name == "first_prompt" else str(value)
+
+
+def _sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{part.replace('_', ' ')} {n / GIB:.2f} GiB" for part, n in sizes.items())
 
 
 def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dict[str, Any]:
@@ -87,6 +96,10 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
         entry = identity.describe_start(plan, frozen_files.find_all(plan.config), PythonObjects())
         identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
     ids, rollout = {row.id for row in plan.train.rows}, plan.config.rollout
+    compiled = None
+    if compiles:
+        longest = longest_prompt(plan.config, plan.validation) if len(plan.validation) else 0
+        compiled = _compile(plan.memory_plan, len(plan.validation), longest)
     return {
         "train_rows": len(plan.train),
         "validation_rows": len(plan.validation),
@@ -99,10 +112,11 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
         "longest_prompt": plan.memory_plan.prompt_tokens,
         "prompts_digest": identity.prompts_digest(plan.train),
         "rows_digest": digest_each(row.id for row in plan.train.rows),
-        **_memory(plan.memory_plan, compiles),
+        **_memory(plan.memory_plan, compiled),
         "not_checked": unchecked,
         "first_answer": plan.train[0].row.answer,
         "first_prompt": plan.train[0].text,
+        "verdict": asdict(verdict_on(plan.memory_plan, compiled)),
     }
 
 
@@ -130,7 +144,22 @@ def _without_a_tokenizer(
         "the weights, the chat template, the metrics' names and the prompts' lengths, as the model "
         "has no tokenizer.json here; the plan is for prompts of data.max_prompt_tokens"
     )
-    return {**facts, **_memory(memory_plan, compiles), "not_checked": unchecked}
+    compiled = None
+    if compiles:
+        compiled = _compile(memory_plan, facts.get("validation_rows", 0), memory_plan.prompt_tokens)
+    return {
+        **facts,
+        **_memory(memory_plan, compiled),
+        "not_checked": unchecked,
+        "verdict": asdict(verdict_on(memory_plan, compiled)),
+    }
+
+
+def _compile(memory_plan: MemoryPlan, validation_rows: int, longest_of_those: int) -> Compiled:
+    if not validation_rows:
+        return compile_run(memory_plan)
+    validation = sampling.for_validation(memory_plan, validation_rows, longest_of_those)
+    return compile_run(memory_plan, validation)
 
 
 def _check_loss(memory_plan: MemoryPlan) -> None:
@@ -144,7 +173,7 @@ def _shares(plan: Plan) -> dict[str, dict[str, float]]:
     return {n: {"rows": len(members[n]), "share": round(x / total, 4)} for n, x in weights.items()}
 
 
-def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
+def _memory(memory_plan: MemoryPlan, compiled: Compiled | None) -> dict[str, Any]:
     sizes, placement = asdict(memory_plan.memory(*memory_plan.choose())), memory_plan.placement
     facts = {
         "devices": str(placement),
@@ -165,10 +194,10 @@ def _memory(memory_plan: MemoryPlan, compiles: bool) -> dict[str, Any]:
     }
     if memory_plan.frozen:
         facts["of_those_weights"] = {key: x.weight_bytes for key, x in memory_plan.frozen.items()}
-    if compiles:
-        compiled = compile_update(memory_plan)
+    if compiled:
         facts["compiled"] = {
             "bytes_per_device": compiled.bytes_per_device,
             "collective_bytes": compiled.collective_bytes,
+            "programs": compiled.programs,
         }
     return facts

@@ -7,7 +7,7 @@ once an update, to add their gradients.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -73,16 +73,23 @@ def added_up(gradients: Sequence[Params], mesh: Mesh) -> Params:
     }
 
 
-def _sum(arrays: Sequence[jax.Array], mesh: Mesh) -> jax.Array:
-    """Take the replicas' arrays, as they lie, for the parts of one that is longer on axis 0."""
-    assert isinstance(arrays[0].sharding, NamedSharding)
-    spec, (length, *rest) = arrays[0].sharding.spec, arrays[0].shape
+def adder(like: Any, mesh: Mesh) -> tuple[jax.stages.Wrapped, jax.ShapeDtypeStruct]:
+    """Give the program that sums the replicas' arrays of one shape, and outline its argument.
+
+    It takes those arrays, as they lie, for the parts of one that is longer on axis 0.
+    """
+    spec, (length, *rest) = like.sharding.spec, like.shape
     first, *others = spec or [None]
     joined = PartitionSpec(("replica", first) if first else "replica", *others)
+    shape, sharding = (mesh.shape["replica"] * length, *rest), NamedSharding(mesh, joined)
+    return _adder(mesh, joined, spec), jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
+
+
+def _sum(arrays: Sequence[jax.Array], mesh: Mesh) -> jax.Array:
+    program, joined = adder(arrays[0], mesh)
     parts = [shard.data for array in arrays for shard in array.addressable_shards]
-    shape = mesh.shape["replica"] * length, *rest
-    whole = jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, joined), parts)
-    total: jax.Array = _adder(mesh, joined, spec)(whole)
+    whole = jax.make_array_from_single_device_arrays(joined.shape, joined.sharding, parts)
+    total: jax.Array = program(whole)
     return total
 
 

@@ -60,9 +60,17 @@ class Conversion:
 
     @property
     def program(self) -> jax.stages.Wrapped:
-        """Give the piece that begins at a layer, from `(sources, first)`."""
+        """It gives the piece that begins at a layer, from `(sources, first)`."""
         layers = self.layers if self.tensor.is_stacked else None
-        return _converter(self.dtype, layers, self.sharding, self.scale)
+        stored = self.sources.array.sharding
+        return _converter(self.dtype, layers, self.scale, stored, self.sharding)
+
+    @property
+    def piece(self) -> jax.ShapeDtypeStruct:
+        """What the program gives."""
+        layers = (self.layers,) if self.tensor.is_stacked else ()
+        shape = *layers, *self.tensor.public_shape
+        return jax.ShapeDtypeStruct(shape, self.dtype, sharding=self.sharding)
 
     @property
     def changes_nothing(self) -> bool:
@@ -156,13 +164,16 @@ def checksums(array: jax.Array, stacked: bool = False) -> jax.Array:
     """
     words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}")
     words = words if stacked else words[None]
-    rows_LR = _row_sums(jnp.atleast_2d(words).astype(jnp.uint32))
-    rows_LR = rows_LR.reshape(len(words), -1)
+    rows_LR = jax.lax.platform_dependent(
+        jnp.atleast_2d(words).astype(jnp.uint32),
+        cpu=_row_sums_in_two_parts,
+        default=lambda x: x.sum(-1, dtype=jnp.uint32),
+    ).reshape(len(words), -1)
     return (rows_LR * (2 * jnp.arange(rows_LR.shape[1], dtype=jnp.uint32) + 1)).sum(-1)
 
 
-def _row_sums(words: jax.Array) -> jax.Array:
-    """Sum the last axis, in two parts: XLA's CPU backend is many times slower at a single sum."""
+def _row_sums_in_two_parts(words: jax.Array) -> jax.Array:
+    """XLA's CPU backend is many times slower at one sum. GPUs would gather every shard's sums."""
     parts, zeros = (words & 0xFF, words - (words & 0xFF)), (np.uint32(0), np.uint32(0))
     low, high = jax.lax.reduce(
         parts, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [words.ndim - 1]
@@ -193,7 +204,7 @@ def _layers_a_piece(tensor: Tensor, dtype: str) -> int:
 
 @lru_cache(maxsize=256)
 def _converter(
-    dtype: str, layers: int | None, sharding: NamedSharding, scale: float
+    dtype: str, layers: int | None, scale: float, stored: NamedSharding, wanted: NamedSharding
 ) -> jax.stages.Wrapped:
     def convert(sources: Sources, first: jax.Array) -> jax.Array:
         if layers:
@@ -207,6 +218,7 @@ def _converter(
             array = array + scale * jax.vmap(linear)(lora_b, lora_a.mT)
         elif scale != 1:
             array = scale * array
-        return array.astype(dtype)
+        # Left to itself, XLA would move the whole stack first, and then cut the piece out of it.
+        return jax.lax.with_sharding_constraint(array.astype(dtype), stored)
 
-    return jax.jit(convert, out_shardings=sharding)
+    return jax.jit(convert, out_shardings=wanted)

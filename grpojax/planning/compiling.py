@@ -1,27 +1,25 @@
-"""Compiling a run's update for GPUs that are not here, with XLA's own GPU compiler."""
+"""Compiling a run's programs for GPUs that are not here, with XLA's own GPU compiler."""
 
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from grpojax.algorithms.settings import objective_of, update_settings
+from grpojax.engines.engine import SamplingSettings
+from grpojax.engines.publisher import engine_architecture
 from grpojax.errors import Refusal
-from grpojax.learner.packing import lay_out
-from grpojax.learner.programs import Programs, place_batch, scoring_program
-from grpojax.models.ops.kernels import Kernels
-from grpojax.models.sharding import make_mesh, shardings, split_as
-from grpojax.models.tensors import Architecture
-from grpojax.planning.frozen import FrozenPlan
+from grpojax.models.sharding import make_mesh
+from grpojax.planning import calls
 from grpojax.planning.gpus import GIB, KINDS, GpuKind
 from grpojax.planning.hlo import Program
 from grpojax.planning.installs import jax_cuda_versions
 from grpojax.planning.memory import MemoryPlan
+from grpojax.planning.outlines import Call, device_bytes, weights
 
 _TARGET = """platform_name: "CUDA" device_description_str: "{kind.name}"
 gpu_device_info {{
@@ -34,97 +32,130 @@ gpu_device_info {{
   fpus_per_core: 128 clock_rate_ghz: 1.98 l2_cache_size: 52428800 memory_bandwidth: 3352320000000
 }}"""
 """The last line is an H100's. It only guides the compiler's estimates of time."""
+# Without a device to time them on, deterministic mode cannot choose among Triton's products.
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """One replica's gradient of one micro-batch of the largest size.
+    """What a run needs of a GPU, by the compiler's counts.
 
-    `bytes_per_device` is the trainer's peak: the compiler's count, with Adam's moments, any
-    frozen models, and our estimate of cuDNN's workspace, which the compiler counts only on a GPU.
+    `programs` has each one's bytes beyond the weights and Adam's state. `trainer_bytes` adds those
+    to the largest, and `engine_bytes` is the same for a JAX engine in a worker, or else 0.
+    `collective_bytes` is what a device exchanges for one micro-batch of the largest size.
     """
 
+    programs: dict[str, int]
+    trainer_bytes: int
+    engine_bytes: int
     bytes_per_device: int
     collective_bytes: int
-    program: Program
 
 
-def compile_update(memory_plan: MemoryPlan) -> Compiled:
+def compile_gradient(plan: MemoryPlan) -> Program:
+    """Compile only one replica's gradient of a micro-batch of the largest size."""
+    [(_, compiled)] = compile_calls(plan, [calls.gradient(plan, replica_mesh(plan))])
+    return Program(compiled.as_text())
+
+
+def compile_run(plan: MemoryPlan, validation: SamplingSettings | None = None) -> Compiled:
     """Compile for the plan's GPUs, and refuse a run that does not compile or fit."""
-    config, placement, spec = (
-        memory_plan.config,
-        memory_plan.placement,
-        memory_plan.architecture.spec,
-    )
-    kind = placement.trainer[0].kind if placement.trainer else None
-    devices = absent_devices(kind, placement.fsdp * placement.tensor)
-    mesh = make_mesh(placement.fsdp, placement.tensor, devices=devices)
-    kernels = Kernels.fastest(memory_plan.kernels())
-    forward, shapes = memory_plan.forward(mesh, kernels), memory_plan.shapes(kernels)
-    tokens, outline = shapes.sizes[-1], partial(_outline, mesh)
-    trainable, frozen = (_weights(memory_plan.architecture, mesh, kind) for kind in (True, False))
+    placement, replica, mesh = plan.placement, replica_mesh(plan), whole_mesh(plan)
+    compiled = compile_calls(plan, calls.of_trainer(plan, replica, mesh, validation))
+    programs, memory = program_bytes(compiled), plan.memory(*plan.choose())
+    trainer = memory.weights + memory.optimizer + max(programs.values())
+    _check_fits("trainer", trainer, plan.trainer_room(), programs, plan)
 
-    batch = lay_out([], tokens, shapes)
-    objective = objective_of(config)
-    targets = objective.targets([], batch.used.shape, {})
-    inputs = place_batch(batch, outline), jax.tree.map(lambda x: outline(x, "rows"), targets)
-    accumulate = Programs(forward, objective, update_settings(config).optimizer).accumulate
-    # Without a device to time them on, deterministic mode cannot choose among Triton's products.
-    exact: Any = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
-    try:
-        lowered = accumulate.lower(trainable, trainable, frozen, *inputs, 0.0)
-        compiled = lowered.compile(options := exact if config.run.deterministic else None)
-        passes = [_pass_bytes(one, mesh, tokens, options) for one in memory_plan.frozen.values()]
-    except jax.errors.JaxRuntimeError as error:
-        raise Refusal(f"The update does not compile for these GPUs: {error!s:.1000}") from None
+    engine = 0
+    if placement.engine == "jax" and placement.layout != "inline":
+        engine, of_engine = _compile_worker(plan, validation)
+        programs |= of_engine
+    peak = trainer + engine if placement.layout == "resident" else max(trainer, engine)
+    tokens = plan.choose()[0]
+    chunks = -(-tokens // plan.architecture.backend.head_chunk(tokens))
+    exchanged = Program(compiled[0][1].as_text()).collective_bytes(unknown_trips=chunks)
+    return Compiled(programs, trainer, engine, peak, exchanged)
 
-    found, planned = compiled.memory_analysis(), memory_plan.memory(tokens, forward.rematerialize)
-    assert found
-    working = found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-    if kernel := kernels.attention:
-        working += kernel.workspace(tokens, spec.heads // placement.tensor, spec.head_size)
-    peak = found.argument_size_in_bytes + max([working, *passes])
-    peak += planned.optimizer + memory_plan.reference_bytes + memory_plan.frozen_bytes
-    if peak > memory_plan.trainer_room():
-        raise Refusal(
-            f"Compiled, the trainer needs {peak / GIB:.1f} GB on each GPU, and has "
-            f"{memory_plan.trainer_room() / GIB:.1f}. Set train.microbatch_tokens below {tokens}, "
-            "or train.rematerialize=true."
+
+def compile_calls(plan: MemoryPlan, listed: Iterable[Call]) -> list[tuple[Call, Any]]:
+    """Compile several at once. Each keeps the options that the run gives it."""
+    options = _DETERMINISTIC if plan.config.run.deterministic else None
+
+    def compiled(call: Call, lowered: Any) -> tuple[Call, Any]:
+        try:
+            return call, lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            raise Refusal(
+                f"The program `{call.name}` does not compile for these GPUs: {error!s:.1000}"
+            ) from None
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
+        started = [threads.submit(compiled, c, c.program.lower(*c.arguments)) for c in listed]
+    return [future.result() for future in started]
+
+
+def program_bytes(compiled: Iterable[tuple[Call, Any]]) -> dict[str, int]:
+    """Give the most that the calls of each name need, beyond the weights and Adam's state."""
+    most: dict[str, int] = {}
+    for call, program in compiled:
+        found = program.memory_analysis()
+        results = 0 if call.makes_state else found.output_size_in_bytes - found.alias_size_in_bytes
+        need = call.beside + found.temp_size_in_bytes + results
+        most[call.name] = max(most.get(call.name, 0), need)
+    return most
+
+
+def replica_mesh(plan: MemoryPlan) -> Mesh:
+    """Give one replica's absent devices."""
+    placement = plan.placement
+    devices = absent_devices(_kind(plan), placement.fsdp * placement.tensor)
+    return make_mesh(placement.fsdp, placement.tensor, devices=devices)
+
+
+def whole_mesh(plan: MemoryPlan) -> Mesh:
+    """Give all the trainer's absent devices, each on its host."""
+    placement = plan.placement
+    devices = absent_devices(_kind(plan), placement.rows * placement.tensor, placement.hosts)
+    return make_mesh(*placement.mesh, devices=devices)
+
+
+def _compile_worker(
+    plan: MemoryPlan, validation: SamplingSettings | None
+) -> tuple[int, dict[str, int]]:
+    """Give the peak of a JAX engine that has weights of its own, and its programs' bytes."""
+    held, gpus = engine_architecture(plan.architecture), plan.placement.replicas[0]
+    mesh = make_mesh(1, len(gpus), devices=absent_devices(gpus[0].kind, len(gpus)))
+    programs = program_bytes(compile_calls(plan, calls.of_engine(plan, held, mesh, validation)))
+    own = device_bytes([weights(held, mesh, trainable) for trainable in (True, False)])
+    peak = own + max(programs.values())
+    _check_fits("engine", peak, gpus[0].bytes * plan.placement.engine_share, programs, plan)
+    return peak, programs
+
+
+def _check_fits(
+    who: str, peak: int, room: float, programs: dict[str, int], plan: MemoryPlan
+) -> None:
+    if peak <= room:
+        return
+    largest = max(programs, key=programs.__getitem__)
+    remedy = "Use more GPUs, or model.lora."
+    if largest.startswith(("engine_", "validation_")):
+        remedy = "Lower rollout.max_new_tokens or rollout.group_size, or use vLLM."
+    elif largest in ("gradient", "scoring", "reference", *plan.frozen):
+        remedy = (
+            f"Set train.microbatch_tokens below {plan.choose()[0]}, or train.rematerialize=true."
         )
-    program = Program(compiled.as_text() or "")
-    chunks = -(-tokens // memory_plan.architecture.backend.head_chunk(tokens))
-    return Compiled(peak, program.collective_bytes(unknown_trips=chunks), program)
-
-
-def _pass_bytes(plan: FrozenPlan, mesh: Mesh, learners_row: int, options: Any) -> int:
-    """Compile a frozen model's pass, and count what it needs beside its weights."""
-    kernels, spec = Kernels.fastest(plan.kernels()), plan.model.spec
-    shapes, kernel = plan.shapes(learners_row, kernels), kernels.attention
-    batch = place_batch(lay_out([], tokens := shapes.sizes[-1], shapes), partial(_outline, mesh))
-    weights = _weights(plan.architecture, mesh, trainable=False)
-    lowered = scoring_program(plan.forward(mesh, kernels)).lower(weights, batch)
-    found, heads = lowered.compile(options).memory_analysis(), spec.heads // plan.placement.tensor
-    assert found
-    return found.temp_size_in_bytes + (
-        kernel.workspace(tokens, heads, spec.head_size) if kernel else 0
+    raise Refusal(
+        f"Compiled, the {who} needs {peak / GIB:.1f} GiB on each GPU for the program `{largest}`, "
+        f"and has {room / GIB:.1f}. {remedy}"
     )
 
 
-def _weights(architecture: Architecture, mesh: Mesh, trainable: bool) -> dict[str, Any]:
-    places = shardings(architecture, mesh)
-    return {
-        name: jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=places[name])
-        for name, tensor in architecture.tensors.items()
-        if tensor.trainable == trainable
-    }
+def _kind(plan: MemoryPlan) -> GpuKind | None:
+    return plan.placement.trainer[0].kind if plan.placement.trainer else None
 
 
-def _outline(mesh: Mesh, array: np.ndarray, *axes: str) -> jax.ShapeDtypeStruct:
-    sharding = split_as(array.shape, mesh, *axes)
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-
-def absent_devices(kind: GpuKind | None, count: int) -> list[Any]:
+def absent_devices(kind: GpuKind | None, count: int, hosts: int = 1) -> list[Any]:
     """Make devices that can be compiled for, and not run on."""
     if not kind:
         raise Refusal(
@@ -137,7 +168,7 @@ def absent_devices(kind: GpuKind | None, count: int) -> list[Any]:
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     jax.config.update("jax_platforms", "cpu")  # The plugin then compiles, and seeks no driver.
-    shape = f"1x1x{count}"
+    shape = f"{hosts}x1x{count // hosts}"
     found = topologies.get_topology_desc("", "cuda", target_config=_target(kind), topology=shape)
     return list(found.devices)
 
