@@ -11,7 +11,7 @@ NEW_PYTHON ?= $(shell for python in $(PYTHON) python3.12 python3.13 python3.14; 
 # The interpreter for `make test-gpu`: one whose JAX sees the GPU.
 GPU_PYTHON ?= .venv/bin/python
 
-.PHONY: quickstart test test-quick test-pairs test-faults test-gpu lint benchmark benchmark-gpu docs
+.PHONY: quickstart test test-quick test-pairs test-faults test-gpu lint benchmark benchmark-gpu gpu-wheels docs
 
 quickstart: .venv/.package
 	.venv/bin/grpojax train quickstart $(ARGS)
@@ -42,6 +42,15 @@ benchmark: .venv/.package .venv-trl
 
 benchmark-gpu: $(if $(filter .venv/bin/python,$(GPU_PYTHON)),.venv/.gpu .venv-trl)
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# What `python -m benchmarks.gpu --wheels wheels` needs on an offline host with JAX and transformers.
+WHEELS_PYTHON ?= 3.12
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \
+	--python-version $(WHEELS_PYTHON) --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+gpu-wheels:
+	rm -f wheels/*.whl
+	$(DOWNLOAD) "pydantic<3" ruamel.yaml multiprocess
+	$(DOWNLOAD) --no-deps trl datasets
 
 docs: .venv/.package
 	.venv/bin/python scripts/configuration_page.py

@@ -1,137 +1,149 @@
-"""The learner's rate, and whole steps beside TRL, on one GPU. It needs no network and no vLLM.
+"""A first hour on one GPU: the kernels' checks, a real train, stop and resume, and the benchmarks.
 
-The models have the shapes of Qwen3-0.6B and Qwen3-4B, and random weights. Each measurement has a
-process of its own and the whole GPU, and leaves its first step out. Results are printed as they
-come, and whatever has not ended after `--minutes` is given up.
+It needs no network and no vLLM. Parts run in the order of their value, until `--minutes` are over.
+Each result goes to a JSON file as it comes, and the same command goes on where it stopped.
 """
 
 import argparse
+import importlib
 import json
 import os
-import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from benchmarks.job import Job
-from benchmarks.models import MODELS
-from benchmarks.sides import side
-from grpojax.doctor import random_model
-from grpojax.planning.process import usable_gpus
+if TYPE_CHECKING:  # Until the wheels are unpacked, only the standard library may be imported.
+    from benchmarks.gpu_parts import Bench
 
-Steps = list[dict[str, Any]]
-SIZES = {"0.6B": "Qwen/Qwen3-0.6B", "4B": "Qwen/Qwen3-4B"}
-LORA_RANK = 16
+_PART_SECONDS = 330
+"""A part that takes longer has failed. It would otherwise use up every later call too."""
+_LEAST_SHARE = 0.05
+"""With less of the call's time left, no further part begins."""
 
 
-@dataclass(frozen=True)
-class Bench:
-    """`small` shrinks the models and the batches until a CPU can run them."""
+class Results:
+    """The JSON file: the `setting` of all its figures, and what each of the `parts` has given."""
 
-    folder: Path
-    small: bool
-    steps: int
-    deadline: float
+    def __init__(self, path: Path, setting: dict[str, Any]) -> None:
+        self._path, self._setting = path, setting
+        stored = (
+            json.loads(path.read_text()) if path.exists() else {"setting": setting, "parts": {}}
+        )
+        if not isinstance(stored, dict) or stored.get("setting") != setting:
+            raise ValueError(f"It does not hold results for {json.dumps(setting)}")
+        self.parts: dict[str, dict[str, Any]] = stored["parts"]
+        path.parent.mkdir(parents=True, exist_ok=True)
 
-    def job(self, size: str, name: str, max_new_tokens: int) -> Job:
-        """Describe 8 × 8 completions of prompts of 120 tokens, writing the model if need be."""
-        model, data = self.folder / size, self.folder / "rows.jsonl"
-        dtype, groups = ("float32", 2) if self.small else ("bfloat16", 8)
-        if not model.exists():
-            config = random_model.config_of(hidden=128) if self.small else MODELS[SIZES[size]]
-            random_model.save(model, config, dtype)
-        rows = ({"prompt": f"{n:04} " * 24} for n in range(groups * (self.steps + 2)))
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        shape = groups, 8, max_new_tokens // (16 if self.small else 1), self.steps + 1
-        run = str(self.folder / f"{name}_{size.replace('.', '_')}")
-        return Job(run, str(data), *shape, dtype, "noise", 1e-6, 0, {}, str(model))
+    def status(self, name: str) -> str:
+        """Give `done`, `failed` or `unfinished`."""
+        return str(self.parts.get(name, {}).get("status", "unfinished"))
 
-    def run(self, name: str, job: Job) -> Steps:
-        """Take the steps of one side."""
-        with side(name, job, self.deadline - time.monotonic(), alone=True) as trainer:
-            return [trainer.step() for _ in range(job.steps)][1:]
+    def write(self, name: str, part: dict[str, Any]) -> None:
+        """Replace a part's entry. The file is whole at every moment."""
+        self.parts[name] = part
+        partial = self._path.with_name(f"{self._path.name}.partial")
+        partial.write_text(json.dumps({"setting": self._setting, "parts": self.parts}, indent=1))
+        partial.replace(self._path)
 
 
-def median(steps: Steps, key: str) -> float:
-    """Give a figure's median over steps."""
-    return float(statistics.median(step[key] for step in steps))
+def use_wheels(wheels: list[Path], site: Path) -> None:
+    """Unpack wheels where this process and its children find them first."""
+    options = "--quiet", "--no-index", "--no-deps", "--no-compile", "--root-user-action=ignore"
+    install = sys.executable, "-m", "pip", "install", *options, "--target", site
+    if subprocess.run([*install, *wheels], check=False).returncode:
+        sys.exit("The wheels cannot be installed. Download them again: `make gpu-wheels`.")
+    paths = filter(None, [str(site), os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    sys.path.insert(0, str(site))
+    importlib.invalidate_caches()
 
 
-def learner(bench: Bench, size: str) -> str:
-    """Train all weights on ragged completions of about 1,100 tokens."""
-    job = replace(bench.job(size, "learner", 2048), options={"rollout.engine": "jax"})
-    steps = bench.run("learner", job)
-    seconds, last = median(steps, "step"), steps[-1]
-    rate = last["operations"] / seconds
-    mfu = f"{rate / last['peak']:.1%}" if last["peak"] else "unknown"
-    return (
-        f"{last['tokens'] / seconds:,.0f} tokens/s, {rate / 1e12:.3g} TFLOP/s, utilization {mfu} "
-        f"of the peak and {rate / median(steps, 'matmul_rate'):.1%} of a large product's rate, in "
-        f"{_gigabytes(last)} ({last['settings']})"
+def run_part(name: str, bench: "Bench", results: Results, deadline: float) -> None:
+    """Store and print each of a part's results, and then how it ended."""
+    from benchmarks.gpu_parts import PARTS
+
+    began, part = time.monotonic(), dict[str, Any](status="unfinished", results=[])
+    bench.deadline = min(deadline, began + _PART_SECONDS)
+    results.write(name, part)
+    try:
+        for result in PARTS[name](bench):
+            part["results"].append(result)
+            results.write(name, part)
+            print(f"{name}: {result['summary']}", flush=True)
+        part["status"] = "done"
+    except RuntimeError as failure:
+        if time.monotonic() < deadline:
+            part |= {"status": "failed", "failure": str(failure)}
+    part["seconds"] = round(time.monotonic() - began)
+    results.write(name, part)
+    print(
+        f"{name}: {part['status']} after {part['seconds']} s. {part.get('failure', '')}", flush=True
     )
 
 
-def whole_steps(bench: Bench, size: str) -> str:
-    """Sample 256 tokens and train. At 4B both train adapters, or TRL would not fit one GPU."""
-    rank = LORA_RANK if size == "4B" else 0
-    ours, theirs = (
-        bench.run(name, replace(bench.job(size, name, 256), lora_rank=rank, options=options))
-        for name, options in (("grpojax", {"rollout.engine": "jax"}), ("trl", {}))
-    )
-
-    def describe(steps: Steps) -> str:
-        step, rollout, train = (median(steps, key) for key in ("step", "rollout", "train"))
-        return f"{step:.2f} s (rollout {rollout:.2f}, train {train:.2f}) in {_gigabytes(steps[-1])}"
-
-    return (
-        f"{median(theirs, 'step') / median(ours, 'step'):.2f} × TRL's speed, on "
-        f"{median(ours, 'tokens') / median(theirs, 'tokens'):.2f} × its tokens"
-        f"{', with LoRA' * bool(rank)}; grpojax {describe(ours)}, TRL {describe(theirs)}"
-    )
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=Path("runs/first_hour.json"))
+    parser.add_argument("--wheels", type=Path, help="the folder that `make gpu-wheels` filled")
+    parser.add_argument("--parts", nargs="+", help="run only these, even if they are done")
+    parser.add_argument("--steps", type=int, default=5, help="measured steps of each benchmark")
+    parser.add_argument("--minutes", type=float, default=8.5)
+    parser.add_argument("--small", action="store_true", help="tiny shapes, to try it on a CPU")
+    return parser
 
 
-def _gigabytes(step: dict[str, Any]) -> str:
-    return f"{(step['device_bytes'] or step['host_bytes']) / 1e9:.1f} GB"
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace, folder: Path) -> int:
+    deadline = time.monotonic() + 60 * args.minutes
+    if args.steps < 1 or not args.minutes > 0:
+        parser.error("--steps and --minutes must be above 0.")
+    if args.wheels:
+        if not (wheels := sorted(args.wheels.glob("*.whl"))):
+            parser.error(f"--wheels: {args.wheels} has no wheels. Run `make gpu-wheels`.")
+        use_wheels(wheels, folder / "site")
+    try:
+        from benchmarks import gpu_parts
+    except ModuleNotFoundError as absence:
+        parser.error(f"{absence}. Install it, or run `make gpu-wheels` and add `--wheels wheels`.")
+    if unknown := [name for name in args.parts or () if name not in gpu_parts.PARTS]:
+        parser.error(
+            f"--parts: there is no {unknown[0]}. Choose from {', '.join(gpu_parts.PARTS)}."
+        )
+    gpu = gpu_parts.take_gpu()
+    if not (gpu or args.small):
+        parser.error("JAX sees no GPU. Add --small to try the command on the CPU.")
+    setting = {"device": gpu.name if gpu else "CPU", "small": args.small} | gpu_parts.versions()
+    try:
+        results = Results(args.results, setting)
+    except (ValueError, OSError) as fault:
+        parser.error(f"--results {args.results}: {fault}. Name another file.")
 
-
-PARTS: dict[str, tuple[Callable[[Bench, str], str], str]] = {
-    "learner-4B": (learner, "4B"),
-    "steps-0.6B": (whole_steps, "0.6B"),
-    "learner-0.6B": (learner, "0.6B"),
-    "steps-4B": (whole_steps, "4B"),
-}
+    wanted = args.parts or [name for name in gpu_parts.PARTS if results.status(name) != "done"]
+    if not args.parts:  # What has failed before is tried again last.
+        wanted.sort(key=lambda name: results.status(name) == "failed")
+    print(f"For {json.dumps(setting)}:", flush=True)
+    bench = gpu_parts.Bench(folder, gpu, args.small, args.steps, bool(args.wheels), results.parts)
+    for name in wanted:
+        if deadline - time.monotonic() > _LEAST_SHARE * 60 * args.minutes:
+            run_part(name, bench, results, deadline)
+    by_status: dict[str, list[str]] = {}
+    for name in args.parts or gpu_parts.PARTS:
+        by_status.setdefault(results.status(name), []).append(name)
+    for status, names in sorted(by_status.items()):
+        print(f"{status.capitalize()}: {', '.join(names)}.")
+    print(f"The results are in {args.results}.")
+    if "unfinished" in by_status:
+        print("The time is over. Without --parts, the same command goes on from here.")
+    return int("failed" in by_status)
 
 
 def main() -> int:
-    """Run the chosen parts, and go on if one fails."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    parser.add_argument("--steps", type=int, default=2, help="measured steps of each side")
-    parser.add_argument("--minutes", type=float, default=8.75)
-    parser.add_argument("--small", action="store_true", help="tiny shapes, to try it on a CPU")
-    args = parser.parse_args()
-    deadline, gpus = time.monotonic() + 60 * args.minutes, usable_gpus()
-    if not (gpus or args.small):
-        parser.error("JAX sees no GPU. Add --small to try the benchmark on the CPU.")
-    os.environ |= {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": gpus[0].id} if gpus else {})
-    print(f"On {gpus[0].name if gpus else 'the CPU'}{', with tiny shapes' * args.small}:")
-    failures = 0
+    """Run the parts that are left. The exit status is 1 if one has failed."""
+    parser = _parser()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), args.small, args.steps, deadline)
-        for name in args.parts:
-            (measure, size), began = PARTS[name], time.monotonic()
-            try:
-                if began > deadline:
-                    raise RuntimeError("No time was left.")
-                result = measure(bench, size)
-            except RuntimeError as failure:
-                result, failures = f"not measured. {failure}", failures + 1
-            print(f"{name} ({time.monotonic() - began:.0f} s): {result}", flush=True)
-    return int(failures > 0)
+        return _run(parser, parser.parse_args(), Path(folder))
 
 
 if __name__ == "__main__":

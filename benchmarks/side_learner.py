@@ -63,6 +63,10 @@ def main() -> None:
     tokens = sum(len(s.ids) for s in samples) + sum(
         len(s.prefix) for s in samples[:: job.group_size]
     )
+    used = [f"{name}: {kernel}" for name, kernel in kernels._asdict().items() if kernel]
+    description = f"{'; '.join(used) or 'no kernel'}; rows of {row}"
+    if rematerializes:
+        description += ", rematerialized"
     while True:
         driver.wait()
         rate, began = matmul_rate(job.dtype) * jax.device_count(), time.perf_counter()
@@ -75,8 +79,7 @@ def main() -> None:
             peak=memory_plan.peak_operations or 0,
             matmul_rate=rate,
             device_bytes=device_bytes(),
-            settings=f"{kernels.attention or 'plain attention'}; rows of {row}"
-            + ", rematerialized" * rematerializes,
+            settings=description,
         )
 
 

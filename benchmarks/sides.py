@@ -45,13 +45,20 @@ class Side:
 
 @contextmanager
 def side(
-    name: str, job: Job, seconds: float = 86_400, alone: bool = False, checkout: Path = ROOT
+    name: str,
+    job: Job,
+    seconds: float = 86_400,
+    alone: bool = False,
+    checkout: Path = ROOT,
+    python: str | None = None,
 ) -> Iterator[Side]:
-    """Start `trl`, `grpojax` or `learner` on a job, and kill it if it outlasts `seconds`.
+    """Start the module `side_{name}` on a job, and kill it if it outlasts `seconds`.
 
-    Unless it is `alone` on its GPU, JAX takes memory only as it needs it.
+    Unless it is `alone` on its GPU, JAX takes memory only as it needs it. Without a `python`, TRL
+    runs in its own environment, if there is one.
     """
-    python = str(TRL_PYTHON) if name == "trl" and TRL_PYTHON.exists() else sys.executable
+    if not python:
+        python = str(TRL_PYTHON) if name == "trl" and TRL_PYTHON.exists() else sys.executable
     # Another checkout's jobs may lack the newer fields, so defaults are left out.
     told = {f.name: value for f in fields(job) if (value := getattr(job, f.name)) != f.default}
     log = Path(job.folder).with_suffix(".log")
