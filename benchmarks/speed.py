@@ -1,4 +1,4 @@
-"""grpojax against TRL's GRPOTrainer: the same prompts, one step of each in turn."""
+"""grpojax against TRL's GRPOTrainer or another checkout: the same prompts, in turns."""
 
 import argparse
 import json
@@ -9,7 +9,6 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.job import REVISION
 from benchmarks.sides import side
 from benchmarks.workloads import WORKLOADS
 
@@ -21,16 +20,18 @@ def measure(args: argparse.Namespace, workload: str) -> dict[str, Steps]:
 
     Lengths are sampled, so up to as many pairs again are added while the sides' tokens disagree.
     """
-    fastest = 8 if (workload, args.dtype) == ("short", "bfloat16") else 4
-    trl_options = {"per_device_train_batch_size": fastest, **args.trl_options}
-    options = {"grpojax": args.grpojax_options, "trl": trl_options}
+    staleness, ours = WORKLOADS[workload].staleness, args.grpojax_options
+    if staleness:
+        ours = {"rollout.max_staleness": staleness, "rollout.slice_tokens": "auto"} | ours
+    options = {"grpojax": ours}
     if args.checkout:
-        options["checkout"] = {"model.revision": REVISION}
-    if staleness := WORKLOADS[workload].staleness:
-        slices = {"rollout.max_staleness": staleness, "rollout.slice_tokens": "auto"}
-        options["grpojax"] = slices | options["grpojax"]
+        options["checkout"] = ours
+    else:
+        fastest = 8 if (workload, args.dtype) == ("short", "bfloat16") else 4
+        options["trl"] = {"per_device_train_batch_size": fastest, **args.trl_options}
     # In slices the first steps train on short groups alone, and later ones vary more in size.
-    warm_up, turn = {"grpojax": staleness + 1}, {"grpojax": 3 if staleness else 1}
+    warm_up = dict.fromkeys(("grpojax", "checkout"), staleness + 1)
+    turn = dict.fromkeys(("grpojax", "checkout"), 3 if staleness else 1)
     most_pairs = args.pairs if staleness else 2 * args.pairs
     steps: dict[str, Steps] = {name: [] for name in options}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -56,7 +57,7 @@ def measure(args: argparse.Namespace, workload: str) -> dict[str, Steps]:
 
 def is_same_work(steps: dict[str, Steps]) -> bool:
     """Tell whether the sides generated as many tokens, within 5%."""
-    ours, theirs = (sum(step["tokens"] for step in steps[name]) for name in ("grpojax", "trl"))
+    ours, theirs = (sum(step["tokens"] for step in found) for found in steps.values())
     return abs(ours / theirs - 1) <= 0.05
 
 
@@ -97,21 +98,46 @@ def report(workload: str, steps: dict[str, Steps]) -> None:
             f"{operations / statistics.fmean(column['train']) / rate:.0%}",
         ]
         print(f"| {name} | {' | '.join(cells)} |")
-    (_conclude_by_tokens if WORKLOADS[workload].staleness else _conclude_by_steps)(steps, totals)
+    if "checkout" in steps:
+        _conclude_for_checkout(steps, totals)
+    elif WORKLOADS[workload].staleness:
+        _conclude_by_tokens(steps)
+    else:
+        _conclude_by_steps(steps, totals)
 
 
-def _conclude_by_tokens(steps: dict[str, Steps], _: object) -> None:
+def _speedup(ours: Steps, theirs: Steps, phase: str = "step") -> float:
+    """Divide their seconds for a trained token by ours."""
+    own, other = (
+        sum(step[phase] for step in found) / sum(step["tokens"] for step in found)
+        for found in (ours, theirs)
+    )
+    return other / own
+
+
+def _conclude_for_checkout(steps: dict[str, Steps], totals: dict[str, tuple[float, ...]]) -> None:
+    """Both sides have the same seeds, so their tokens differ only where rounding tips a draw."""
+    ours, theirs = steps["grpojax"], steps["checkout"]
+    ratios = [_speedup([a], [b]) for a, b in zip(ours, theirs, strict=True)]
+    _, memory, tokens = (a / b for a, b in zip(totals["grpojax"], totals["checkout"], strict=True))
+    print(
+        f"\nFor the same tokens, a step has {_speedup(ours, theirs):.2f} × the checkout's speed "
+        f"({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} steps): "
+        f"{_speedup(ours, theirs, 'rollout'):.2f} × in the rollout and "
+        f"{_speedup(ours, theirs, 'train'):.2f} × in training. It took {memory:.2f} × the memory, "
+        f"on {tokens:.3f} × the tokens.",
+        flush=True,
+    )
+
+
+def _conclude_by_tokens(steps: dict[str, Steps]) -> None:
     """Slices move tokens between steps, so trained tokens a second are compared."""
-    rates = {
-        name: sum(step["tokens"] for step in found) / sum(step["step"] for step in found)
-        for name, found in steps.items()
-    }
-    ours, own = rates.pop("grpojax"), steps["grpojax"]
+    own = steps["grpojax"]
     trained, generated = (sum(step[key] for step in own) for key in ("tokens", "generated"))
     occupancy = generated / sum(step["slots"] for step in own)
-    against = " and ".join(f"{ours / rate:.2f} × those of {name}" for name, rate in rates.items())
     print(
-        f"\nTrained tokens a second are {against}. Occupancy is {occupancy:.2f}, the median length "
+        f"\nTrained tokens a second are {_speedup(own, steps['trl']):.2f} × TRL's. "
+        f"Occupancy is {occupancy:.2f}, the median length "
         f"{statistics.median(step['median_length'] for step in own):.0f}, and "
         f"{trained / generated:.2f} tokens were trained for each new one.",
         flush=True,
@@ -142,7 +168,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--checkout", type=Path, help="another grpojax, as a third side")
+    parser.add_argument("--checkout", type=Path, help="another grpojax, in place of TRL")
     parser.add_argument("--trl-options", type=json.loads, default={})
     parser.add_argument("--grpojax-options", type=json.loads, default={})
     args = parser.parse_args()
