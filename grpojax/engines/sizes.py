@@ -92,5 +92,8 @@ class Sizes:
         )
 
     def _reads(self, readers: int, tokens: int, columns: int, askers: int) -> ReadShape:
-        columns = min(columns, 4) if self.on_cpus else columns
+        if self.on_cpus:
+            # XLA would share a gather of several pages among the cores, and then multiply on one.
+            # A single page is copied by the core that needs it, and stays in its cache.
+            columns = 1
         return ReadShape(ceil(tokens / self.page) * ceil(readers / columns), columns, askers)
