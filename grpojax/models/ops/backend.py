@@ -13,7 +13,8 @@ import jax
 
 from grpojax.models.ops.products import linear, thin_linear
 
-_THIN_TOKENS = 16
+_THIN_TOKENS = 48
+"""Up to here a CPU is faster with the weight on the left. A packed row is always longer."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Backend:
             "xla_backend_optimization_level": int(
                 not jax.config.values["jax_disable_most_optimizations"]
             ),
+            # XLA's own loops otherwise leave half of AVX-512's width unused.
+            "xla_cpu_prefer_vector_width": 512,
         }
 
     def product(self, x_TI: jax.Array, weight_OI: jax.Array, dtype: Any = None) -> jax.Array:

@@ -15,6 +15,7 @@ COSTLY = "costly"
 """Names the values that the backward pass keeps, unless it rematerializes whole layers."""
 ALWAYS_KEPT = "always kept"
 """Names those that it keeps even then: fused attention's, which are small and slow to make."""
+_VECTOR = 16
 
 
 def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
@@ -26,10 +27,16 @@ def linear(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
 
 
 def thin_linear(x_TI: jax.Array, weight_OI: jax.Array) -> jax.Array:
-    """Compute (W xᵀ)ᵀ in float32. A CPU repacks a product's right side, here the smaller one."""
-    fence = jax.lax.optimization_barrier
+    """Compute (W xᵀ)ᵀ in float32. A CPU repacks a product's right side, here the smaller one.
+
+    The tokens then lie side by side in vectors of 16. Twelve take longer than sixteen, because a
+    rest goes in pieces of 8 and 4, so they are padded.
+    """
+    tokens, fence = len(x_TI), jax.lax.optimization_barrier
+    if tokens > _VECTOR // 2:
+        x_TI = jnp.pad(x_TI, [(0, -tokens % _VECTOR), (0, 0)])
     x_IT = fence(x_TI.astype(weight_OI.dtype).T.ravel()).reshape(x_TI.shape[::-1])
-    return fence(jax.lax.dot(weight_OI, x_IT, preferred_element_type=jnp.float32)).T
+    return fence(jax.lax.dot(weight_OI, x_IT, preferred_element_type=jnp.float32)).T[:tokens]
 
 
 def costly(y: jax.Array, dtype: Any) -> jax.Array:
