@@ -115,6 +115,19 @@ def test_no_step_is_left_in_flight_when_the_last_completion_stops(models, tmp_pa
     assert max(gaps(job)) < 1e-4
 
 
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "keys",
+    [{"model__lora": {"rank": 4}, "train__learning_rate": 1e-2}, {"rollout__tensor_parallel": 2}],
+    ids=["adapters", "split"],
+)
+def test_vllms_transformers_back_end_takes_every_kind_of_publication(models, tmp_path, vllm, keys):
+    job = Job(models("qwen2", hidden_size=128, tie_word_embeddings=True), tmp_path)
+    vllm["rollout__vllm"] |= {"model_impl": "transformers"}
+    job.train(train__steps=2, rollout__max_restarts=0, **keys, **vllm)
+    assert max(gaps(job)) < 1e-4
+
+
 def test_an_fp8_cache_keeps_scales_of_one_through_reloads(models, tmp_path, vllm, probed):
     job, keys = Job(models("qwen3"), tmp_path), {"rollout__kv_cache": "fp8", "train__steps": 2}
     if "avx512f" not in Path("/proc/cpuinfo").read_text():
