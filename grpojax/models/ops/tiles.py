@@ -13,7 +13,7 @@ takes as many calls as it needs.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, product
+from itertools import accumulate, combinations, groupby, product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -111,6 +111,7 @@ class Kernel:
                     fits = (kind.mask == mask and kind.size >= side for kind in kinds)
                     tile = _mirrored(tile, span) if mask == "backwards" else tile
                     by_kind[list(fits).index(True)].append(tile)
+            _spare_calls(by_kind, kinds)
             found = [
                 (number, len(call), *tile)
                 for number, tiles in enumerate(by_kind)
@@ -183,6 +184,18 @@ def _mirrored(tile: Tile, span: int) -> Tile:
     return tile._replace(
         q_start=span - tile.q_start - tile.q_length, k_start=span - tile.k_start - tile.k_length
     )
+
+
+def _spare_calls(by_kind: list[list[Tile]], kinds: Sequence[Kind]) -> None:
+    """Move all of a kind's tiles to a larger kind whose calls have room for them.
+
+    However few tiles a call has, merging its results is a pass over the whole row.
+    """
+    for small, large in combinations(range(len(kinds)), 2):
+        if kinds[small].mask == kinds[large].mask and by_kind[small] and by_kind[large]:
+            both, most = by_kind[small] + by_kind[large], kinds[large].count
+            if len(_calls(both, most)) <= len(_calls(by_kind[large], most)):
+                by_kind[small], by_kind[large] = [], both
 
 
 def _calls(tiles: Sequence[Tile], most: int) -> list[list[Tile]]:
