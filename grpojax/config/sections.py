@@ -377,8 +377,9 @@ class TrainConfig(Section):
     """Passes over each step's batch."""
     microbatch_tokens: Count | Auto = "auto"
     """Tokens in one device's row. It changes memory, and the result only by rounding."""
-    rematerialize: bool | Auto = "auto"
-    """Compute each layer again in the backward pass. `auto` does when memory asks for it."""
+    rematerialize: bool | Literal["partly"] | Auto = "auto"
+    """Compute each layer again in the backward pass. `partly` keeps those of its products for which
+    the GPUs have room. `auto` takes the fastest that fits."""
     mesh: MeshConfig = MeshConfig()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from grpojax.models.ops.delta_rule import CHUNK, Chunk, Inputs, one_step
+from grpojax.models.ops.delta_rule import CHUNK, Chunks, Inputs, convolution, one_step
 from grpojax.models.spec import Spec
 
 
@@ -92,8 +92,8 @@ class Prefilling:
 
         def run(tail: jax.Array, x_CD: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
             window = jnp.concatenate([tail, x_CD])
-            y = sum(window[n : n + CHUNK] * tap for n, tap in enumerate(taps_DW.T))
-            return jax.lax.dynamic_slice_in_dim(window, count, len(tail)), jnp.astype(y, x_CD.dtype)
+            after = jax.lax.dynamic_slice_in_dim(window, count, len(tail))
+            return after, convolution(window, taps_DW)
 
         return self._each_run(self.held.tails, depth, run, x_LTD, x_LTD)
 
@@ -103,11 +103,11 @@ class Prefilling:
         def run(state: jax.Array, own: Inputs, count: jax.Array) -> tuple[jax.Array, jax.Array]:
             is_own = (jnp.arange(CHUNK) < count)[:, None]
             own = own._replace(g=own.g * is_own, beta=own.beta * is_own)
-            chunk = Chunk.of(own, jnp.tri(CHUNK, dtype=bool))
-            after, results = chunk.run(state[None], jnp.ones((CHUNK, 1)), jnp.array([CHUNK - 1]))
-            return after[0], results
+            chunk = Chunks.of(own)
+            after, news = chunk.steps.take(state)
+            return after, chunk.results(state, news)
 
-        return self._each_run(self.held.states, depth, run, tokens, tokens.v.astype(jnp.float32))
+        return self._each_run(self.held.states, depth, run, tokens, tokens.v)
 
     def _each_run(
         self, held: Any, depth: Any, run: Callable[..., Any], inputs: Any, like: jax.Array

@@ -3,7 +3,7 @@
 Axes: K loops, R packed rows, T slots (the places of a row in which tokens are scored), D hidden.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,8 +21,9 @@ from grpojax.models.ops.delta_rule import Inputs, packed_convolution, packed_del
 from grpojax.models.ops.fused_attention import fused_attention
 from grpojax.models.ops.kernels import PLAIN, Kernels
 from grpojax.models.ops.lookup import look_up
+from grpojax.models.ops.products import COSTLY
 from grpojax.models.routing import Replay, Routing
-from grpojax.models.sharding import MESH_AXES, constrain
+from grpojax.models.sharding import MESH_AXES, constrain, partition
 from grpojax.models.tensors import Architecture, Params
 
 
@@ -54,6 +55,21 @@ class ForwardPass:
     entropy_gradient: bool = False
     block: int = 64
     router_aux_coef: float = 0.0
+    spared: tuple[str, ...] = ()
+    """The projections whose results are kept although layers are rematerialized."""
+
+    @property
+    def compiler_options(self) -> dict[str, bool | int]:
+        """XLA's options for the programs that run it. `benchmarks.model` shows what each gains."""
+        backend = self.architecture.backend
+        options = dict(backend.compiler_options)
+        if not backend.on_cpus:
+            # With it, a cuBLAS product whose result is kept runs twice: once more into the stack.
+            options["xla_gpu_enable_dynamic_slice_fusion"] = False
+            if self.architecture.spec.experts:
+                # With one at a time, attention's small gathers keep the experts' from starting.
+                options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 4
+        return options
 
     def __call__(self, params: Params, batch: Microbatch) -> Scores:
         """Score a micro-batch. This cannot be differentiated; `loss` can."""
@@ -96,9 +112,10 @@ class ForwardPass:
             batch.tokens,
             spec.ropes.rotation(position),
             partial(self._attend, batch),
-            _InRows(batch.who),
+            _InRows(batch.who, self.mesh, bool(self.kernels.delta_rule)),
             Replay(is_token, batch.routes),
-            self.rematerialize,
+            self.spared if self.rematerialize else [COSTLY],
+            bool(self.kernels.experts),
         )
         hidden_KRTD = hidden_KRTD if self.every_loop else hidden_KRTD[-1:]
         hidden_KRTD = jax.vmap(jax.vmap(look_up), (0, None))(hidden_KRTD, batch.source)
@@ -119,35 +136,55 @@ class ForwardPass:
             temperature=self.temperature * spec.logit_divisor,
             mesh=self.mesh,
         )
-        return head, (hidden_KRTD, decoder.head[...]), (values, gates), routing
+        return (
+            head,
+            (hidden_KRTD, decoder.head[...]),
+            (values, gates),
+            routing and routing.over_rows(),
+        )
 
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""
-        attention: Any = partial(packed_attention, block=self.block)
+        attention, mask = partial(packed_attention, block=self.block), batch.who
         if kernel := self.kernels.attention:
-            attention = partial(fused_attention, kernel=kernel)
-
-        def local(window: jax.Array, *rows: Any) -> jax.Array:
-            return attention(*jax.tree.map(lambda x: x[0], rows), window)[None]
-
+            attention, mask = partial(fused_attention, kernel=kernel), batch.tiles
         heads = PartitionSpec(MESH_AXES["rows"], None, "tensor")
-        places = PartitionSpec(), heads, heads, heads, PartitionSpec(MESH_AXES["rows"])
-        split = jax.shard_map(
-            local, mesh=self.mesh, in_specs=places, out_specs=heads, check_vma=False
-        )
-        return split(window, *qkv, batch.tiles if kernel else batch.who)
+        return _on_each_device(attention, self.mesh, heads, qkv, mask, window)
 
 
 class _InRows(NamedTuple):
-    """The recurrence over packed rows."""
+    """The recurrence over packed rows. Devices share the heads if they divide evenly."""
 
     who: Visibility
+    mesh: Mesh
+    by_kernel: bool
 
     def convolve(self, depth: Any, x_RTD: jax.Array, taps_DW: jax.Array) -> jax.Array:
         return jax.vmap(packed_convolution, (0, None, 0))(x_RTD, taps_DW, self.who)
 
     def remember(self, depth: Any, tokens: Inputs) -> jax.Array:
-        return jax.vmap(packed_delta_rule)(tokens, self.who)
+        heads = partition(("rows", "tokens", "heads"), tokens.g.shape, self.mesh.shape)
+        rule = partial(packed_delta_rule, by_kernel=self.by_kernel)
+        return _on_each_device(rule, self.mesh, heads, [tokens], self.who)
+
+
+def _on_each_device(
+    function: Callable[..., jax.Array],
+    mesh: Mesh,
+    heads: PartitionSpec,
+    by_head: Sequence[Any],
+    by_row: Any,
+    *shared: jax.Array,
+) -> jax.Array:
+    """Call `function(*by_head, by_row, *shared)` on each device's row and heads."""
+
+    def local(*inputs: Any) -> jax.Array:
+        own, whole = jax.tree.map(lambda x: x[0], inputs[:2])
+        return function(*own, whole, *inputs[2])[None]
+
+    places = heads, PartitionSpec(MESH_AXES["rows"]), PartitionSpec()
+    split = jax.shard_map(local, mesh=mesh, in_specs=places, out_specs=heads, check_vma=False)
+    return split(by_head, by_row, shared)
 
 
 def _scores(readout: Readout, extras: _Extras) -> Scores:

@@ -9,7 +9,7 @@ import numpy as np
 
 from grpojax.hosts import Hosts
 from grpojax.learner import trials
-from grpojax.models.ops.kernels import Candidates, Kernels
+from grpojax.models.ops.kernels import MOSAIC, TILE, Candidates, Kernels
 from grpojax.models.ops.tiles import kernels_for
 from grpojax.models.spec import Spec
 
@@ -29,6 +29,11 @@ class Target(NamedTuple):
     longest: int
     deterministic: bool = False
 
+    @property
+    def may_be_hopper(self) -> bool:
+        """Our own kernels use instructions that neither older nor newer GPUs have."""
+        return self.capability in (None, (9, 0))
+
 
 class Operation(NamedTuple):
     """How messages call it, the kernels that may serve a model, and how one of them is tried."""
@@ -44,10 +49,25 @@ def _for_attention(spec: Spec, target: Target) -> Sequence[Any]:
     return kernels_for(spec.windows, target.longest, target.deterministic, is_old)
 
 
+def _for_experts(spec: Spec, target: Target) -> Sequence[Any]:
+    fits = spec.experts and not (spec.experts.size % TILE or spec.hidden % TILE)
+    return [MOSAIC] if fits and target.may_be_hopper else []
+
+
+def _for_delta_rule(spec: Spec, target: Target) -> Sequence[Any]:
+    """Larger keys would not leave the two states in a thread block's registers."""
+    delta = spec.delta_net
+    fits = delta and delta.key_size in (64, 128) and delta.value_size % 64 == 0
+    return [MOSAIC] if fits and target.may_be_hopper else []
+
+
+_NEWER_JAX = "It needs a Hopper GPU and JAX 0.11, and so Python 3.12 or later."
 OPERATIONS = {
     "attention": Operation(
         "attention", _for_attention, trials.attention, "Upgrade the nvidia-cudnn package."
     ),
+    "experts": Operation("experts", _for_experts, trials.experts, _NEWER_JAX),
+    "delta_rule": Operation("the delta rule", _for_delta_rule, trials.delta_rule, _NEWER_JAX),
 }
 """Every operation that has a fast kernel, by its field in `Kernels`."""
 

@@ -17,7 +17,9 @@ import numpy as np
 
 from grpojax.learner.sample import TrainingSample
 from grpojax.models.ops.attention import Visibility
+from grpojax.models.ops.delta_rule import CHUNK
 from grpojax.models.ops.tiles import Kernel, Piece
+from grpojax.models.spec import Spec
 
 _CALL_COST = 64
 """What one more micro-batch costs beside its tokens, in tokens."""
@@ -32,13 +34,19 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def alignment_of(spec: Spec) -> int:
+    """The delta rule works in chunks, and a chunk must belong to one sequence."""
+    return CHUNK if spec.delta_net else 1
+
+
 @dataclass(frozen=True)
 class Shapes:
     """A replica's micro-batches: `rows` by one of `sizes`, all compiled before step 2 ends.
 
     With a `kernel`, each row comes with the table of its attention's tiles. A row holds at most
     `sequences` samples, if that is set. With `routes`, the numbers of layers and of a token's
-    experts, a row comes with the engine's choices.
+    experts, a row comes with the engine's choices. Prefixes end, and samples start, at multiples
+    of `alignment`.
     """
 
     rows: int
@@ -46,6 +54,11 @@ class Shapes:
     kernel: Kernel | None = None
     sequences: int | None = None
     routes: tuple[int, int] | None = None
+    alignment: int = 1
+
+    def room(self, tokens: int) -> int:
+        """Give the places that a prefix or a sample of so many tokens takes."""
+        return round_up(tokens, self.alignment)
 
     @staticmethod
     def of(rows: int, top: int, prompt: int, kernel: Kernel | None = None) -> "Shapes":
@@ -92,8 +105,8 @@ def pack(
     least *= len(samples) > (shapes.sequences or 0)
     bundles = tuple(
         _Bundle(
-            len(samples[indices[0]].prefix),
-            tuple((max(len(samples[n].ids), least), n) for n in indices),
+            shapes.room(len(samples[indices[0]].prefix)),
+            tuple((max(shapes.room(len(samples[n].ids)), least), n) for n in indices),
         )
         for indices in sharing.values()
     )
@@ -196,6 +209,7 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
         for number, sample in enumerate(row):
             shared, length = len(sample.prefix), len(sample.ids)
             if number == 0 or sample.prefix_key != row[number - 1].prefix_key:
+                at += shapes.room(shared) - shared
                 prompt = slice(at, at + shared)
                 tokens[r, prompt], position[r, prompt] = sample.prefix, count[:shared]
                 own_start[r, prompt] = at
@@ -205,8 +219,8 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
             tokens[r, own], position[r, own] = sample.ids[:-1], count[shared : shared + length - 1]
             own_start[r, own] = at
             prompt_start[r, own], prompt_end[r, own] = prompt.start, prompt.stop
-            pieces[r][-1].completions.append(length - 1)
-            at += length - 1
+            pieces[r][-1].completions.append(shapes.room(length - 1))
+            at += shapes.room(length - 1)
             if routes is not None and sample.routes is not None:
                 routes[r, own] = sample.routes[shared : shared + length - 1]
                 if len(pieces[r][-1].completions) == 1:

@@ -9,7 +9,15 @@ import jax
 import numpy as np
 
 from grpojax.learner.forward import ForwardPass
-from grpojax.learner.packing import Microbatch, PackedRow, Shapes, lay_out, pack, sample_slots
+from grpojax.learner.packing import (
+    Microbatch,
+    PackedRow,
+    Shapes,
+    alignment_of,
+    lay_out,
+    pack,
+    sample_slots,
+)
 from grpojax.learner.programs import place_batch, scoring_program
 from grpojax.learner.replicas import Replica, from_every_replica, local_meshes
 from grpojax.learner.sample import TrainingSample
@@ -34,7 +42,8 @@ class ScoringPasses:
 
     def __init__(self, forward: ForwardPass, shapes: Shapes, poll: Callable[[], None]) -> None:
         self._architecture, self._mesh = forward.architecture, forward.mesh
-        self._shapes, self._poll = shapes, poll
+        self._shapes = replace(shapes, alignment=alignment_of(forward.architecture.spec))
+        self._poll = poll
         self._replicas = [Replica(*item) for item in local_meshes(forward.mesh).items()]
         self._scorers = {r: scoring_program(replace(forward, mesh=r.mesh)) for r in self._replicas}
         self._computed, self._operations = 0, 0
@@ -110,10 +119,8 @@ class FrozenModel(ScoringPasses):
         if self._scored_sizes:
             self.compile_scoring(self.params)
         # Another tokenizer may make more tokens of a text than were planned for.
-        planned, longest = (
-            self._shapes,
-            max((len(s.prefix) + len(s.ids) for s in samples), default=0),
-        )
+        planned, room = self._shapes, self._shapes.room
+        longest = max((room(len(s.prefix)) + room(len(s.ids)) for s in samples), default=0)
         while self._shapes.sizes[-1] < longest:
             sizes = self._shapes.sizes
             self._shapes = replace(planned, sizes=(*sizes, 2 * sizes[-1]))

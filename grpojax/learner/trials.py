@@ -12,7 +12,11 @@ from grpojax.learner.packing import Shapes, lay_out
 from grpojax.learner.sample import TrainingSample
 from grpojax.models.decoder import NO_WINDOW
 from grpojax.models.ops.attention import packed_attention
+from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.delta_rule import CHUNK, Inputs, packed_delta_rule
+from grpojax.models.ops.experts import Blocking, through_experts
 from grpojax.models.ops.fused_attention import fused_attention
+from grpojax.models.ops.kernels import TILE
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.spec import Spec
 
@@ -51,6 +55,56 @@ def attention(kernel: Kernel, spec: Spec) -> Iterator[Trial]:
             partial(plain, *jax.device_put((qkv, d_mixed, who, window))),
             parts=used // small,
         )
+
+
+def experts(_: str, spec: Spec) -> Iterator[Trial]:
+    """Of four experts, one takes every token, one none, and two share them unevenly.
+
+    Some tokens also choose an expert that another device holds.
+    """
+    assert spec.experts
+    tokens, size, hidden = TILE + TILE // 4, spec.experts.size, spec.hidden
+    chosen = np.stack([np.full(tokens, 2), np.resize([0, 3, 0, 4, 0], tokens)], axis=1)
+    x, weights, gate_up, down, d_y = _noise(
+        (tokens, hidden), (tokens, 2), (4, 2 * size, hidden), (4, hidden, size), (tokens, hidden)
+    )
+    inputs = jax.device_put(([x, weights, gate_up / hidden**0.5, down / size**0.5], d_y))
+
+    def form(dtype: str, by_kernel: bool) -> Callable[[], Sequence[jax.Array]]:
+        sizes = Blocking(tokens, 2, 4, Backend(dtype), learn=True, by_kernel=by_kernel)
+
+        def run(x: jax.Array, weights: jax.Array, *matrices: jax.Array) -> jax.Array:
+            weights = weights.astype(jnp.float32)
+            return through_experts(sizes, x, chosen, weights, *matrices, jnp.int32(0))
+
+        return partial(_both_ways(run, dtype), *inputs)
+
+    yield Trial(form("bfloat16", by_kernel=True), form("float32", by_kernel=False), parts=4)
+
+
+def delta_rule(_: str, spec: Spec) -> Iterator[Trial]:
+    """The row has two prompts that start inside a chunk, and completions of one chunk or two.
+
+    States fade slowly, so that one that is handed to the wrong chunk shows.
+    """
+    delta = spec.delta_net
+    assert delta
+    tokens, heads = 8 * CHUNK, delta.value_heads
+    samples = _samples({CHUNK + 9: [CHUNK + 20, 30], 40: [CHUNK, 33]})
+    batch = lay_out([samples], tokens, Shapes(1, (tokens,), alignment=CHUNK))
+    who = jax.tree.map(lambda rows: rows[0], batch.who)
+    sizes = [(delta.key_size,)] * 2 + [(delta.value_size,), (), (), (delta.value_size,)]
+    q, k, *rest, d_results = _noise(*((tokens, heads, *size) for size in sizes))
+    inputs = jax.device_put(([q / delta.key_size**0.5, k / delta.key_size**0.5, *rest], d_results))
+
+    def form(dtype: str, by_kernel: bool) -> Callable[[], Sequence[jax.Array]]:
+        def run(q: jax.Array, k: jax.Array, v: jax.Array, *gates: jax.Array) -> jax.Array:
+            g, beta = (jax.nn.sigmoid(gate.astype(jnp.float32)) for gate in gates)
+            return packed_delta_rule(Inputs(q, k, v, -g / CHUNK, beta), who, by_kernel)
+
+        return partial(_both_ways(run, dtype), *inputs)
+
+    yield Trial(form("bfloat16", by_kernel=True), form("float32", by_kernel=False), parts=8)
 
 
 def _samples(pieces: dict[int, list[int]]) -> list[TrainingSample]:

@@ -15,10 +15,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from grpojax.models.blocks.block import Context
-from grpojax.models.modules import Layer, Projection, RMSNorm
+from grpojax.models.modules import ExpertMlps, Layer, Projection, RMSNorm
 from grpojax.models.ops.delta_rule import Inputs
 from grpojax.models.ops.lookup import look_up
-from grpojax.models.ops.products import ALWAYS_KEPT, COSTLY, linear
+from grpojax.models.ops.products import ALWAYS_KEPT, linear
 from grpojax.models.ops.rope import Rotation
 from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import constrain
@@ -92,19 +92,21 @@ class Decoder(nnx.Module):
         attend: Attend,
         recurrence: Recurrence,
         replay: Replay | None = None,
-        rematerialize: bool = False,
+        kept: Sequence[str] = (),
+        experts_by_kernel: bool = False,
     ) -> Decoded:
-        """Run all layers. One turn of the scan is one repeat of the spec's pattern."""
+        """Run all layers. One turn of the scan is one repeat of the spec's pattern.
+
+        The backward pass computes each layer again, but for what is `kept`: all that is `COSTLY`,
+        or the results of some projections, by their names.
+        """
         spec, period = self.architecture.spec, len(self.architecture.spec.pattern)
         counted, forced = replay or Replay(jnp.ones(tokens_RT.shape, bool))
 
         def run_layer(place: int, h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
             layer, depth, window, rope = inputs
-            modules, routed, recurrent = (
-                self._modules(layer, depth, place),
-                [],
-                depth * (period - 1) + place,
-            )
+            modules = self._modules(layer, depth, place, experts_by_kernel)
+            routed, recurrent = [], depth * (period - 1) + place
 
             def route(chances_RTE: jax.Array) -> jax.Array:
                 assert spec.experts
@@ -126,14 +128,15 @@ class Decoder(nnx.Module):
             return h_RTD, routed[0] if routed else None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
-        names = [ALWAYS_KEPT] if rematerialize else [ALWAYS_KEPT, COSTLY]
-        kept = jax.checkpoint_policies.save_only_these_names(*names)
+        policy = jax.checkpoint_policies.save_only_these_names(ALWAYS_KEPT, *kept)
 
         def run_pattern(h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
             routed = []
             for place in range(period):
                 # Within one turn, only a barrier keeps XLA from recomputing all layers at once.
-                run = jax.checkpoint(partial(run_layer, place), prevent_cse=period > 1, policy=kept)
+                run = jax.checkpoint(
+                    partial(run_layer, place), prevent_cse=period > 1, policy=policy
+                )
                 h_RTD, routing = run(h_RTD, inputs)
                 routed.append(routing)
             return h_RTD, jax.tree.map(lambda *each: jnp.stack(each), *routed)
@@ -156,14 +159,19 @@ class Decoder(nnx.Module):
             embedded *= scale
         return constrain(constrain(embedded, self.mesh, "", "", "hidden"), self.mesh, "rows")
 
-    def _modules(self, layer: Layer, depth: jax.Array, place: int) -> dict[str, Any]:
+    def _modules(
+        self, layer: Layer, depth: jax.Array, place: int, by_kernel: bool
+    ) -> dict[str, Any]:
         """Give the parts of the layer at `place` in the pattern, by their names within it."""
         spec, modules = self.architecture.spec, dict(layer.modules)
         for part, module in modules.items():
             if self.unstacked and isinstance(module, Projection):
                 choices = [other.modules[part] for other in self.unstacked]
                 modules[part] = partial(jax.lax.switch, depth % spec.repeats, choices)
-        modules |= {part: partial(x, layer=depth) for part, x in self.in_place.modules.items()}
+            elif isinstance(module, ExpertMlps):
+                modules[part] = partial(module, by_kernel=by_kernel)
+        for part, module in self.in_place.modules.items():
+            modules[part] = partial(module, by_kernel=by_kernel, layer=depth)
         return {name: modules[spec.part_name(place, name)] for name in spec.parts_at(place)}
 
 

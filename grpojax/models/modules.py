@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
 from grpojax.models.blocks.block import Experts, Linear, Norm
@@ -46,11 +47,11 @@ class Projection(nnx.Module):
     """A linear map, with perhaps a bias, an adapter, or a weight in 4 bits."""
 
     def __init__(
-        self, by_role: Params, linear: Linear, architecture: Architecture, mesh: Mesh
+        self, name: str, by_role: Params, linear: Linear, architecture: Architecture, mesh: Mesh
     ) -> None:
         self.parts = nnx.Dict({role: nnx.Param(array) for role, array in by_role.items()})
         self.axes, self.dtype, self.mesh = (linear.outputs, linear.inputs), architecture.dtype, mesh
-        self.product = architecture.backend.product
+        self.name, self.product = name, architecture.backend.product
         self.lora_scale = architecture.lora.scale if architecture.lora else 0.0
 
     def __call__(self, x_RTI: jax.Array) -> jax.Array:
@@ -76,7 +77,7 @@ class Projection(nnx.Module):
             y += linear(linear(x, down) * self.lora_scale, up)
         outputs = "" if self.axes[0] == "hidden" else self.axes[0]
         y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
-        return costly(y_RTO, self.dtype)
+        return checkpoint_name(costly(y_RTO, self.dtype), self.name)
 
 
 class ExpertMlps(nnx.Module):
@@ -89,37 +90,58 @@ class ExpertMlps(nnx.Module):
         self.gate_up, self.down = nnx.Param(by_role["gate_up"]), nnx.Param(by_role["down"])
         self.architecture, self.mesh = architecture, mesh
 
-    def __call__(self, x_RTD: jax.Array, *choice_RTK: jax.Array, layer: Any = 0) -> jax.Array:
-        architecture, spec = self.architecture, self.architecture.spec.experts
+    def __call__(
+        self, x_RTD: jax.Array, *choice_RTK: jax.Array, by_kernel: bool, layer: Any = None
+    ) -> jax.Array:
+        architecture, spec, mesh = self.architecture, self.architecture.spec.experts, self.mesh
         assert spec
-        own, hidden = spec.count // self.mesh.shape["tensor"], x_RTD.shape[-1]
-        sizes = Blocking(
-            x_RTD.shape[1], spec.choices, own, architecture.backend, not architecture.base_is_frozen
-        )
-        shapes = (self.gate_up, 2 * spec.size, hidden), (self.down, hidden, spec.size)
-        matrices = (
-            constrain(
-                weight[...].astype(architecture.dtype).reshape(-1, *shape), self.mesh, "expert_rows"
-            )
-            for weight, *shape in shapes
-        )
+        own, (_, tokens, hidden) = spec.count // mesh.shape["tensor"], x_RTD.shape
+        learn = not architecture.base_is_frozen
+        sizes = Blocking(tokens, spec.choices, own, architecture.backend, learn, by_kernel)
+        matrices = [weight[...].astype(architecture.dtype) for weight in (self.gate_up, self.down)]
+        # Left to gather them itself, XLA would sum their whole gradients on every device.
+        is_whole = layer is not None or architecture.whole_base
+        gathers = not is_whole and not any(len(x) % mesh.size for x in matrices)
 
-        def local(x: Any, chosen: Any, weights: Any, gate_up: Any, down: Any, first: Any) -> Any:
+        def local(x: Any, chosen: Any, weights: Any, first: Any, *parts: Any) -> Any:
+            if gathers:
+                x, parts = _gradients_together(x, parts)
+                parts = jax.lax.all_gather(parts, "fsdp", tiled=True)
+            gate_up, down = parts
+            by_expert = (
+                gate_up.reshape(-1, 2 * spec.size, hidden),
+                down.reshape(-1, hidden, spec.size),
+            )
             chosen -= own * jax.lax.axis_index("tensor")
-            y = through_experts(sizes, x[0], chosen[0], weights[0], gate_up, down, first)
+            y = through_experts(sizes, x[0], chosen[0], weights[0], *by_expert, first)
             return y[None, None]
 
-        rows, experts = PartitionSpec(MESH_AXES["rows"]), PartitionSpec("tensor")
+        rows = PartitionSpec(MESH_AXES["rows"])
+        experts = PartitionSpec(MESH_AXES["expert_rows"] if gathers else "tensor")
         split: Any = jax.shard_map(
             local,
-            mesh=self.mesh,
-            in_specs=(rows, rows, rows, experts, experts, PartitionSpec()),
+            mesh=mesh,
+            in_specs=(rows, rows, rows, PartitionSpec(), experts, experts),
             out_specs=PartitionSpec("tensor", MESH_AXES["rows"]),
             check_vma=False,
         )
-        inputs = x_RTD, *choice_RTK, *matrices
-        y_RTD = split(*inputs, jnp.int32(layer * own)).sum(0)
-        return constrain(y_RTD, self.mesh, "rows")
+        first = jnp.int32(0 if layer is None else layer * own)
+        return constrain(split(x_RTD, *choice_RTK, first, *matrices).sum(0), mesh, "rows")
+
+
+@jax.custom_vjp
+def _gradients_together(*inputs: Any) -> Any:
+    """Have the backward pass finish all these gradients before it goes on.
+
+    XLA then schedules the scattering of the experts' gradients beside their own products, and not
+    at the end of the layer, when no work is left to hide it.
+    """
+    return inputs
+
+
+_gradients_together.defvjp(
+    lambda *inputs: (inputs, None), lambda _, gradients: jax.lax.optimization_barrier(gradients)
+)
 
 
 class Layer(nnx.Module):
@@ -135,7 +157,7 @@ class Layer(nnx.Module):
             if not by_role:
                 continue
             if isinstance(kind, Linear):
-                self.modules[part] = Projection(by_role, kind, architecture, mesh)
+                self.modules[part] = Projection(part, by_role, kind, architecture, mesh)
             elif isinstance(kind, Experts):
                 self.modules[part] = ExpertMlps(by_role, architecture, mesh)
             elif isinstance(kind, Norm):

@@ -25,8 +25,9 @@ class Replay(NamedTuple):
 class Routing(NamedTuple):
     """What one layer's router did. The decoder stacks the layers in front.
 
-    `loads` and `chances` are sums over the counted tokens. Of the `replayed` choices, the router
-    would not have made `replaced` itself.
+    `loads` and `chances` are sums over each row's counted tokens. Of the `replayed` choices, the
+    router would not have made `replaced` itself. A sum over rows would have the devices wait for
+    each other in every layer, so that is left for `over_rows`.
     """
 
     chosen: jax.Array
@@ -54,11 +55,15 @@ class Routing(NamedTuple):
         is_loaded = (chosen[..., None] == jnp.arange(chances_RTE.shape[-1])).any(-2)
         return Routing(
             chosen,
-            (is_loaded & counted).sum((0, 1)),
-            (chances_RTE * counted).sum((0, 1)),
-            (is_replayed & counted).sum(),
-            (~is_own & counted).sum(),
+            (is_loaded & counted).sum(1),
+            (chances_RTE * counted).sum(1),
+            (is_replayed & counted).sum((1, 2)),
+            (~is_own & counted).sum((1, 2)),
         )
+
+    def over_rows(self) -> "Routing":
+        """Add up the rows' sums, once the layers are stacked."""
+        return Routing(self.chosen, *(sums.sum(1) for sums in self[1:]))
 
     def balance_loss(self) -> jax.Array:
         """Give E × Σ load × probability over all layers' tokens (arXiv 2101.03961, eq. 4).

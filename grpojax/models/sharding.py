@@ -19,9 +19,8 @@ MESH_AXES = {
     "gated_heads": ("tensor",),
     "delta_values": ("tensor",),
     "mlp": ("tensor",),
-    "expert_rows": ("tensor",),
-    "expert_outputs": ("tensor",),
-    "expert_size": ("fsdp",),
+    "expert_rows": ("tensor", "fsdp"),
+    "expert_outputs": ("tensor", "fsdp"),
     "vocabulary": ("tensor",),
 }
 
@@ -37,14 +36,14 @@ def make_mesh(
 def partition(
     axes: Sequence[str], shape: Sequence[int], sizes: Mapping[str, int], whole: Collection[str] = ()
 ) -> PartitionSpec:
-    """Split each axis over its mesh axes, but not over those in `whole`, nor unevenly."""
-    splits = ([name for name in MESH_AXES.get(axis, ()) if name not in whole] for axis in axes)
-    return PartitionSpec(
-        *(
-            tuple(names) if names and length % math.prod(sizes[n] for n in names) == 0 else None
-            for names, length in zip(splits, shape, strict=True)
-        )
-    )
+    """Split each axis over its mesh axes, but not over those in `whole`, twice or unevenly."""
+    taken, splits = set(whole), []
+    for axis, length in zip(axes, shape, strict=True):
+        names = tuple(name for name in MESH_AXES.get(axis, ()) if name not in taken)
+        is_split = names and length % math.prod(sizes[name] for name in names) == 0
+        splits.append(names if is_split else None)
+        taken.update(splits[-1] or ())
+    return PartitionSpec(*splits)
 
 
 def stored_as(
@@ -57,7 +56,7 @@ def stored_as(
 
 def shard_bytes(architecture: Architecture, tensor: Tensor, sizes: Mapping[str, int]) -> int:
     """Give one device's part of a tensor."""
-    axes = filter(None, stored_as(architecture, tensor, sizes))
+    axes = jax.tree.leaves(tuple(stored_as(architecture, tensor, sizes)))
     return tensor.nbytes // math.prod(sizes[axis] for axis in axes)
 
 

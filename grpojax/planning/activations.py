@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from grpojax.models.blocks.block import Linear
 from grpojax.models.ops.delta_rule import CHUNK
 from grpojax.models.ops.experts import Blocking
 from grpojax.models.ops.kernels import Candidates
 from grpojax.models.ops.tiles import Kernel
+from grpojax.models.sharding import MESH_AXES
 from grpojax.models.tensors import Architecture
 
 
@@ -46,6 +48,19 @@ def activation_bytes(
     head = 2 * 4 * scored_loops * architecture.backend.head_chunk(tokens) * vocabulary
     head += vocabulary * spec.hidden * (blocks.width + 2 * blocks.gradient)
     return spec.loops * saved + layer + head
+
+
+def projection_bytes(architecture: Architecture, split: int, tokens: int) -> dict[str, int]:
+    """Count each projection's results in all layers. Most MLPs' last is not needed again."""
+    spec, sizes = architecture.spec, architecture.spec.sizes()
+    each = spec.loops * spec.repeats * tokens * architecture.value_bytes
+    return {
+        name: each
+        * sizes[part.outputs]
+        // (split if MESH_AXES.get(part.outputs) == ("tensor",) else 1)
+        for name, part in spec.parts().items()
+        if isinstance(part, Linear) and part.inputs != "mlp"
+    }
 
 
 def scoring_bytes(architecture: Architecture, split: int, kernels: Candidates, tokens: int) -> int:
@@ -99,15 +114,11 @@ class _Blocks:
         sizes = Blocking(self._tokens, experts.choices, own, self._architecture.backend, True)
         seats = sizes.most_turns * sizes.together * sizes.size * self.width
         choices = self._tokens * experts.choices * (4 + 2)
-        # The loops' buffers and the experts' weights are each there about twice.
-        running = 2 * (
-            seats * 2 * (experts.size + hidden) + self._running(0, 3 * own * experts.size)
-        )
-        running += 2 * 3 * own * experts.size * hidden * self.gradient  # Summed, then scattered.
+        running = seats * 2 * (experts.size + hidden) + self._running(0, 3 * own * experts.size)
         return _Need(seats * 2 * experts.size, choices, running)
 
     def delta_net(self) -> _Need:
-        """Its values are float32, and the backward pass keeps two states for each chunk."""
+        """Each chunk has a state and its gradient. Count the chunks' other values as float32."""
         if not (delta := self._spec.delta_net):
             return _Need()
         sizes = delta.sizes()

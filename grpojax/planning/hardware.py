@@ -141,7 +141,8 @@ def fit(
         )
 
     tokens, rematerialize = memory_plan.choose()
-    config = config.changed("train", microbatch_tokens=tokens, rematerialize=rematerialize)
+    how = "partly" if memory_plan.spared(tokens, rematerialize) else rematerialize
+    config = config.changed("train", microbatch_tokens=tokens, rematerialize=how)
     config = config.changed("rollout", engine=placement.engine, layout=placement.layout)
     config = config.changed("rollout", sleep=placement.sleeps, offload=placement.offloads)
     if rollout.lockstep == "auto":

@@ -14,7 +14,7 @@ from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
-from grpojax.planning.activations import activation_bytes
+from grpojax.planning.activations import activation_bytes, projection_bytes
 from grpojax.planning.engine_memory import EngineMemory
 from grpojax.planning.frozen import FrozenPlan, FrozenSpec
 from grpojax.planning.gpus import GIB
@@ -136,6 +136,7 @@ class MemoryPlan:
             entropy_gradient=algorithm.entropy_coef > 0 or bool(own and "entropy" in own.wants),
             block=least_block(self.longest),
             router_aux_coef=algorithm.router_aux_coef,
+            spared=tuple(self.spared(*self.choose())),
         )
 
     def divided(self) -> "MemoryPlan":
@@ -186,6 +187,23 @@ class MemoryPlan:
 
     def memory(self, tokens: int, rematerialize: bool) -> Memory:
         """Estimate for rows of `tokens`."""
+        least, spared = self._least(tokens, rematerialize), self.spared(tokens, rematerialize)
+        return replace(least, activations=least.activations + sum(spared.values()))
+
+    def spared(self, tokens: int, rematerialize: bool) -> dict[str, int]:
+        """Choose the projections that need not be computed again, and give their results' bytes."""
+        is_open = self.config.train.rematerialize in ("auto", "partly") and self.trains
+        if not (rematerialize and is_open and self.placement.trainer):
+            return {}
+        least = self._least(tokens, rematerialize)
+        spare = (self.trainer_room() - least.trainer - _MARGIN * least.activations) / (1 + _MARGIN)
+        sizes, chosen = projection_bytes(self.architecture, self.placement.tensor, tokens), {}
+        for name in sorted(sizes, key=lambda name: -sizes[name]):
+            if sizes[name] <= spare:
+                chosen[name], spare = sizes[name], spare - sizes[name]
+        return chosen
+
+    def _least(self, tokens: int, rematerialize: bool) -> Memory:
         config, placement = self.config, self.placement
         trained, weights = self._trained_bytes, self._weight_bytes
         policy = self.engine.weight_bytes
@@ -250,7 +268,7 @@ class MemoryPlan:
         return shard_bytes(self.architecture, tensor, self.placement.sizes)
 
     def _has_room(self, tokens: int, rematerialize: bool) -> bool:
-        memory = self.memory(tokens, rematerialize)
+        memory = self._least(tokens, rematerialize)
         if not self.placement.trainer:
             return memory.activations <= _CPU_ACTIVATION_BYTES
         return self._trainer_peak(memory) + _MARGIN * memory.activations <= self.trainer_room()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from grpojax.config.schema import Config
-from grpojax.learner.packing import round_up
+from grpojax.learner.packing import alignment_of, round_up
 from grpojax.models.spec import Spec
 from grpojax.planning.layouts import Placement
 
@@ -16,25 +16,27 @@ def row_options(
     config: Config, spec: Spec, placement: Placement, prompt_tokens: int
 ) -> Iterator[tuple[int, bool]]:
     """Yield (row size, rematerialize) from the fastest to the smallest."""
-    chosen, longest = config.train.rematerialize, prompt_tokens + config.rollout.max_new_tokens
-    sizes = [round_up(max(size, longest), 64) for size in _sizes(config, placement, prompt_tokens)]
+    lengths = prompt_tokens, config.rollout.max_new_tokens
+    prompt, limit = (round_up(tokens, alignment_of(spec)) for tokens in lengths)
+    chosen, wanted = config.train.rematerialize, _sizes(config, placement, prompt, limit)
+    sizes = [round_up(max(size, prompt + limit), 64) for size in wanted]
     # Each micro-batch casts all weights, and a mesh gathers them. In short rows that costs a
     # GPU more than rematerializing long ones.
     least = min(2048 if placement.fsdp == 1 else 4096, sizes[0])
     if spec.experts:  # All experts are gathered, for the work of a few.
         least = sizes[0]
     has_choice = chosen == "auto" and placement.trainer
-    for rematerialize in (False, True) if chosen == "auto" else (chosen,):
+    for rematerialize in (False, True) if chosen == "auto" else (bool(chosen),):
         for size in dict.fromkeys(sizes):
             if rematerialize or size >= least or not has_choice:
                 yield size, rematerialize
 
 
-def _sizes(config: Config, placement: Placement, prompt_tokens: int) -> list[int]:
+def _sizes(config: Config, placement: Placement, prompt_tokens: int, limit: int) -> list[int]:
     train, rollout = config.train, config.rollout
     if train.microbatch_tokens != "auto":
         return [train.microbatch_tokens]
-    size, limit = rollout.group_size, rollout.max_new_tokens
+    size = rollout.group_size
     group = prompt_tokens + size * limit
     # A device's share of an update. A group that is split repeats its prompt.
     groups = math.ceil(rollout.prompts_per_step / train.minibatches)

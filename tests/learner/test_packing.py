@@ -19,9 +19,13 @@ groups = st.tuples(st.integers(1, 150), st.lists(st.integers(1, 100), min_size=1
     st.sampled_from([1, 3]),
     st.sampled_from([256, 640]),
     st.booleans(),
+    st.sampled_from([1, 16]),
 )
-def test_every_token_is_scored_once_from_exactly_its_own_past(lengths, rows, tokens, one_group):
-    samples, shapes, seen = samples_of(lengths), Shapes.of(rows, tokens, 150), []
+def test_every_token_is_scored_once_from_exactly_its_own_past(
+    lengths, rows, tokens, one_group, alignment
+):
+    shapes = replace(Shapes.of(rows, tokens + 2 * (alignment - 1), 150), alignment=alignment)
+    samples, seen = samples_of(lengths), []
     if one_group:  # Its prefixes differ.
         samples = [replace(sample, prefix_id=0) for sample in samples]
     for packed, batch in pack(samples, shapes):

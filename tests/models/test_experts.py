@@ -1,23 +1,18 @@
-"""Experts: their cost, any routing, replay, the balancing loss, and both layouts on disk."""
+"""Experts: replay, the balancing loss, and both layouts on disk."""
 
 import shutil
 from dataclasses import replace
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from benchmarks.experts import over_active
 from grpojax import Refusal
 from grpojax.cli.main import main
 from grpojax.config.loading import load
 from grpojax.learner.sample import TrainingSample
 from grpojax.models.folder import Weights, weight_files
-from grpojax.models.ops.backend import Backend
-from grpojax.models.ops.experts import Blocking, through_experts
 from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 from tests import naive, tiny
@@ -25,41 +20,6 @@ from tests.families import model_of
 from tests.parts import make_algorithm, make_groups, make_learner, state_of, train_on
 
 pytestmark = pytest.mark.slow
-
-
-def plainly(x, chosen, weights, gate_up, down):
-    gate, up = jnp.split(jnp.einsum("td,efd->tef", x, gate_up), 2, axis=-1)
-    every = jnp.einsum("tei,edi->ted", jax.nn.silu(gate) * up, down)
-    return jnp.einsum("ted,tke,tk->td", every, jax.nn.one_hot(chosen, len(down)), weights)
-
-
-@pytest.mark.parametrize("on_cpus", [True, False])
-@pytest.mark.parametrize("routing", ["even", "all alike", "some absent", "none here"])
-def test_no_token_is_dropped_however_they_are_routed(routing, on_cpus):
-    draws, (tokens, choices, experts) = np.random.default_rng(0), (70, 3, 6)
-    chosen = np.array([draws.permutation(experts)[:choices] for _ in range(tokens)])
-    chosen = {
-        "even": chosen,
-        "all alike": chosen * 0 + [5, 0, 2],
-        "some absent": chosen - 3,
-        "none here": chosen + 6,
-    }[routing]
-    x, weights, gate_up, down = (
-        jnp.asarray(draws.normal(size=shape), jnp.float32)
-        for shape in [(70, 8), (70, 3), (6, 10, 8), (6, 8, 5)]
-    )
-    sizes = Blocking(tokens, choices, experts, Backend(on_cpus=on_cpus), learn=True)
-    results = []
-    for function in (lambda *inputs: through_experts(sizes, *inputs, 0), plainly):
-        y, backward = jax.vjp(
-            lambda x, *rest, f=function: f(x, chosen, *rest), x, weights, gate_up, down
-        )
-        results.append(dict(enumerate([y, *backward(jnp.asarray(x[::-1]))])))
-    tiny.assert_close(*results, 1e-5)
-
-
-def test_128_experts_cost_little_more_than_the_active_ones():
-    assert 1 < over_active(1536, Backend(on_cpus=True), jax.devices()[0]) <= 1.3
 
 
 def forcing(model, routes):

@@ -1,14 +1,18 @@
 """The gated delta rule, token by token and in chunks (arXiv 2412.06464, section 3).
 
-Each token does S ← eᵍ S; S ← S + β k (v − Sᵀk)ᵀ, and gives Sᵀq. Axes: T tokens, C tokens of a
-chunk, N heads, E a key's features, F a value's.
+Each token does S ← eᵍ S; S ← S + β k (v − Sᵀk)ᵀ, and gives Sᵀq. In chunks, all but the state's own
+recurrence is computed for a whole row at once. Axes: T tokens, M chunks, C tokens of a chunk,
+N heads, E a key's features, F a value's, D a convolution's channels, W its taps.
 
-A packed row is a forest: each completion hangs on its prompt's last token. Within a chunk a token's
-ancestors are what attention would let it see, so the usual chunked form holds with that mask. Two
-states pass between chunks: the running one, and that at the end of the latest prompt.
+In a packed row, a prompt ends on a chunk's edge and a completion starts on one. With chunks of four
+tokens, a prompt and two completions lie like this, where · is padding:
+
+    · · p p | p p p p | a a a a | a · · · | b b b ·
+
+So a chunk belongs to one sequence. The first starts from an empty state, the next three go on from
+the chunk before, and the last goes on from the second, whose state was held for that.
 """
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +20,6 @@ import jax
 import jax.numpy as jnp
 
 from grpojax.models.ops.attention import Visibility
-from grpojax.models.ops.lookup import look_up
 
 CHUNK = 64
 
@@ -39,93 +42,195 @@ def one_step(state_NEF: jax.Array, token: Inputs) -> tuple[jax.Array, jax.Array]
     return state, (state * token.q[..., None]).sum(-2)
 
 
-class Chunk(NamedTuple):
-    """All of a chunk that does not depend on the states before it."""
+class Steps(NamedTuple):
+    """What each chunk does to the state S:
 
-    tokens: Inputs
-    fade_CN: jax.Array
-    between_NCC: jax.Array
-    solved_NCC: jax.Array
+        news = given + read S;  S ← fade S + writtenᵀ news + added
+
+    `read` and `written` are [..., N, C, E], `given` is [..., N, C, F], and `fade` is [..., N].
+    Before a chunk of a row, `handover` [M, 2, 2] makes S and the held state from those two.
+    The backward pass has the same form, and only there is anything `added`.
+    """
+
+    read: Any
+    written: Any
+    given: Any
+    fade: Any
+    handover: Any = None
+    added: Any = None
+
+    def take(self, state_NEF: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Give the float32 state after one chunk, and the chunk's news."""
+        recalled = _product(self.read, state_NEF.astype(self.read.dtype), jnp.float32)
+        news = (self.given + recalled).astype(self.given.dtype)
+        state = self.fade[:, None, None] * state_NEF + _product(self.written.mT, news, jnp.float32)
+        return state if self.added is None else state + self.added, news
+
+
+class Chunks(NamedTuple):
+    """All that does not depend on the states. Decays are float32, and the rest as v is."""
+
+    steps: Steps
+    queries: jax.Array
+    scores: jax.Array
 
     @staticmethod
-    def of(tokens: Inputs, sees_CC: jax.Array) -> "Chunk":
-        """`sees_CC` marks each token's ancestors in the chunk, and the token itself."""
-        total_NC = jnp.einsum(
-            "ij,jn->ni", sees_CC.astype(jnp.float32), tokens.g, precision="highest"
+    def of(tokens: Inputs) -> "Chunks":
+        """Take tokens [..., C, N, features], or [..., C, N]."""
+        dtype, size = tokens.v.dtype, tokens.g.shape[-2]
+        q, k, v = (x.astype(dtype).swapaxes(-2, -3) for x in tokens[:3])
+        beta, sees = tokens.beta.mT, jnp.tri(size, dtype=bool)
+        total = _product(tokens.g.mT, sees.T.astype(jnp.float32))
+        gaps = jnp.where(sees, total[..., None] - total[..., None, :], -jnp.inf)
+        between = jnp.exp(gaps)
+
+        def scaled(x: jax.Array, by: jax.Array) -> jax.Array:
+            return (x * by).astype(dtype)
+
+        overlaps = jnp.tril(_product(k, k.mT, jnp.float32) * between * beta[..., None], -1)
+        solved = _inverse(overlaps, "highest" if dtype == jnp.float32 else None)
+        steps = Steps(
+            read=_product(scaled(solved, -(beta * jnp.exp(total))[..., None, :]), k),
+            written=scaled(k, jnp.exp(total[..., -1:] - total)[..., None]),
+            given=_product(scaled(solved, beta[..., None, :]), v),
+            fade=jnp.exp(total[..., -1]),
         )
-        gaps = jnp.where(sees_CC, total_NC[:, :, None] - total_NC[:, None], 0)
-        between = jnp.where(sees_CC, jnp.exp(gaps), 0)
-        lower = (
-            _product(tokens)("ine,jne->nij", tokens.k, tokens.k)
-            * between
-            * tokens.beta.T[..., None]
+        return Chunks(
+            steps, scaled(q, jnp.exp(total)[..., None]), scaled(_product(q, k.mT), between)
         )
-        rates = jnp.eye(len(sees_CC)) * tokens.beta.T[..., None]
-        solved = jax.scipy.linalg.solve_triangular(lower, rates, lower=True, unit_diagonal=True)
-        return Chunk(tokens, jnp.exp(total_NC).T, between, solved)
 
-    def run(
-        self, states_SNEF: jax.Array, uses_CS: jax.Array, ends: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Give the state after each token in `ends`, and every token's result.
-
-        `uses_CS` marks the state that a token's first ancestor in the chunk goes on from, if any.
-        """
-        (q, k, v, *_), product = self.tokens, _product(self.tokens)
-        carried_SCN = uses_CS.T[..., None] * self.fade_CN
-
-        def recalled(x: jax.Array) -> jax.Array:
-            return product("scne,snef->cnf", carried_SCN[..., None] * x, states_SNEF)
-
-        news = product("nij,jnf->inf", self.solved_NCC, v - recalled(k))
-        scores = product("ine,jne->nij", q, k) * self.between_NCC
-        results = recalled(q) + product("nij,jnf->inf", scores, news)
-        is_end = ends[:, None] == jnp.arange(len(q))
-        kept_MSN = jnp.where(is_end[:, None, :, None], carried_SCN, 0).sum(2)
-        left_MNC = jnp.where(is_end[:, None, :, None], self.between_NCC, 0).sum(2)
-        after = product("mnce,cnf->mnef", left_MNC[..., None] * k.swapaxes(0, 1), news)
-        return after + (kept_MSN[..., None, None] * states_SNEF).sum(1), results
+    def results(self, state: jax.Array, news: jax.Array) -> jax.Array:
+        """Give the tokens' results [..., C, N, F], from each chunk's first state and its news."""
+        recalled = _product(self.queries, state.astype(news.dtype))
+        return (recalled + _product(self.scores, news)).swapaxes(-2, -3)
 
 
-def packed_delta_rule(tokens: Inputs, who: Visibility) -> jax.Array:
+def packed_delta_rule(tokens: Inputs, who: Visibility, by_kernel: bool = False) -> jax.Array:
     """Give the results for one packed row."""
-    length, heads, key_size = tokens.k.shape
-    size = math.gcd(length, CHUNK)
-    tokens, who, place = jax.tree.map(
-        lambda x: x.reshape(-1, size, *x.shape[1:]), (tokens, who, jnp.arange(length))
-    )
-    first, i, j = place[:, :1], place[..., None], place[:, None]
-    in_prompt = (who.prompt_start[..., None] <= j) & (j < who.prompt_end[..., None])
-    sees = in_prompt | ((who.own_start[..., None] <= j) & (j <= i))
-    has_earlier_prompt = (who.prompt_end > 0) & (who.prompt_start < first)
-    goes_on = (who.own_start < first) | (has_earlier_prompt & (who.prompt_end > first))
-    uses = jnp.stack([goes_on, has_earlier_prompt & ~goes_on], axis=-1)
-    last_of_prompt = jnp.where(who.prompt_end == 0, jnp.arange(size), -1).max(axis=1)
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def one_chunk(states: jax.Array, inputs: tuple[Chunk, jax.Array, jax.Array]) -> Any:
-        chunk, uses_CS, last = inputs
-        after, results = chunk.run(states, uses_CS, jnp.stack([size - 1, last]))
-        return jnp.stack([after[0], jnp.where(last < 0, states[1], after[1])]), results
-
-    empty = jnp.zeros((2, heads, key_size, tokens.v.shape[-1]))
-    chunks = jax.vmap(Chunk.of)(tokens, sees)
-    return jax.lax.scan(one_chunk, empty, (chunks, uses, last_of_prompt))[1].reshape(
-        length, heads, -1
-    )
+    layout, chunked = _Layout.of(who), jax.tree.map(_in_chunks, tokens)
+    # Padding before a prompt must leave the state empty. That after a completion reaches nothing.
+    chunks = Chunks.of(chunked._replace(beta=chunked.beta * layout.has_begun_MC[..., None]))
+    states, news = _recurrence(by_kernel, chunks.steps._replace(handover=layout.handover()))
+    return chunks.results(states, news).reshape(tokens.v.shape)
 
 
 def packed_convolution(x_TD: jax.Array, taps_DW: jax.Array, who: Visibility) -> jax.Array:
-    """Convolve each token with its nearest ancestors. The last tap is the token's own."""
-    place = jnp.arange(len(x_TD))
-    parent = jnp.where(place > who.own_start, place, who.prompt_end) - 1
-    y = x_TD * taps_DW[:, -1]
-    for tap in reversed(range(taps_DW.shape[1] - 1)):
-        x_TD = jnp.where(parent[:, None] >= 0, look_up(x_TD, jnp.maximum(parent, 0)), 0)
-        y += x_TD * taps_DW[:, tap]
-    return y.astype(x_TD.dtype)
+    """Convolve each token of a packed row with those before it in its own sequence."""
+    layout = _Layout.of(who)
+    x_MCD = jnp.where(layout.has_begun_MC[..., None], _in_chunks(x_TD), 0)
+    ends = x_MCD[:, CHUNK + 1 - taps_DW.shape[1] :]
+    # Picking by index would put a scatter into the backward pass.
+    picks = jax.nn.one_hot(layout.source_M, len(ends), dtype=ends.dtype)
+    tails = _product(picks, ends.reshape(len(ends), -1)).reshape(ends.shape)
+    return convolution(jnp.concatenate([tails, x_MCD], axis=1), taps_DW).reshape(x_TD.shape)
 
 
-def _product(tokens: Inputs) -> Any:
-    """States are float32. Beside bfloat16 values, a GPU may round the products' inputs."""
-    return partial(jnp.einsum, precision="highest" if tokens.v.dtype == jnp.float32 else None)
+def convolution(window: jax.Array, taps_DW: jax.Array) -> jax.Array:
+    """Convolve tokens that come after W − 1 earlier ones. The last tap is the token's own."""
+    tokens = window.shape[-2] + 1 - taps_DW.shape[1]
+    y = sum(window[..., n : n + tokens, :] * tap for n, tap in enumerate(taps_DW.T))
+    return jnp.astype(y, window.dtype)
+
+
+class _Layout(NamedTuple):
+    """For each chunk of a row: the one that it goes on from, or −1, and whose it is."""
+
+    source_M: jax.Array
+    is_prompt_M: jax.Array
+    has_begun_MC: jax.Array
+
+    @staticmethod
+    def of(who: Visibility) -> "_Layout":
+        place, own_start = map(_in_chunks, (jnp.arange(len(who.position)), who.own_start))
+        first, prompt_end = place[:, 0], who.prompt_end[::CHUNK]
+        start = jnp.where(prompt_end == 0, own_start[:, -1], own_start[:, 0])
+        source = jnp.where(start < first, first, prompt_end) // CHUNK - 1
+        return _Layout(source, prompt_end == 0, place >= start[:, None])
+
+    def handover(self) -> jax.Array:
+        """The state after a prompt's chunk is held, for the completions that start later."""
+        holds = jnp.roll(self.is_prompt_M, 1)
+        goes_on = self.source_M == jnp.arange(len(holds)) - 1
+        starts_later = (self.source_M >= 0) & ~goes_on
+        return jnp.array([[goes_on, starts_later], [holds, ~holds]], jnp.float32).transpose(2, 0, 1)
+
+
+def _walk(steps: Steps, by_kernel: bool, backwards: bool) -> tuple[jax.Array, jax.Array]:
+    """Give the state at each chunk's start, [M, N, E, F], and its news, [M, N, C, F]."""
+    if by_kernel:
+        from grpojax.models.ops.mosaic.recurrence import walk
+
+        return walk(steps, backwards)
+
+    def one_chunk(both: tuple[jax.Array, jax.Array], step: Steps) -> Any:
+        state, held = (row[0] * both[0] + row[1] * both[1] for row in step.handover)
+        running, news = step.take(state)
+        return (running, held), (state.astype(news.dtype), news)
+
+    empty = jnp.zeros((steps.read.shape[1], steps.read.shape[-1], steps.given.shape[-1]))
+    return jax.lax.scan(one_chunk, (empty, empty), steps, reverse=backwards)[1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _recurrence(by_kernel: bool, steps: Steps) -> tuple[jax.Array, jax.Array]:
+    return _walk(steps, by_kernel, backwards=False)
+
+
+def _recurrence_forward(by_kernel: bool, steps: Steps) -> Any:
+    states, news = _walk(steps, by_kernel, backwards=False)
+    return (states, news), (steps._replace(given=None), states, news)
+
+
+def _recurrence_backward(by_kernel: bool, saved: Any, slopes: Any) -> tuple[Steps]:
+    """The gradient by each chunk's last state obeys the same recurrence, transposed."""
+    steps, states, news = saved
+    handover = jnp.roll(steps.handover, -1, axis=0).mT
+    transposed = Steps(steps.written, steps.read, slopes[1], steps.fade, handover, slopes[0])
+    d_after, d_news = _walk(transposed, by_kernel, backwards=True)
+    d_fade = (d_after.astype(jnp.float32) * states).sum((-2, -1))
+    return (Steps(_product(d_news, states.mT), _product(news, d_after.mT), d_news, d_fade),)
+
+
+_recurrence.defvjp(_recurrence_forward, _recurrence_backward)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _inverse(lower: jax.Array, precision: Any) -> jax.Array:
+    """Invert I + `lower` by halves: [[A, 0], [C, B]] has the inverse [[A⁻¹, 0], [−B⁻¹ C A⁻¹, B⁻¹]].
+
+    LAPACK's triangular solve would queue its work on the threads that are waiting for it.
+    """
+    if not (half := lower.shape[-1] // 2):
+        return jnp.ones_like(lower)
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        if half < 16:  # Too small for a tensor core.
+            return (a[..., None] * b[..., None, :, :]).sum(-2)
+        return jnp.matmul(a, b, precision=precision)
+
+    a, b = _inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]), precision)
+    corner = -product(product(b, lower[..., half:, :half]), a)
+    return jnp.block([[a, jnp.zeros_like(a)], [corner, b]])
+
+
+def _inverse_forward(lower: jax.Array, precision: Any) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(lower, precision)
+    return inverse, inverse
+
+
+def _inverse_backward(precision: Any, inverse: jax.Array, slope: jax.Array) -> tuple[jax.Array]:
+    product = partial(jnp.matmul, precision=precision)
+    return (-product(product(inverse.mT, slope), inverse.mT),)
+
+
+_inverse.defvjp(_inverse_forward, _inverse_backward)
+
+
+def _in_chunks(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, CHUNK, *x.shape[1:])
+
+
+def _product(a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
+    """float32 means full precision, on GPUs too."""
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)

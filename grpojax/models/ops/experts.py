@@ -1,8 +1,9 @@
 """Experts' MLPs, at a cost that follows the experts that are used.
 
 Each token is assigned to K experts. The assignments are sorted by expert and cut into blocks, with
-each expert's last block padded, and a loop multiplies blocks by their experts' weights for as many
-turns as are needed. `jax.lax.ragged_dot` would multiply every token by every expert instead.
+each expert's last block padded. A kernel multiplies all blocks by their experts' weights at once.
+The plain form loops over them, for as many turns as are needed. `jax.lax.ragged_dot` would
+multiply every token by every expert instead.
 
 Axes: T tokens, K choices, D hidden features, I an expert's features, F twice that, U turns,
 G blocks of a turn, B assignments of a block.
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.kernels import TILE
 from grpojax.models.ops.products import COSTLY, linear
 
 _PADDING = 0.25
@@ -33,17 +35,20 @@ class Blocking:
     experts: int
     backend: Backend
     learn: bool
+    by_kernel: bool = False
 
     @property
     def size(self) -> int:
         """B."""
+        if self.by_kernel:
+            return TILE
         allowed = int(_PADDING * self.tokens * self.choices / self.experts) // 8 * 8
         return min(max(allowed, min(_LEAST_BLOCK, self.tokens)), _LARGEST_BLOCK)
 
     @property
     def together(self) -> int:
         """G. A GPU needs several blocks to be busy. With more than K, turns might go unfilled."""
-        return 1 if self.backend.on_cpus else self.choices
+        return 1 if self.backend.on_cpus or self.by_kernel else self.choices
 
     @property
     def most_turns(self) -> int:
@@ -57,6 +62,7 @@ class _Seating(NamedTuple):
     """Who sits where. An unused block's expert, and an absent expert's seat, are past the end."""
 
     turns: jax.Array
+    ends_E: jax.Array
     expert_UG: jax.Array
     token_UGB: jax.Array
     weight_UGB: jax.Array
@@ -86,7 +92,7 @@ class _Seating(NamedTuple):
         column, turn = divmod((ends - blocks)[chosen] + block, turns)
         seat = jnp.where(chosen < count, (turn * columns + column) * size + offset, weight.size)
         token = assignment // sizes.choices
-        return _Seating(turns, expert_UG, token, weight, seat.reshape(chosen_TK.shape))
+        return _Seating(turns, ends[:-1], expert_UG, token, weight, seat.reshape(chosen_TK.shape))
 
     def of_tokens(self, seated: jax.Array) -> jax.Array:
         """Bring [U, G, B, ...] back to [T, K, ...]."""
@@ -119,12 +125,20 @@ def _gated(h_GBF: jax.Array, weight_GB: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate) * up * weight_GB[..., None]).astype(h_GBF.dtype)
 
 
-def _forward(sizes: Blocking, *inputs: jax.Array) -> tuple[jax.Array, Any]:
-    x_TD, chosen_TK, weights_TK, gate_up, down, first = inputs
-    seating, product = (
-        _Seating.of(sizes, chosen_TK, weights_TK),
-        partial(_each, sizes.backend.expert_product),
-    )
+class _Operands(NamedTuple):
+    """What both passes work on."""
+
+    seating: _Seating
+    x_TD: jax.Array
+    gate_up: jax.Array
+    down: jax.Array
+    first: jax.Array
+
+
+def _forward_in_turns(sizes: Blocking, given: _Operands) -> tuple[jax.Array, jax.Array]:
+    """Give each seat's gate and up projections, and its result."""
+    seating, x_TD, gate_up, down, first = given
+    product = partial(_each, sizes.backend.expert_product)
 
     def one_turn(turn: jax.Array, seated: tuple[jax.Array, jax.Array]) -> Any:
         experts = first + seating.expert_UG[turn]
@@ -133,13 +147,12 @@ def _forward(sizes: Blocking, *inputs: jax.Array) -> tuple[jax.Array, Any]:
         return seated[0].at[turn].set(h), seated[1].at[turn].set(y)
 
     empty = (jnp.zeros((*seating.token_UGB.shape, w.shape[1]), x_TD.dtype) for w in (gate_up, down))
-    h, y = jax.lax.fori_loop(0, seating.turns, one_turn, tuple(empty))
-    y_TD = seating.of_tokens(y).sum(1, dtype=jnp.float32).astype(x_TD.dtype)
-    return y_TD, (seating, checkpoint_name(h, COSTLY), x_TD, gate_up, down, first)
+    return jax.lax.fori_loop(0, seating.turns, one_turn, tuple(empty))
 
 
-def _backward(sizes: Blocking, saved: Any, d_y: jax.Array) -> tuple[Any, ...]:
-    seating, h, x_TD, gate_up, down, first = saved
+def _backward_in_turns(sizes: Blocking, given: _Operands, h: jax.Array, d_y: jax.Array) -> Any:
+    """Give the gradients of each seat's input and weight, and of the matrices that learn."""
+    seating, x_TD, gate_up, down, first = given
     product = partial(_each, linear)
 
     def one_turn(turn: jax.Array, sums: Any) -> Any:
@@ -155,10 +168,47 @@ def _backward(sizes: Blocking, saved: Any, d_y: jax.Array) -> tuple[Any, ...]:
     seats = seating.token_UGB.shape
     matrices = tuple(jnp.zeros(w.shape) for w in (gate_up, down) if sizes.learn)
     empty = jnp.zeros((*seats, x_TD.shape[1]), x_TD.dtype), jnp.zeros(seats), matrices
-    d_x, d_weights, matrices = jax.lax.fori_loop(0, seating.turns, one_turn, empty)
-    d_x = seating.of_tokens(d_x).sum(1, dtype=jnp.float32).astype(x_TD.dtype)
-    d_matrices = [total.astype(down.dtype) for total in matrices] or [None, None]
-    return d_x, None, seating.of_tokens(d_weights), *d_matrices, None
+    return jax.lax.fori_loop(0, seating.turns, one_turn, empty)
+
+
+def _forward_by_kernel(_: Blocking, given: _Operands) -> tuple[jax.Array, jax.Array]:
+    """A turn has one block here. Padding repeats some token, with a weight of 0."""
+    from grpojax.models.ops.mosaic.grouped_matmul import by_expert
+
+    seating, x_TD, gate_up, down, first = given
+    product = partial(by_expert, ends_E=seating.ends_E, first=first, transposed=True)
+    h = product(x_TD[seating.token_UGB[:, 0]], gate_up)
+    return h[:, None], product(_gated(h, seating.weight_UGB[:, 0]), down)[:, None]
+
+
+def _backward_by_kernel(sizes: Blocking, given: _Operands, h: jax.Array, d_y: jax.Array) -> Any:
+    from grpojax.models.ops.mosaic.grouped_matmul import by_expert, over_tokens
+
+    seating, x_TD, gate_up, down, first = given
+    product = partial(by_expert, ends_E=seating.ends_E, first=first, transposed=False)
+    x, d_y = (rows[seating.token_UGB[:, 0]] for rows in (x_TD, d_y))
+    gated, ungate = jax.vjp(_gated, h[:, 0], seating.weight_UGB[:, 0])
+    d_h, d_weights = ungate(product(d_y, down))
+    pairs = [(d_h, x), (d_y, gated)] if sizes.learn else []
+    matrices = [over_tokens(*pair, seating.ends_E) for pair in pairs]
+    return product(d_h, gate_up)[:, None], d_weights[:, None], matrices
+
+
+def _forward(sizes: Blocking, *inputs: jax.Array) -> tuple[jax.Array, Any]:
+    x_TD, chosen_TK, weights_TK, *matrices = inputs
+    given = _Operands(_Seating.of(sizes, chosen_TK, weights_TK), x_TD, *matrices)
+    h, y = (_forward_by_kernel if sizes.by_kernel else _forward_in_turns)(sizes, given)
+    y_TD = given.seating.of_tokens(y).sum(1, dtype=jnp.float32).astype(x_TD.dtype)
+    return y_TD, (given, checkpoint_name(h, COSTLY))
+
+
+def _backward(sizes: Blocking, saved: Any, d_y: jax.Array) -> tuple[Any, ...]:
+    given, h = saved
+    backward = _backward_by_kernel if sizes.by_kernel else _backward_in_turns
+    d_x, d_weights, matrices = backward(sizes, given, h, d_y)
+    d_x = given.seating.of_tokens(d_x).sum(1, dtype=jnp.float32).astype(given.x_TD.dtype)
+    d_matrices = [total.astype(given.down.dtype) for total in matrices] or [None, None]
+    return d_x, None, given.seating.of_tokens(d_weights), *d_matrices, None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

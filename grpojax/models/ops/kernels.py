@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 from grpojax.models.ops.tiles import Kernel
 
+MOSAIC = "Mosaic GPU"
+"""Names the kernels of our own, in `mosaic/`."""
+TILE = 128
+"""The tokens of an expert's block in its kernel. A matrix's sides must be multiples of it too."""
+
 Candidates = Mapping[str, Sequence[Any]]
 """The kernels to try, the fastest first, for each field of `Kernels` that has any."""
 
@@ -13,6 +18,8 @@ class Kernels(NamedTuple):
     """None stands for the operation's plain form, which runs on any device and in any type."""
 
     attention: Kernel | None = None
+    experts: str | None = None
+    delta_rule: str | None = None
 
     @staticmethod
     def fastest(candidates: Candidates) -> "Kernels":
