@@ -15,13 +15,14 @@ What is computed again to save memory is left out on both sides.
 import argparse
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from benchmarks.models import MODELS
 from grpojax.config.loading import load
-from grpojax.learner.packing import Microbatch, pack, round_up
+from grpojax.hosts import Hosts
+from grpojax.learner.packing import Microbatch, Shapes, alignment_of, pack, round_up
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import Work, needed_work
 from grpojax.models.families import read_spec
@@ -29,8 +30,11 @@ from grpojax.models.ops.backend import Backend
 from grpojax.models.ops.kernels import Kernels
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.spec import Spec
-from grpojax.planning.gpus import imagined
+from grpojax.planning.frozen import FrozenSpec
+from grpojax.planning.gpus import imagined_hosts
 from grpojax.planning.hardware import Hardware, fit
+from grpojax.planning.memory import MemoryPlan
+from grpojax.planning.stages import TEACHER
 
 FORWARD_BLOCK, BACKWARD_BLOCK = (128, 128), (64, 64)
 
@@ -87,23 +91,50 @@ def computed_work(spec: Spec, batch: Microbatch, kernel: Kernel) -> Work:
     return Work.of(spec, rows * tokens, rows * scored, spec.repeats * pairs / 3)
 
 
+@dataclass(frozen=True)
+class Step:
+    """One step of a recipe on imagined GPUs, with a workload's lengths."""
+
+    plan: MemoryPlan
+    samples: list[TrainingSample]
+
+    @staticmethod
+    def of(recipe: str, devices: str, workload: Workload, seed: int = 0) -> "Step":
+        """Plan for the workload's longest prompt, and its limit."""
+        config = load(recipe, {"rollout.max_new_tokens": workload.limit})
+        spec, rollout = read_spec(MODELS[config.model.name], config.model.loops), config.rollout
+        samples = workload.samples(rollout.prompts_per_step, rollout.group_size, seed)
+        frozen = []
+        if teacher := config.algorithm.teacher:
+            frozen.append(FrozenSpec(TEACHER, read_spec(MODELS[teacher]), False, is_reward=False))
+        hosts, gpus = imagined_hosts(devices)
+        hardware = Hardware(gpus, True, hosts=Hosts(0, hosts))
+        longest_prompt = max(len(sample.prefix) for sample in samples)
+        return Step(fit(config, spec, longest_prompt, hardware, {}, frozen=frozen), samples)
+
+    @property
+    def shapes(self) -> Shapes:
+        """Those of a run in which every kernel passes its check."""
+        shapes = self.plan.shapes(Kernels.fastest(self.plan.kernels()))
+        return replace(shapes, routes=None, alignment=alignment_of(self.plan.architecture.spec))
+
+    def microbatches(self) -> Iterator[Microbatch]:
+        """Yield the first replica's."""
+        config, shapes = self.plan.config, self.shapes
+        for part in np.array_split(
+            range(config.rollout.prompts_per_step), config.train.minibatches
+        ):
+            chosen = [sample for sample in self.samples if sample.prefix_id in part]
+            yield from (batch for _, batch in pack(chosen, shapes, 0, self.plan.placement.copies))
+
+
 def measure(workload: Workload, seed: int = 0) -> dict[str, float]:
     """Give the ratios for attention and for all, and how the step was laid out."""
-    config = load("dapo_8gpu", {"rollout.max_new_tokens": workload.limit})
-    spec, rollout = read_spec(MODELS[config.model.name]), config.rollout
-    samples = workload.samples(rollout.prompts_per_step, rollout.group_size, seed)
-    longest_prompt = max(len(sample.prefix) for sample in samples)
-    memory_plan = fit(config, spec, longest_prompt, Hardware(imagined("8xH100"), True), {})
-    shapes = memory_plan.shapes(Kernels.fastest(memory_plan.kernels()))
+    step = Step.of("dapo_8gpu", "8xH100", workload, seed)
+    spec, shapes = step.plan.architecture.spec, step.shapes
     assert shapes.kernel
-
-    def microbatches() -> Iterator[Microbatch]:
-        for part in np.array_split(range(rollout.prompts_per_step), config.train.minibatches):
-            chosen = [sample for sample in samples if sample.prefix_id in part]
-            yield from (batch for _, batch in pack(chosen, shapes))
-
-    each = [computed_work(spec, batch, shapes.kernel) for batch in microbatches()]
-    computed, needed = Work(*map(sum, zip(*each, strict=True))), needed_work(spec, samples)
+    each = [computed_work(spec, batch, shapes.kernel) for batch in step.microbatches()]
+    computed, needed = Work(*map(sum, zip(*each, strict=True))), needed_work(spec, step.samples)
     return {
         "attention": computed.attention / needed.attention,
         "total": sum(computed) / sum(needed),

@@ -1,0 +1,67 @@
+"""Our kernels interpreted, and the compiler's counts for H100s. Both need the wheel's JAX."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from benchmarks.model import RECIPES
+from grpojax.config.loading import RECIPES as RECIPE_FOLDER
+from tests.conftest import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def python(installed, tmp_path):
+    def run(*words):
+        plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+        done = subprocess.run(
+            [installed / "python", "-m", *words],
+            cwd=ROOT,
+            env=plain | {"XDG_CACHE_HOME": str(tmp_path)},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_interpreted_they_match_the_definitions(python):
+    python("pytest", "--noconftest", "-p", "no:cacheprovider", "tests/interpreted.py")
+
+
+def test_a_layer_of_experts_moves_little_and_needs_no_host(python):
+    found = json.loads(python("benchmarks.experts"))
+    assert found["bytes"] <= 20e9 and found["kernels"] <= 50 and found["host_round_trips"] == 0
+    # One of the six products is computed again, and padding adds up to an eighth.
+    assert 1 < found["operations"] <= 1.4
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kernels", "host_round_trips", "terabytes", "exposed", "mfu"),
+    [
+        ("dapo_8gpu", 7_500, 670, 1.45, 0.15, 0.45),
+        ("qwen3_5_8gpu", 9_500, 165, 2.35, 0.15, 0.33),
+        ("qwen3_moe_16gpu", 13_000, 900, 1.9, 0.35, 0.22),
+    ],
+)
+def test_a_recipes_counts_stay_under_their_ceilings(
+    python, recipe, kernels, host_round_trips, terabytes, exposed, mfu
+):
+    found = json.loads(python("benchmarks.model", "--json", "--recipes", recipe))[recipe]
+    print(found)
+    assert 0 < found["kernels"] <= kernels and 0 < found["host_round_trips"] <= host_round_trips
+    assert 0 < found["bytes"] <= terabytes * 1e12 and 0 < found["exposed_collectives"] <= exposed
+    assert mfu <= found["mfu"] < 700 / 989  # No more than the model's rate for products.
+
+
+def test_every_gpu_recipe_is_modelled():
+    recipes = {path.stem for path in RECIPE_FOLDER.glob("*.yaml")}
+    assert set(RECIPES) == {
+        name for name in recipes if "gpu" in name or name.startswith(("ouro", "qwen"))
+    }
