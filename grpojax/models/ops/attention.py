@@ -135,6 +135,7 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
     order, counts = _key_blocks(who)
     visible = partial(_visible, who, window, repeats=q.shape[2] // k.shape[2])
     mean = (mixed.astype(jnp.float32) * d_mixed).sum(-1, keepdims=True)
+    scale = q.shape[-1] ** -0.5
 
     def one_block(d_kv: Any, inputs: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
         i, q_i, d_mixed_i, log_mass_i, mean_i = inputs
@@ -146,9 +147,9 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
             j = order[i, n]
             weights = jnp.exp(scores_of(q_i, k[j], visible(i, j)) - log_mass_i)
             d_weights = _product("nqe,nse->nqs", d_mixed_i, v[j])
-            d_scores = weights * (d_weights - mean_i) * q.shape[-1] ** -0.5
+            d_scores = weights * (d_weights - mean_i)
             return (
-                d_q + _product("nqs,nse->nqe", d_scores, k[j]),
+                d_q + scale * _product("nqs,nse->nqe", d_scores, k[j]),
                 d_k.at[j].add(_product("neq,nqs->nes", q_NEQ, d_scores.astype(q.dtype))),
                 d_v.at[j].add(_product("neq,nqs->nes", d_mixed_NEQ, weights.astype(q.dtype))),
             )
@@ -158,7 +159,7 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
 
     inputs = jnp.arange(len(q)), q, d_mixed, log_mass, mean
     (d_k, d_v), d_q = jax.lax.scan(one_block, [jnp.zeros(k.mT.shape)] * 2, inputs)
-    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None, None
+    return d_q, (scale * d_k.mT).astype(k.dtype), d_v.mT.astype(v.dtype), None, None
 
 
 @jax.custom_vjp
