@@ -13,7 +13,7 @@ from grpojax.config.schema import Config
 from grpojax.config.sections import LoraConfig, MeshConfig, RolloutConfig
 from grpojax.errors import Refusal
 from grpojax.hosts import ALONE, Hosts
-from grpojax.models.ops.backend import Backend
+from grpojax.models.ops.backend import Backend, run_in_the_callers_thread
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture, Lora
 from grpojax.planning import cuda, installs, process
@@ -55,6 +55,8 @@ class Hardware:
         vllm = installs.find_vllm(config.rollout.python)
         if not gpus:
             process.avoid_cuda_without_a_driver()
+            if hosts.count == 1:
+                run_in_the_callers_thread()
             return Hardware([], bool(vllm), jax.local_device_count(), hosts, threads, vllm)
         return Hardware(gpus, bool(vllm), 0, hosts, threads, vllm, process.users_memory_share())
 

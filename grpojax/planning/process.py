@@ -14,6 +14,7 @@ from grpojax.caches import cache_folder, keep_compilations
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.hosts import Hosts
+from grpojax.models.ops.backend import keep_freed_memory
 from grpojax.planning import cuda, gpus, installs
 from grpojax.planning.layouts import Placement
 
@@ -171,6 +172,8 @@ def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
         os.environ.update(memory_settings(placement))
         if config.run.deterministic and _DETERMINISTIC_XLA not in os.environ.get("XLA_FLAGS", ""):
             os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC_XLA}"
+    else:
+        keep_freed_memory()
     keep_compilations()
     join(config, hosts, len(placement.trainer))
     if placement.trainer and jax.default_backend() != "gpu":

@@ -6,6 +6,7 @@ and `products.linear` rounds them as they meet a bfloat16 weight.
 """
 
 import ctypes
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from grpojax.models.ops.products import linear, thin_linear
 
 _THIN_TOKENS = 48
 """Up to here a CPU is faster with the weight on the left. A packed row is always longer."""
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,27 @@ class Backend:
         return min(512 if tokens >= 4096 else 256, tokens)
 
     def make_room(self) -> None:
-        """Before a step's peak, hand back the pages that compiling and sampling left with glibc."""
+        """Before a step's peak, hand back the pages that compiling and sampling left with glibc.
+
+        Those at the heap's end stay, because the gradient's temporaries lie there in every step.
+        """
         if self.on_cpus and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+            trim(ctypes.c_size_t(sys.maxsize))
+
+
+def run_in_the_callers_thread() -> None:
+    """Have CPU programs get their memory from the caller's heap. Call this before JAX starts.
+
+    Only the main thread's heap can hold a block of over 64 MiB, so `keep_freed_memory` needs this.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep what is freed, as JAX's allocator for GPUs does.
+
+    Otherwise each micro-batch maps its temporaries anew, and pays a fault for each of their pages.
+    """
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_MAX, 0)
+        set_option(_M_TRIM_THRESHOLD, -1)
