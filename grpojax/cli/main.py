@@ -61,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
         help="plan for GPUs that are not here, as 8xH100, 8x80GB, or for several hosts 4x8xH100",
     )
     check.add_argument(
-        "--compile", action="store_true", help="also compile the update with XLA's GPU compiler"
+        "--compile", action="store_true", help="also compile the run with XLA's GPU compiler"
     )
     doctor = command("doctor", "doctor", "Try this host's GPUs and vLLM on a small random model.")
     doctor.add_argument(

@@ -182,7 +182,9 @@ class MemoryPlan:
             demands.append(("trainer, beside the engine,", self._resting_bytes(), left + 1))
         for who, need, room in demands:
             if need > room:
-                return f"The {who} needs {need / GIB:.1f} GB on each GPU, and has {room / GIB:.1f}."
+                return (
+                    f"The {who} needs {need / GIB:.1f} GiB on each GPU, and has {room / GIB:.1f}."
+                )
         return ""
 
     def memory(self, tokens: int, rematerialize: bool) -> Memory:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from grpojax.config.schema import Config
-from grpojax.engines.engine import SamplingSettings
 from grpojax.errors import RunFailure
 from grpojax.metrics import means, require
 from grpojax.models.tensors import Params
 from grpojax.planning.plan import Plan
+from grpojax.planning.sampling import for_training
 from grpojax.records.progress import Progress
 from grpojax.rewards.summary import summarize
 from grpojax.rollout import quotas
@@ -66,17 +66,8 @@ class Scheduler:
         rollout, algorithm, memory = self._rollout, plan.config.algorithm, plan.memory_plan
         self._overlaps = rollout.max_staleness and memory.placement.layout == "separate"
         self._round = algorithm.prompts_per_round if algorithm.dynamic_sampling else None
-        groups, size = self._round or rollout.prompts_per_step, rollout.group_size
-        self._most_draws = groups * algorithm.max_sampling_rounds
-        shape = rollout.max_new_tokens, memory.prompt_tokens
-        self._sampling = SamplingSettings(
-            *shape,
-            memory.engine.cached_groups(groups, size, *shape),
-            size,
-            rollout.temperature,
-            unstacked=memory.unstacks(),
-            slice_tokens=rollout.round_tokens,
-        )
+        self._most_draws = (self._round or rollout.prompts_per_step) * algorithm.max_sampling_rounds
+        self._sampling = for_training(memory)
 
     def publish(self, policy: Params, version: int) -> None:
         """Give the engine the weights after step `version`, unless it has them."""

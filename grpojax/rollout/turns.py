@@ -60,7 +60,7 @@ def _expect_freed(when: str, release: Callable[[], None], gpus: int, expected: f
     release()
     if (freed := cuda.free_bytes(gpus) - before) < expected / 2:
         raise MemoryNotFreed(
-            f"The trainer and vLLM cannot take turns here: when {when}, {freed / GIB:.1f} GB came "
+            f"The trainer and vLLM cannot take turns here: when {when}, {freed / GIB:.1f} GiB came "
             f"free instead of {expected / GIB:.1f}. Stop other programs on these GPUs, and let no "
             "code of yours start JAX before grpojax does. Or set rollout.sleep=false."
         )

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grpojax.engines.engine import SamplingSettings
 from grpojax.learner.learner import Learner
 from grpojax.learner.sample import TrainingSample
 from grpojax.metrics import require
 from grpojax.planning.episodes import longest_prompt
 from grpojax.planning.plan import Plan
+from grpojax.planning.sampling import for_validation
 from grpojax.rewards.summary import summarize
 from grpojax.rollout.driver import Driver
 from grpojax.samples import Group
@@ -22,12 +22,8 @@ def validate(plan: Plan, driver: Driver, step: int) -> tuple[list[Group], dict[s
     """Sample each distinct validation row, with random keys that training never uses."""
     config = plan.config.validation
     prompts = list({(p.row.source, p.row.id): p for p in plan.validation}.values())
-    new_tokens = config.max_new_tokens or plan.config.rollout.max_new_tokens
-    shape = new_tokens, longest_prompt(plan.config, plan.validation)
-    cached = plan.memory_plan.engine.cached_groups(len(prompts), config.samples, *shape)
-    sampling = SamplingSettings(
-        *shape, cached, config.samples, config.temperature, config.top_p, config.top_k
-    )
+    longest = longest_prompt(plan.config, plan.validation)
+    sampling = for_validation(plan.memory_plan, len(prompts), longest)
     with driver.engines_turn(), driver.meters("validation"):
         groups = [Group(-number, prompt) for number, prompt in enumerate(prompts, 1)]
         groups = driver.grown(driver.start(groups, sampling, step))

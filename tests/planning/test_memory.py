@@ -162,7 +162,7 @@ def test_a_given_memory_share_holds_and_must_leave_room_for_the_state():
     assert planned("dapo_8gpu", "8xH100", "rollout.memory_share=0.6").placement.engine_share == 0.6
     fixed = planned("dapo_8gpu", "8xH100", "rollout.sleep=false").placement
     assert (fixed.trainer_share, fixed.engine_share, fixed.sleeps) == (0.5, 0.35, False)
-    with pytest.raises(Refusal, match=r"beside the engine, needs 11\.4 GB"):
+    with pytest.raises(Refusal, match=r"beside the engine, needs 11\.4 GiB"):
         words = "rollout.memory_share=0.8 rollout.offload=false rollout.layout=resident"
         planned("dapo_8gpu", "8xH100", words)
 

@@ -18,7 +18,7 @@ PLACEMENT = Placement("vllm", "resident", (GPU,), ((GPU,),), 1, 1, 0.85, 0.5, sl
 
 @pytest.mark.parametrize(
     ("engine_frees", "trainer_frees", "message"),
-    [(39, 1, None), (2, 1, "vLLM went to sleep, 2.0 GB"), (39, 0, "dropped its arrays, 0.0 GB")],
+    [(39, 1, None), (2, 1, "vLLM went to sleep, 2.0 GiB"), (39, 0, "dropped its arrays, 0.0 GiB")],
 )
 def test_memory_must_really_come_free(monkeypatch, engine_frees, trainer_frees, message):
     freed = []
