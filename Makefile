@@ -87,6 +87,7 @@ docs: .venv/.package
 	touch $@
 
 # What a user gets: the built wheel, with the newest libraries that it allows.
+# pytest and hypothesis are for our kernels, which only its JAX can interpret.
 # It waits for .venv, since both builds write to this folder.
 .venv-wheel: .venv/.test
 ifeq ($(NEW_PYTHON),)
@@ -96,5 +97,5 @@ else
 	rm -rf .venv-wheel/dist
 	.venv-wheel/bin/python -m pip wheel --quiet --no-deps --wheel-dir .venv-wheel/dist .
 	.venv-wheel/bin/python -m pip uninstall --quiet --yes grpojax
-	.venv-wheel/bin/python $(INSTALL) "$$(echo .venv-wheel/dist/*.whl)[compile]"
+	.venv-wheel/bin/python $(INSTALL) "$$(echo .venv-wheel/dist/*.whl)[compile]" pytest hypothesis
 endif

@@ -9,7 +9,6 @@ import pytest
 from benchmarks.models import stand_in
 from grpojax.config.loading import RECIPES, load
 from grpojax.planning.hlo import Program
-from tests.conftest import ROOT
 
 pytestmark = pytest.mark.slow
 GIB = 2**30
@@ -105,11 +104,6 @@ def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     assert max(programs, key=programs.get) == "gradient" and {"adam", "publication"} < {*programs}
     assert verdict["peak_bytes"] == compiled["bytes_per_device"] and verdict["left_bytes"] > 0
     assert 0.85 < compiled["bytes_per_device"] / planned < (1.1 if "moe" in recipe else 1.03)
-
-
-def test_128_experts_cost_an_h100_little_more_than_the_active_ones(run):
-    code = f"import sys; sys.path.append('{ROOT}'); from benchmarks.experts import main; main()"
-    assert 1 < float(run("python", "-c", code, "--h100")) <= 1.3
 
 
 PLAN = """

@@ -106,9 +106,10 @@ def program_bytes(compiled: Iterable[tuple[Call, Any]]) -> dict[str, int]:
 
 
 def replica_mesh(plan: MemoryPlan) -> Mesh:
-    """Give one replica's absent devices."""
+    """Give one replica's absent devices, each on its host."""
     placement = plan.placement
-    devices = absent_devices(_kind(plan), placement.fsdp * placement.tensor)
+    hosts = max(placement.hosts // placement.copies, 1)
+    devices = absent_devices(_kind(plan), placement.fsdp * placement.tensor, hosts)
     return make_mesh(placement.fsdp, placement.tensor, devices=devices)
 
 

@@ -174,7 +174,7 @@ class MemoryPlan:
         if not self.placement.trainer:
             return ""
         memory = self.memory(*self.choose())
-        demands = [("trainer", self._trainer_peak(memory), self.trainer_room())]
+        demands = [("trainer", self.trainer_peak(memory), self.trainer_room())]
         for gpu in (gpu for replica in self.placement.replicas for gpu in replica):
             demands.append(("engine", memory.engine, gpu.bytes * self.placement.engine_share))
         if self.placement.sleeps:
@@ -273,9 +273,10 @@ class MemoryPlan:
         memory = self._least(tokens, rematerialize)
         if not self.placement.trainer:
             return memory.activations <= _CPU_ACTIVATION_BYTES
-        return self._trainer_peak(memory) + _MARGIN * memory.activations <= self.trainer_room()
+        return self.trainer_peak(memory) + _MARGIN * memory.activations <= self.trainer_room()
 
-    def _trainer_peak(self, memory: Memory) -> int:
+    def trainer_peak(self, memory: Memory) -> int:
+        """Give the most that the trainer holds on a device, in an update or while it samples."""
         sampling = memory.weights + memory.engine * (self.placement.layout == "inline")
         sampling += self._reward_pass_bytes
         return max(memory.trainer, sampling + memory.optimizer) if self.trains else sampling

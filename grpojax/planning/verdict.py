@@ -47,7 +47,7 @@ class Verdict:
 def verdict_on(plan: MemoryPlan, compiled: Compiled | None) -> Verdict:
     """Sum up a plan that has not been refused."""
     gpus, kept = plan.placement.trainer, plan.config.checkpoint
-    peak = compiled.trainer_bytes if compiled else plan._trainer_peak(plan.memory(*plan.choose()))
+    peak = compiled.trainer_bytes if compiled else plan.trainer_peak(plan.memory(*plan.choose()))
     trained = sum(t.nbytes for t in plan.architecture.tensors.values() if t.trainable)
     return Verdict(
         peak_bytes=peak,
