@@ -33,6 +33,7 @@ from grpojax.samples import digest_each
 from grpojax.steering import Callbacks
 from grpojax.text import printable
 from grpojax.training.metric_check import check_metrics
+from grpojax.training.resuming import check_resume_from
 
 
 def check_command(args: Namespace) -> int:
@@ -95,6 +96,7 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
     if folder.has_trained() and not gpus:
         entry = identity.describe_start(plan, frozen_files.find_all(plan.config), PythonObjects())
         identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
+        check_resume_from(folder, config.run.resume_from)
     ids, rollout = {row.id for row in plan.train.rows}, plan.config.rollout
     compiled = None
     if compiles:

@@ -42,6 +42,7 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     if folder.has_trained():
         identity.check_same_run(folder.manifest()["starts"][-1], start, folder.path)
     _check_none_is_missing(folder)
+    check_resume_from(folder, start["config"]["run"]["resume_from"])
     damaged: list[int] = []
     for step in reversed(folder.saved_steps()):
         if not (fault := damage(folder.checkpoint(step))):
@@ -61,6 +62,30 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     if parent := start["config"]["run"]["resume_from"]:
         return Origin(*_fork(Path(parent), start), True, tuple(damaged))
     return Origin(damaged=tuple(damaged))
+
+
+def check_resume_from(folder: RunFolder, named: str | None) -> None:
+    """A folder that has a checkpoint goes on from that, so refuse any other that is named.
+
+    A fork's own command still names where the fork began, and resumes it.
+    """
+    if not (named and (saved := folder.saved_steps())):
+        return
+    path, starts = Path(named), folder.manifest()["starts"]
+    meant = {folder.path, folder.checkpoint(saved[-1])}
+    for earlier in filter(None, (start["config"]["run"]["resume_from"] for start in starts)):
+        meant.add(began := Path(earlier))
+        if began.parent.name == "checkpoints":
+            meant.add(began.parents[1])
+    # If the parent has been moved, the seal of its checkpoint shows that it is the same.
+    seals = [*path.glob(SEAL), *path.glob(f"checkpoints/*/{SEAL}")]
+    is_moved = starts[0].get("checkpoint_seal") in {files.sha256(s.read_bytes()) for s in seals}
+    if not (is_moved or path.resolve() in {one.resolve() for one in meant}):
+        raise Refusal(
+            f"run.resume_from names {path}, but {folder.path} has its own checkpoint of step "
+            f"{saved[-1]}. To go on from the one that you named, fork it with the same command "
+            "and a new run.dir. To go on from this folder's, leave run.resume_from out."
+        )
 
 
 def _check_none_is_missing(folder: RunFolder) -> None:
@@ -117,7 +142,8 @@ def begin(folder: RunFolder, origin: Origin, start: Mapping[str, Any]) -> Journa
     clear_leftovers(folder)
 
     seal = origin.checkpoint and files.sha256((origin.checkpoint / SEAL).read_bytes())
-    start = {**start, "step": origin.step, "checkpoint_seal": seal}
+    config = _with_its_parent(start["config"], origin, manifest.get("starts", []))
+    start = {**start, "config": config, "step": origin.step, "checkpoint_seal": seal}
     manifest = {
         "format_version": FORMAT_VERSION,
         "run_id": journal.run_id,
@@ -129,6 +155,18 @@ def begin(folder: RunFolder, origin: Origin, start: Mapping[str, Any]) -> Journa
     journal.add("start", origin.step, number=number, start=digest(start))
     journal.add_checkpoints()
     return journal
+
+
+def _with_its_parent(
+    config: Mapping[str, Any], origin: Origin, earlier: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Name the very checkpoint that a fork began at, so that its stored config repeats it."""
+    parent = None
+    if origin.is_fork:
+        parent = str(origin.checkpoint)
+    elif origin.checkpoint:
+        parent = earlier[-1]["config"]["run"]["resume_from"]
+    return {**config, "run": {**config["run"], "resume_from": parent}}
 
 
 def _fork(path: Path, start: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:

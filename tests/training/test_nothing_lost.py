@@ -182,3 +182,29 @@ def test_a_template_with_a_date_keeps_its_first_day(job, monkeypatch):
     assert job.samples(3, "fork")[0]["prompt"] == job.samples(3, "other")[0]["prompt"]
     with pytest.raises(Refusal, match=r"no checkpoint 2.* Saved steps: \[1, 3\]"):
         job.train("lost", run__resume_from=str(job.folder / "run/checkpoints/2"))
+
+
+def test_a_named_checkpoint_is_never_passed_over_for_the_folders_own(job):
+    job.train(train__steps=2, **EVERY)
+    job.train("stranger", train__steps=1, run__seed=1)
+    for named in (job.run().checkpoint(1), job.folder / "stranger"):
+        with pytest.raises(Refusal, match="its own checkpoint of step 2.*a new run.dir"):
+            job.train(run__resume_from=named, **EVERY)
+        words = f"run.dir={job.run().path}", f"run.resume_from={named}"
+        assert main(["check", str(job.file), *words]) == 2
+    assert job.run().saved_steps() == [1, 2]
+    assert job.train(run__resume_from=job.run().checkpoint(2)).step == 3
+    assert load(job.run().path / "config.yaml").run.resume_from is None
+
+
+def test_a_forks_command_resumes_it_and_its_config_repeats_it_after_the_parent_went_on(job):
+    job.train(run__stop_after=1)
+    fork = {"run__resume_from": job.run().path, "train__learning_rate": 0.1}
+    job.train("fork", run__stop_after=2, **fork)
+    job.train()
+    assert job.train("fork", **fork).step == 3
+    stored = str(job.run("fork").path / "config.yaml")
+    assert main(["train", stored, f"run.dir={job.folder / 'again'}"]) == 0
+    assert job.difference("fork", "again") is None
+    moved = shutil.move(job.run().path, job.folder / "moved")
+    assert job.train("fork", train__steps=4, **fork | {"run__resume_from": moved}).step == 4
