@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from grpojax.errors import Refusal
+from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.worker.forks import kept_from_forks
 
@@ -173,8 +173,13 @@ def damage(checkpoint: Path) -> str | None:
     """Name the first file of a checkpoint that is not as it was sealed. orbax would not notice."""
     try:
         sealed, found = dict(json.loads((checkpoint / SEAL).read_bytes())), _hashes(checkpoint)
-    except (OSError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return f"{checkpoint / SEAL} is missing or unreadable"
+    except OSError as error:  # It may pass, and a resume must not drop good steps for it.
+        raise RunFailure(
+            f"{checkpoint} could not be read: {error}. Nothing was changed, so try again. If it "
+            "is lost for good, move it out of checkpoints/, and the run goes back to an older one."
+        ) from None
     if _INDEX not in sealed:
         return f"{checkpoint / _INDEX} was never written, so the arrays cannot be restored"
     changed = [name for name in sealed if sealed[name] != found.get(name)]

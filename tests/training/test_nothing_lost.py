@@ -188,7 +188,7 @@ def test_a_named_checkpoint_is_never_passed_over_for_the_folders_own(job):
     job.train(train__steps=2, **EVERY)
     job.train("stranger", train__steps=1, run__seed=1)
     for named in (job.run().checkpoint(1), job.folder / "stranger"):
-        with pytest.raises(Refusal, match="its own checkpoint of step 2.*a new run.dir"):
+        with pytest.raises(Refusal, match=r"its own checkpoint of step 2.*a new run.dir"):
             job.train(run__resume_from=named, **EVERY)
         words = f"run.dir={job.run().path}", f"run.resume_from={named}"
         assert main(["check", str(job.file), *words]) == 2
@@ -208,3 +208,19 @@ def test_a_forks_command_resumes_it_and_its_config_repeats_it_after_the_parent_w
     assert job.difference("fork", "again") is None
     moved = shutil.move(job.run().path, job.folder / "moved")
     assert job.train("fork", train__steps=4, **fork | {"run__resume_from": moved}).step == 4
+
+
+def test_a_passing_read_error_costs_no_step(job, monkeypatch):
+    job.train(run__stop_after=2)
+    hash_files = files.hash_files
+
+    def failing(paths):
+        if any("checkpoints" in path.parts for path in paths):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return hash_files(paths)
+
+    with monkeypatch.context() as patch, pytest.raises(RunFailure, match="Stale file handle"):
+        patch.setattr(files, "hash_files", failing)
+        job.train()
+    job.train()
+    assert [start["step"] for start in job.run().manifest()["starts"]] == [0, 2]
