@@ -148,6 +148,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args.overrides += rest
     home, name = args.handler
     try:
+        if out := getattr(args, "out", None):
+            from grpojax.config.paths import refuse_url
+
+            refuse_url(out)
         return int(getattr(importlib.import_module(f"grpojax.cli.{home}"), f"{name}_command")(args))
     except (Refusal, RunFailure, OSError) as problem:
         if not isinstance(problem, BrokenPipeError):

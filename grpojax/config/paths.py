@@ -1,20 +1,32 @@
 """Which config values are paths, and making them absolute."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from grpojax.config.mixture import is_entry
+from grpojax.errors import Refusal
 
 FUNCTION_KEYS = "rewards", "algorithm.advantage", "algorithm.loss", "callbacks"
 """Each holds `file.py:function` or `{function: that, ...}`, or a list of those."""
+
+
+def refuse_url(text: str) -> None:
+    """As a path, `s3://bucket/run` would be a local folder named `s3:`."""
+    if found := re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text):
+        raise Refusal(
+            f"{found[0]}… is a URL, and only paths can be read and written. Mount it as a file "
+            "system, or copy the files."
+        )
 
 
 def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Copy an unchecked config tree, with relative paths counted from `base`."""
 
     def path(text: str) -> str:
+        refuse_url(text)
         # Links stay as they are: an interpreter's link is what selects its environment.
         return os.path.normpath(base / os.path.expanduser(text))
 

@@ -164,3 +164,22 @@ def test_a_terminal_gets_a_bar_and_the_trainer_imports_no_torch(job):
             shown += os.read(ours, 4096)
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ("━", "3/3", "reward", "ETA"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train job.yaml run.dir=s3://bucket/run",
+        "train job.yaml data.train=https://user:secret@localhost/rows.jsonl",
+        "train job.yaml model.name=gs://bucket/model",
+        "export run s3://bucket/out",
+        "report run --out gs://bucket/report.html",
+    ],
+)
+def test_a_url_is_never_taken_for_a_local_folder(words, job, monkeypatch, capsys):
+    monkeypatch.chdir(job.folder)
+    before = set(job.folder.iterdir())
+    assert main(words.split()) == 2
+    message = capsys.readouterr().err
+    assert "is a URL" in message and "secret" not in message
+    assert set(job.folder.iterdir()) == before
