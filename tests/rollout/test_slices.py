@@ -49,7 +49,7 @@ def scripted_scheduler(lengths, layout, is_informative, **keys):
     config = load({"model": {"name": "m"}, "data": {"train": "d"}}, keys)
     prompts = [Prompt(Row("", "", "", None, {}), "", np.array([n]), 0) for n in lengths]
     cache = SimpleNamespace(cached_groups=lambda *_: 1)
-    memory = SimpleNamespace(prompt_tokens=1, engine=cache, unstacks=bool)
+    memory = SimpleNamespace(config=config, prompt_tokens=1, engine=cache, unstacks=bool)
     memory.placement = SimpleNamespace(layout=layout)
     plan = SimpleNamespace(config=config, memory_plan=memory, train=prompts, steps=1, stop_ids=())
     plan.data = SimpleNamespace(draw=lambda first, count, *_: (prompts[first : first + count], {}))
