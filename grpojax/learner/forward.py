@@ -58,19 +58,6 @@ class ForwardPass:
     spared: tuple[str, ...] = ()
     """The projections whose results are kept although layers are rematerialized."""
 
-    @property
-    def compiler_options(self) -> dict[str, bool | int]:
-        """XLA's options for the programs that run it. `benchmarks.model` shows what each gains."""
-        backend = self.architecture.backend
-        options = dict(backend.compiler_options)
-        if not backend.on_cpus:
-            # With it, a cuBLAS product whose result is kept runs twice: once more into the stack.
-            options["xla_gpu_enable_dynamic_slice_fusion"] = False
-            if self.architecture.spec.experts:
-                # With one at a time, attention's small gathers keep the experts' from starting.
-                options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 4
-        return options
-
     def __call__(self, params: Params, batch: Microbatch) -> Scores:
         """Score a micro-batch. This cannot be differentiated; `loss` can."""
         head, _, extras, _ = self._below_head(params, batch)

@@ -35,7 +35,8 @@ class Backend:
     def compiler_options(self) -> dict[str, bool | int]:
         """XLA's options for the large programs."""
         if not self.on_cpus:
-            return {}
+            # With it, a cuBLAS product whose result is kept runs twice: once more into the stack.
+            return {"xla_gpu_enable_dynamic_slice_fusion": False}
         return {
             # Each layer's weights are then sliced just before their use, and not all ahead.
             "xla_cpu_enable_concurrency_optimized_scheduler": False,
