@@ -57,17 +57,17 @@ COMPILED = {
     ("dapo_8gpu", "8xH100"): (63.1, 42.5),
     ("dapo_8gpu", "4x8xH100"): (63.1, 42.5),  # A replica's program has one host's devices.
     ("gsm8k_lora_1gpu", "1xH100"): (13.0, 0),
-    ("gsm8k_lora_1gpu", "1xL4"): (13.0, 0),
+    ("gsm8k_lora_1gpu", "1xL4"): (13.3, 0),
     ("gsm8k_overlap_2gpu", "2xH100"): (47.1, 0),
     ("gsm8k_qwen_gpu", "1xH100"): (47.1, 0),
     ("ouro_recovery", "2xH100"): (63.5, 56.0),
     ("ouro_rltt", "2xH100"): (63.5, 28.2),
     ("qwen3_8b_ppo_nf4", "1xH100"): (58.7, 0),
     ("qwen3_calculator_8gpu", "8xH100"): (51.4, 42.4),
-    ("qwen3_moe_lora_8gpu", "8xH100"): (64.7, 112.2),
-    ("qwen3_moe_16gpu", "2x8xH100"): (59.4, 169.0),
+    ("qwen3_moe_lora_8gpu", "8xH100"): (54.5, 112.2),
+    ("qwen3_moe_16gpu", "2x8xH100"): (57.0, 169.0),
     ("qwen3_distill_8gpu", "8xH100"): (29.7, 9.7),
-    ("qwen3_5_8gpu", "8xH100"): (56.6, 44.5),
+    ("qwen3_5_8gpu", "8xH100"): (53.1, 44.5),
 }
 """The most GiB that a device may hold, and exchange for one micro-batch."""
 
@@ -103,7 +103,7 @@ def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     programs, verdict = compiled["programs"], facts["verdict"]
     assert max(programs, key=programs.get) == "gradient" and {"adam", "publication"} < {*programs}
     assert verdict["peak_bytes"] == compiled["bytes_per_device"] and verdict["left_bytes"] > 0
-    assert 0.85 < compiled["bytes_per_device"] / planned < (1.1 if "moe" in recipe else 1.03)
+    assert 0.85 < compiled["bytes_per_device"] / planned < 1.03
 
 
 PLAN = """
