@@ -48,11 +48,6 @@ class Gpu:
         matches = (kind for kind in KINDS.values() if re.fullmatch(kind.name, self.name))
         return KINDS.get(self.name) or next(matches, None)
 
-    @property
-    def is_before_hopper(self) -> bool:
-        """Whether it is known to be older than an H100."""
-        return self.kind is not None and self.kind.capability < (9, 0)
-
 
 def query(*fields: str) -> list[list[str]]:
     """Ask nvidia-smi about every GPU. A host without it has none."""

@@ -14,7 +14,8 @@ from benchmarks.models import MODELS
 from grpojax.config.loading import load
 from grpojax.doctor import checks, random_model
 from grpojax.doctor.jobs import Job
-from grpojax.models.ops.tiles import kernels_for
+from grpojax.learner.kernels import Target, candidates_for
+from grpojax.models.families import read_spec
 from grpojax.planning.process import usable_gpus
 from tests.parts import make_algorithm, make_groups, state_of, train_on
 
@@ -94,7 +95,8 @@ def test_the_fused_bfloat16_gradient_is_near_the_float32_one(tmp_path, record_pr
         return np.concatenate([x.ravel() for x in state_of(algorithm, "mu").values()])
 
     plain = gradient()
-    for kernel in kernels_for([window], 256, False, usable_gpus()[0].is_before_hopper):
+    target = Target((kind := usable_gpus()[0].kind) and kind.capability, 256)
+    for kernel in candidates_for(read_spec(config), target)["attention"]:
         fused = gradient(kernel=kernel, model__dtype="bfloat16")
         record_property(str(kernel), error := np.linalg.norm(fused - plain) / np.linalg.norm(plain))
         assert error < 0.05
