@@ -1,7 +1,6 @@
 """Our kernels interpreted, and the compiler's counts for H100s. Both need the wheel's JAX."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from benchmarks.model import RECIPES
 from grpojax.config.loading import RECIPES as RECIPE_FOLDER
 from tests.conftest import ROOT
+from tests.tiny import users_environment
 
 pytestmark = pytest.mark.slow
 
@@ -16,11 +16,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def python(installed, tmp_path):
     def run(*words):
-        plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
         done = subprocess.run(
             [installed / "python", "-m", *words],
             cwd=ROOT,
-            env=plain | {"XDG_CACHE_HOME": str(tmp_path)},
+            env=users_environment(tmp_path),
             capture_output=True,
             text=True,
             check=False,

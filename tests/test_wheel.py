@@ -1,7 +1,6 @@
 """The built wheel, on a newer Python and with the newest libraries that it allows."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -9,10 +8,10 @@ import pytest
 from benchmarks.models import stand_in
 from grpojax.config.loading import RECIPES, load
 from grpojax.planning.hlo import Program
+from tests.tiny import users_environment
 
 pytestmark = pytest.mark.slow
 GIB = 2**30
-XLA = "JAX_", "XLA_"
 
 
 @pytest.fixture
@@ -20,11 +19,10 @@ def run(installed, tmp_path):
     """Run a program of that environment as a user would: away from the source, with no settings."""
 
     def run(program, *words, status=0):
-        plain = {name: text for name, text in os.environ.items() if not name.startswith(XLA)}
         done = subprocess.run(
             [installed / program, *map(str, words)],
             cwd=tmp_path,
-            env=plain | {"XDG_CACHE_HOME": str(tmp_path / "cache")},
+            env=users_environment(tmp_path / "cache"),
             capture_output=True,
             text=True,
             check=False,

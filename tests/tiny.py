@@ -111,6 +111,12 @@ def grpojax_command(*words, devices=1, program=("-m", "grpojax"), **options):
     )
 
 
+def users_environment(cache):
+    """Give the variables without the tests' settings of JAX and XLA, and with an empty cache."""
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    return plain | {"XDG_CACHE_HOME": str(cache)}
+
+
 def finish(process, status=0):
     try:
         output, _ = process.communicate(timeout=600)

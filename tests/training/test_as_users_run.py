@@ -1,7 +1,6 @@
 """Each kind of block under a user's XLA settings, on rows of real length."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -30,8 +29,8 @@ def test_every_kind_of_block_trains(family, devices, models, tmp_path):
         rollout={"prompts_per_step": 4, "max_new_tokens": 32},
         train={"steps": 1, "mesh": {"fsdp": devices}},
     )
-    plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_", "PJRT_"))}
-    plain |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "JAX_NUM_CPU_DEVICES": str(devices)}
+    plain = tiny.users_environment(tmp_path / "cache") | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    del plain["PJRT_NPROC"]
     command = [sys.executable, "-m", "grpojax", "train", job.file, f"run.dir={job.run().path}"]
     subprocess.run(command, env=plain | {"JAX_PLATFORMS": "cpu"}, timeout=600, check=True)
     [metrics] = job.run().records("metrics.jsonl")
