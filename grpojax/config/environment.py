@@ -1,36 +1,54 @@
-"""The keys for tools and environments."""
+"""The keys for tools, environments and agents."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grpojax.config.sections import Auto, Count, Positive, Section
+from grpojax.config.sections import Auto, Count, Natural, Positive, Section
 
 CALL_FORMATS = "hermes", "llama3", "qwen_xml"
+Command = Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], Field(min_length=1)]
+Url = Annotated[str, Field(pattern=r"^(http|ws)s?://")]
+_AGENT_DEFAULTS = {"max_turns": 100, "timeout_seconds": 600}
 
 
 class EnvironmentConfig(Section):
-    """What answers the model between its turns. Without `tools` or `factory` there is one turn."""
+    """What answers the model between its turns. If nothing does, there is one turn."""
 
     tools: list[str] = Field(default=[])
-    """Each is `file.py:function`, as for TRL, or a YAML or Python file of verl's tools."""
+    """Each is `file.py:function`, as for TRL, a YAML or Python file of verl's, or `python`."""
+    mcp: list[Url | Command] = Field(default=[])
+    """MCP servers whose tools the model may call: each a URL, or a command as a list of words."""
+    openenv: Url | None = None
+    """The URL of an OpenEnv server, which is then the environment."""
     factory: str | Annotated[dict[str, str], Field(min_length=1)] | None = None
     """`file.py:Class`, as written for TRL, or a subclass of `grpojax.Environment`.
 
     `{name: that, ...}` chooses by each row's `environment` column.
     """
+    agent: str | Command | None = None
+    """Your own agent, which plays each episode: `file.py:function`, or a command as a list."""
     args: dict[str, Any] = Field(default={})
-    """Keywords for the factory."""
+    """Keywords for the factory, or for the agent's function."""
+    history: Literal["keep", "template"] = "keep"
+    """Earlier turns stay as sampled, or each turn sees what the chat template makes of them."""
+    host: str = "127.0.0.1"
+    """The address on which the agents' endpoint listens. It speaks plain HTTP."""
+    port: Annotated[Natural, Field(le=65535)] = 0
+    """Its port; 0 is any free one."""
     max_episodes: Count | Auto = "auto"
     """The most that are live at once. `auto` is 128 for each GPU, and at least 256.
 
     But it is no more than a quarter of the limit on open files.
     """
     max_turns: Count = 8
-    """The model's turns in an episode."""
+    """The model's turns in an episode. With an agent the default is 100."""
     timeout_seconds: Positive = 60
-    """The deadline for one call of a tool, or of an environment's method, in its own time."""
+    """The deadline for one call of a tool, or of an environment's method, in its own time.
+
+    For an agent it bounds the time from one request to the next, and the default is 600.
+    """
     max_result_characters: Count | None = None
     """Cut a longer result in its middle. One that would not fit the episode is always cut."""
     max_parallel_calls: Count | None = None
@@ -52,16 +70,39 @@ class EnvironmentConfig(Section):
             raise ValueError("a factory is file.py:Class. Named ones share environment.args.")
         return tree
 
+    @model_validator(mode="before")
+    @classmethod
+    def _give_an_agent_more_room(cls, tree: Any) -> Any:
+        if isinstance(tree, Mapping) and tree.get("agent"):
+            return {**_AGENT_DEFAULTS, **tree}
+        return tree
+
     @model_validator(mode="after")
-    def _refuse_idle_args(self) -> Self:
-        if self.args and not self.factory:
-            raise ValueError("environment.args are for environment.factory, which is not set.")
+    def _refuse_contradictions(self) -> Self:
+        others = [key for key in ("tools", "mcp", "openenv", "factory") if getattr(self, key)]
+        if self.agent and others:
+            raise ValueError(
+                "environment.agent brings its own tools and environment, so it does not go with "
+                f"environment.{others[0]}."
+            )
+        if self.openenv and self.factory:
+            raise ValueError("environment.openenv and environment.factory are both set. Set one.")
+        if self.args and not (self.factory or isinstance(self.agent, str)):
+            raise ValueError(
+                "environment.args are for environment.factory, or for a function in "
+                "environment.agent, and neither is set."
+            )
         return self
 
     @property
     def is_set(self) -> bool:
         """Whether episodes may have several turns."""
-        return bool(self.tools or self.factory)
+        return bool(self.tools or self.mcp or self.brings_its_task)
+
+    @property
+    def brings_its_task(self) -> bool:
+        """Whether the environment or the agent may write the prompt, and give the reward."""
+        return bool(self.factory or self.openenv or self.agent)
 
     @property
     def factories(self) -> dict[str, str]:
@@ -70,5 +111,6 @@ class EnvironmentConfig(Section):
 
     @property
     def references(self) -> list[str]:
-        """All the tools and factories."""
-        return [*self.tools, *self.factories.values()]
+        """All the tools and factories, and the agent if that is a function."""
+        agents = [self.agent] if isinstance(self.agent, str) else []
+        return [*self.tools, *self.factories.values(), *agents]

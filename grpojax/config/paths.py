@@ -44,6 +44,15 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
     def program(text: str) -> str:
         return path(text) if os.sep in text else text
 
+    def word(text: str) -> str:
+        """Of a command's words, those that name a file, as `agent.py` or `.venv/bin/python` do."""
+        is_file = (os.sep in text or "." in text) and os.path.isfile(
+            base / os.path.expanduser(text)
+        )
+        return path(text) if is_file else text
+
+    environment = tree.get("environment")
+    is_command = isinstance(environment, Mapping) and isinstance(environment.get("agent"), list)
     rules = {
         "run.dir": path,
         "run.resume_from": path,
@@ -59,6 +68,8 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         "environment.tools": tool,
         "environment.factory": function,
         "environment.factory.*": function,
+        "environment.agent": word if is_command else function,
+        "environment.mcp": word,
         "rollout.python": program,
     }
     for key, rule in rules.items():

@@ -60,10 +60,10 @@ class Config(Section):
         """An environment may bring its own prompts and reward, and two presets need no reward."""
         if not isinstance(tree, Mapping):
             return tree
-        has_factory = bool(_key(tree.get("environment"), "factory"))
-        if has_factory or _key(tree.get("algorithm"), "name") in ("sft", "distill"):
+        has_task = any(_key(tree.get("environment"), k) for k in ("factory", "openenv", "agent"))
+        if has_task or _key(tree.get("algorithm"), "name") in ("sft", "distill"):
             tree = {"rewards": [], **tree}
-        if has_factory and isinstance(data := tree.get("data", {}), Mapping):
+        if has_task and isinstance(data := tree.get("data", {}), Mapping):
             tree = {**tree, "data": {"train": {"task": "blank"}, **data}}
         return tree
 
