@@ -34,6 +34,7 @@ from grpojax.rewards.assignment import check_rewards
 from grpojax.runtime.hosts import Hosts
 from grpojax.runtime.text import printable
 from grpojax.training import identity
+from grpojax.training.differences import check_same_run
 from grpojax.training.metric_check import check_metrics
 from grpojax.training.resuming import check_resume_from
 from grpojax.types import digest_each
@@ -98,7 +99,7 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
     _check_loss(plan.memory_plan)
     if folder.has_trained() and not gpus:
         entry = identity.describe_start(plan, frozen_files.find_all(plan.config), PythonObjects())
-        identity.check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
+        check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
         check_resume_from(folder, config.run.resume_from)
     ids, rollout = {row.id for row in plan.train.rows}, plan.config.rollout
     compiled = None

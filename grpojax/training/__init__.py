@@ -1,6 +1,7 @@
 """One start of a run: starting, resuming, the loop, and stopping.
 
 Read `loop` first. `start` goes from a config to that loop, and sees that the run is saved however
-it ends. `resuming` chooses the checkpoint to go on from, and `identity` tells whether a start
-continues the same run. `evaluation` and `weights` use a stored run's weights.
+it ends. `resuming` chooses the checkpoint to go on from, `identity` describes a start, and
+`differences` tells whether it continues the same run. `evaluation` and `weights` use a stored run's
+weights.
 """

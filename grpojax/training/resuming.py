@@ -14,8 +14,7 @@ from grpojax.records import files, migrations
 from grpojax.records.folder import CHAIN, FORMAT_VERSION, RunFolder, run_of
 from grpojax.records.journal import Journal
 from grpojax.records.progress import Progress, PromptOf, read_stored, read_tokens
-from grpojax.training import identity
-from grpojax.training.identity import Change
+from grpojax.training.differences import Change, check_same_run, differences
 from grpojax.types import digest
 
 _FINAL_FILES = ("proof.json", "fingerprints/before.json", "fingerprints/after.json", "config.yaml")
@@ -51,7 +50,7 @@ class Origin:
 def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     """Choose the newest sound checkpoint, or refuse. The folder is not changed."""
     if folder.has_trained():
-        identity.check_same_run(folder.manifest()["starts"][-1], start, folder.path)
+        check_same_run(folder.manifest()["starts"][-1], start, folder.path)
     damaged, parent = _lost_seals(folder), start["config"]["run"]["resume_from"]
     check_resume_from(folder, parent)
     for step in reversed(folder.saved_steps()):
@@ -177,7 +176,7 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[RunFolder, dict[str, An
     if fault := parent.damage(step):
         raise Refusal(f"run.resume_from: {fault}.")
     old, stored = parent.manifest()["starts"][-1], read_stored(parent, step)
-    found = identity.differences(old, start)
+    found = differences(old, start)
     fixed = [one.text for one in found if one.change in (Change.MODEL, Change.ADAPTERS)]
     if len({entry["config"]["algorithm"]["baseline"] == "value" for entry in (old, start)}) > 1:
         fixed.append("one has a value head, and the other none")

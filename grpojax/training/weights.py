@@ -16,7 +16,8 @@ from grpojax.planning import stages
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.records import checkpoints, files, retention
 from grpojax.records.folder import RunFolder
-from grpojax.training.identity import other_tokenizer_files, tokenizer_files
+from grpojax.training.differences import other_tokenizer_files
+from grpojax.training.identity import tokenizer_files
 
 
 def choose_step(folder: RunFolder, config: Config, wanted: str | None) -> int:

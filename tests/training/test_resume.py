@@ -10,8 +10,8 @@ import pytest
 
 from grpojax import Refusal
 from grpojax.cli.main import main
-from grpojax.training import identity
-from grpojax.training.identity import Change
+from grpojax.training import differences
+from grpojax.training.differences import Change
 from tests.numpy_learner import PROGRAM, stand_in
 from tests.tiny import (
     assert_close,
@@ -259,8 +259,8 @@ def test_a_key_that_the_stored_run_lacks_counts_as_its_default(job):
     older, changed = copy.deepcopy(start), copy.deepcopy(start)
     del older["config"]["algorithm"]["entropy_coef"]
     changed["config"]["algorithm"]["entropy_coef"] = 0.1
-    assert identity.differences(older, start) == []
-    assert identity.differences(older, changed) == [
+    assert differences.differences(older, start) == []
+    assert differences.differences(older, changed) == [
         (Change.OTHER, "algorithm.entropy_coef: 0.0 → 0.1")
     ]
 
@@ -268,9 +268,9 @@ def test_a_key_that_the_stored_run_lacks_counts_as_its_default(job):
 def test_any_list_of_sections_is_compared(job, monkeypatch):
     job.train(train__steps=1)
     [start] = job.run().manifest()["starts"]
-    monkeypatch.setattr(identity, "_SECTIONS", identity._SECTIONS | {"teachers"})
+    monkeypatch.setattr(differences, "_SECTIONS", differences._SECTIONS | {"teachers"})
     later = start | {"config": start["config"] | {"teachers": [{"model": "big"}]}}
-    assert identity.differences(start, later) == [
+    assert differences.differences(start, later) == [
         (Change.OTHER, "teachers: None → [{'model': 'big'}]")
     ]
 
@@ -293,4 +293,4 @@ def test_a_difference_says_what_it_is_of(job):
         *sections, key = path.split(".")
         changed = copy.deepcopy(start)
         functools.reduce(dict.get, sections, changed)[key] = value
-        assert [one.change for one in identity.differences(start, changed)] == [wanted], path
+        assert [one.change for one in differences.differences(start, changed)] == [wanted], path
