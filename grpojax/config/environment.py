@@ -10,6 +10,14 @@ from grpojax.config.sections import Auto, Count, Natural, Positive, Section
 CALL_FORMATS = "hermes", "llama3", "qwen_xml"
 Command = Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], Field(min_length=1)]
 Url = Annotated[str, Field(pattern=r"^(http|ws)s?://")]
+_NOT_FOR_AGENTS = (
+    "tools",
+    "mcp",
+    "openenv",
+    "factory",
+    "max_parallel_calls",
+    "max_result_characters",
+)
 _AGENT_DEFAULTS = {"max_turns": 100, "timeout_seconds": 600}
 
 
@@ -30,7 +38,7 @@ class EnvironmentConfig(Section):
     agent: str | Command | None = None
     """Your own agent, which plays each episode: `file.py:function`, or a command as a list."""
     args: dict[str, Any] = Field(default={})
-    """Keywords for the factory, or for the agent's function."""
+    """Keywords for the factory, the agent's function, or an OpenEnv server's `reset`."""
     history: Literal["keep", "template"] = "keep"
     """Earlier turns stay as sampled, or each turn sees what the chat template makes of them."""
     host: str = "127.0.0.1"
@@ -79,7 +87,7 @@ class EnvironmentConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        others = [key for key in ("tools", "mcp", "openenv", "factory") if getattr(self, key)]
+        others = [key for key in _NOT_FOR_AGENTS if getattr(self, key)]
         if self.agent and others:
             raise ValueError(
                 "environment.agent brings its own tools and environment, so it does not go with "
@@ -87,10 +95,10 @@ class EnvironmentConfig(Section):
             )
         if self.openenv and self.factory:
             raise ValueError("environment.openenv and environment.factory are both set. Set one.")
-        if self.args and not (self.factory or isinstance(self.agent, str)):
+        if self.args and not (self.factory or self.openenv or isinstance(self.agent, str)):
             raise ValueError(
-                "environment.args are for environment.factory, or for a function in "
-                "environment.agent, and neither is set."
+                "environment.args are for environment.factory, environment.openenv or a function "
+                "in environment.agent, and none of those is set."
             )
         return self
 

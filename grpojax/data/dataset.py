@@ -63,7 +63,7 @@ class Rows:
             return Rows(ready, ready, {}, weights[1])
 
         def read(named: Any, key: str) -> list[Keyed]:
-            rows = read_rows(named, key, data, True, dropped, bool(config.environment.factory))
+            rows = read_rows(named, key, data, True, dropped, config.environment.brings_its_task)
             return [
                 Keyed(prompt_key(r, with_answers), split(r, for_training) if with_answers else r)
                 for r in rows

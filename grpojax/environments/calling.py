@@ -1,4 +1,4 @@
-"""Calling users' tools and environments from an episode's coroutine, each call with a deadline.
+"""Calling users' tools, environments and agents from an episode's coroutine, with deadlines.
 
 All of this runs on the episodes' event loop, where no code of users' can hold a deadline up.
 """
@@ -9,9 +9,11 @@ import time
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from grpojax.environments.runners import CallFailed, TaskRunner, ThreadRunner, Work
+from grpojax.chat.asking import Speaker
+from grpojax.environments.runners import CallFailed, Runner, TaskRunner, ThreadRunner, Work
 from grpojax.errors import RunFailure
 
 _TICKS_A_DEADLINE = 20
@@ -29,13 +31,18 @@ class _Call:
     """`settled` is done once it has ended or is overdue.
 
     `seconds` is its own time so far, and `computed` the part that its thread spent on a core.
-    `cpu_seconds` is where that thread's clock stood at the last lap.
+    `cpu_seconds` is where that thread's clock stood at the last lap. An agent has a `speaker`.
+    Its time counts from the last of its `turns`, in which it has `held` the loop for so long.
     """
 
     name: str
-    runner: ThreadRunner | TaskRunner
+    runner: Runner
     result: Future[Any]
     settled: asyncio.Future[None]
+    speaker: Speaker | None
+    turns: int = 0
+    held: float = 0
+    was_forced: bool = False
     seconds: float = 0
     computed: float = 0
     cpu_seconds: float = 0
@@ -50,13 +57,27 @@ class _Call:
 
     def has_used(self, seconds: float) -> bool:
         """Tell whether it has had so long. A busy host's wait for a core is given back."""
-        if self.seconds <= seconds or not isinstance(self.runner, ThreadRunner):
-            return self.seconds > seconds
+        if self.seconds <= seconds:
+            return False
         return max(self.seconds - self.runner.queued_seconds(), self.computed) > seconds
 
     def holds_the_loop(self) -> bool:
         """Tell whether no other coroutine of users' can run at this moment."""
         return isinstance(self.runner, TaskRunner) and self.runner.is_running(self.result)
+
+    def follow_turns(self, tick: float, is_holder: bool) -> None:
+        """Start an agent's time anew at each turn. Force one that is overdue to end."""
+        if not self.speaker:
+            return
+        if self.speaker.is_waiting or self.speaker.turns != self.turns:
+            is_in_one_turn = self.speaker.turns == self.turns
+            self.held = self.held + tick if is_holder and is_in_one_turn else 0
+            self.turns, self.seconds, self.computed = self.speaker.turns, 0, 0
+        is_stuck = self.settled.done() and not (self.result.done() or self.was_forced)
+        if is_stuck and (is_holder or isinstance(self.runner, ThreadRunner)):
+            assert isinstance(self.runner, ThreadRunner | TaskRunner)
+            self.was_forced = True
+            self.runner.force_exit()
 
 
 class Calls:
@@ -76,12 +97,15 @@ class Calls:
         self._clock: asyncio.Task[None] | None = None
         self._is_stopping, self._jam = False, ""
 
-    async def run(self, name: str, runner: ThreadRunner | TaskRunner, work: Work) -> Any:
-        """Give the result of `work`, or raise CallFailed."""
+    async def run(
+        self, name: str, runner: Runner, work: Work, speaker: Speaker | None = None
+    ) -> Any:
+        """Give the result of `work`, or raise CallFailed. An agent's time starts anew each turn."""
         if self._slots:
             await self._slots.acquire()
         loop = asyncio.get_running_loop()
-        self._running.add(call := _Call(name, runner, runner.submit(work), loop.create_future()))
+        call = _Call(name, runner, runner.submit(work), loop.create_future(), speaker)
+        self._running.add(call)
         call.lap()
         call.result.add_done_callback(lambda _: loop.call_soon_threadsafe(self._end, call))
         if not self._clock or self._clock.done():
@@ -90,7 +114,8 @@ class Calls:
             await call.settled
             if call.result.done():
                 return call.result.result()
-            raise Overdue(f"No result came within {self._seconds:g} s.")
+            awaited = "request or result" if speaker else "result"
+            raise Overdue(f"No {awaited} came within {self._seconds:g} s.")
         finally:
             if not call.result.done():
                 runner.interrupt(call.result)
@@ -121,6 +146,8 @@ class Calls:
         while self._running:
             await asyncio.sleep(tick)
             holder = next((call for call in self._running if call.holds_the_loop()), None)
+            for call in self._running:
+                call.follow_turns(tick, call is holder)
             self._charge(holder, longest=2 * tick)
             self._jam = self._jammed(holder)
 
@@ -140,6 +167,11 @@ class Calls:
         patience = max(_PATIENT_DEADLINES * self._seconds, _LEAST_PATIENCE_SECONDS)
         since = time.monotonic() - patience
         stuck = [call for call in self._running if call.settled.done() and call.seen_at < since]
+        if holder and holder.held > _LEAST_PATIENCE_SECONDS:
+            return (
+                f"{holder.name} blocks the event loop while it waits for the model, so no other "
+                "can run. In `async def` use an async client, or make it a plain function."
+            )
         if holder and holder in stuck:
             return (
                 f"{holder.name} still blocks the event loop {patience:g} s past its deadline, so "
@@ -158,10 +190,11 @@ class Caller:
 
     Its methods and plain functions run one after another: the `async` methods all in one task, and
     the plain ones on one thread. Other `async` functions get a task each, and run side by side.
+    With a `speaker`, the one call is a whole agent.
     """
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls, self._in_order = calls, asyncio.Lock()
+    def __init__(self, calls: Calls, speaker: Speaker | None = None) -> None:
+        self._run, self._in_order = partial(calls.run, speaker=speaker), asyncio.Lock()
         self._thread: ThreadRunner | None = None
         self._task: TaskRunner | None = None
 
@@ -173,7 +206,7 @@ class Caller:
                 return await self._awaited(name, work, is_method)
             if not self._thread or self._thread.is_closed:
                 self._thread = ThreadRunner()
-            result = await self._calls.run(name, self._thread, work)
+            result = await self._run(name, self._thread, work)
             if inspect.isawaitable(result):
                 return await self._awaited(name, lambda: result, is_method)
             return result
@@ -183,9 +216,17 @@ class Caller:
         for runner in filter(None, [self._thread, self._task]):
             runner.close()
 
+    async def leave_nothing(self) -> None:
+        """Close, and also end the tasks and the processes that the calls have left running."""
+        try:
+            for runner in filter(None, [self._thread, self._task]):
+                await runner.clear()
+        finally:
+            self.close()
+
     async def _awaited(self, name: str, work: Work, is_method: bool) -> Any:
         if is_method:
             self._task = self._task or TaskRunner()
-            return await self._calls.run(name, self._task, work)
+            return await self._run(name, self._task, work)
         with closing(TaskRunner()) as task:
-            return await self._calls.run(name, task, work)
+            return await self._run(name, task, work)

@@ -1,14 +1,17 @@
-"""The processes that tools and environments start, none of which may outlive the run."""
+"""The processes that tools, environments and agents start, none of which may outlive the run."""
 
+import os
 import resource
 import secrets
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -23,7 +26,7 @@ _runs: list[None] = []
 @contextmanager
 def marking() -> Iterator[None]:
     """Mark the processes that are started meanwhile. They end with this one, however it ends."""
-    if sys.platform != "linux" or resource.getrlimit(reaper.RLIMIT_LOCKS)[1] != _NO_LIMIT:
+    if not _can_mark():
         yield
         return
     before = resource.prlimit(0, reaper.RLIMIT_LOCKS, (_mark(), _NO_LIMIT))
@@ -46,12 +49,56 @@ def ended_with_the_run() -> Iterator[None]:
             _mark.cache_clear()
 
 
-def of_thread(thread: threading.Thread) -> set[int]:
+def start_command(
+    words: Sequence[str], variables: Mapping[str, str], stdin: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    """Start one in a session and with a mark of its own, which `kill_command` goes by."""
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(
+        words, stdin=stdin, stdout=pipe, stderr=pipe, env=variables, start_new_session=True
+    )
+    if _can_mark():
+        with suppress(OSError):  # A setuid program cannot be marked.
+            resource.prlimit(process.pid, reaper.RLIMIT_LOCKS, (_mark() + process.pid, _NO_LIMIT))
+    return process
+
+
+def kill_command(process: subprocess.Popen[bytes]) -> None:
+    """Kill it with all that it has started, also what has left its session."""
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    if _can_mark():
+        own = _mark() + process.pid
+        reaper.kill_marked(range(own, own + 1))
+    process.wait()
+
+
+def folder_of(thread: threading.Thread) -> Path:
+    """Give the folder in which Linux describes a thread of ours."""
+    return Path(f"/proc/self/task/{thread.native_id}")
+
+
+def of_thread(folder: Path) -> set[int]:
     """List the children that one thread has started."""
     with suppress(OSError):
-        listed = Path(f"/proc/self/task/{thread.native_id}/children").read_text()
-        return set(map(int, listed.split()))
+        return set(map(int, (folder / "children").read_text().split()))
     return set()
+
+
+def threads_under(pid: int) -> Iterator[Path]:
+    """Yield the folders of a process's threads, and of its descendants'."""
+    with suppress(OSError):
+        for folder in Path(f"/proc/{pid}/task").iterdir():
+            yield folder
+            for child in of_thread(folder):
+                yield from threads_under(child)
+
+
+def queued_seconds(folder: Path) -> float:
+    """Give the time that a thread has waited for a core in its life."""
+    with suppress(OSError):
+        return int((folder / "schedstat").read_text().split()[1]) / 1e9
+    return 0
 
 
 def kill_families(pids: Iterable[int]) -> None:
@@ -63,6 +110,10 @@ def kill_families(pids: Iterable[int]) -> None:
     for member in members:
         with suppress(psutil.Error):
             member.kill()
+
+
+def _can_mark() -> bool:
+    return sys.platform == "linux" and resource.getrlimit(reaper.RLIMIT_LOCKS)[1] == _NO_LIMIT
 
 
 @cache

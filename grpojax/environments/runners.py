@@ -1,15 +1,15 @@
 """Where users' tools and environments run: on a thread, or in one task of their event loop."""
 
 import asyncio
+import ctypes
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 from grpojax.environments import children
 from grpojax.errors import RunFailure
@@ -29,7 +29,25 @@ class CallFailed(Exception):
         self.detail = detail or message
 
 
-class ThreadRunner:
+class EnvironmentFailed(Exception):
+    """The environment itself went wrong, which says nothing about the policy."""
+
+
+class Runner(Protocol):
+    """What `Calls` needs of the place where a call runs. It asks on the episodes' loop."""
+
+    def submit(self, work: Work) -> Future[Any]:
+        """Queue a call."""
+
+    def interrupt(self, future: Future[Any]) -> None:
+        """End a call that is overdue or no longer wanted, as far as that can be done."""
+
+    def queued_seconds(self) -> float:
+        """Give the time that the latest call has waited for a core. Only Linux tells."""
+        return 0
+
+
+class ThreadRunner(Runner):
     """Runs plain functions in order, on one thread: a database connection may be bound to that."""
 
     def __init__(self) -> None:
@@ -39,6 +57,7 @@ class ThreadRunner:
         self._earlier_queueing = 0.0
         self._thread = threading.Thread(target=self._serve, name="episode", daemon=True)
         self._thread.start()
+        self._folder = children.folder_of(self._thread)
         self._clock: int | None = None
         if sys.platform == "linux":
             self._clock = time.pthread_getcpuclockid(self._thread.ident or 0)
@@ -51,7 +70,7 @@ class ThreadRunner:
     def interrupt(self, future: Future[Any]) -> None:
         """Leave the thread behind, and kill the processes that this call has started."""
         if not future.cancel() and (earlier := self._earlier_children) is not None:
-            children.kill_families(children.of_thread(self._thread) - earlier)
+            children.kill_families(children.of_thread(self._folder) - earlier)
         self.close()
 
     def cpu_seconds(self) -> float:
@@ -62,7 +81,16 @@ class ThreadRunner:
 
     def queued_seconds(self) -> float:
         """Give the time that the latest call has waited for a core. Only Linux tells."""
-        return _queueing(self._thread) - self._earlier_queueing
+        return children.queued_seconds(self._folder) - self._earlier_queueing
+
+    def force_exit(self) -> None:
+        """Have the call raise SystemExit at its next line of Python."""
+        _exit_in(self._thread)
+
+    async def clear(self) -> None:
+        """Kill every process that the thread has started."""
+        if pids := children.of_thread(self._folder):
+            await asyncio.to_thread(children.kill_families, pids)
 
     def close(self) -> None:
         """Let the thread end."""
@@ -71,8 +99,8 @@ class ThreadRunner:
 
     def _serve(self) -> None:
         for work, future in iter(self._jobs.get, None):
-            self._earlier_children = children.of_thread(threading.current_thread())
-            self._earlier_queueing = _queueing(threading.current_thread())
+            self._earlier_children = children.of_thread(self._folder)
+            self._earlier_queueing = children.queued_seconds(self._folder)
             if future.set_running_or_notify_cancel():
                 try:
                     with ending_forks():
@@ -82,7 +110,7 @@ class ThreadRunner:
                     future.set_exception(_failure(error))
 
 
-class TaskRunner:
+class TaskRunner(Runner):
     """Awaits calls in order, in one task: anyio's clients must be closed where they were opened."""
 
     def __init__(self) -> None:
@@ -111,6 +139,17 @@ class TaskRunner:
     def is_running(self, future: Future[Any]) -> bool:
         """Tell whether the loop is at this moment in that call, or in a task that it has made."""
         return self._current is future and awaiting.running_root(self._loop) is self._task
+
+    def force_exit(self) -> None:
+        """Have whatever holds the loop raise SystemExit at its next line of Python."""
+        _exit_in(self._loop.thread)
+
+    async def clear(self) -> None:
+        """Cancel the tasks that its calls have made, and kill the processes of asyncio's."""
+        if self._task:
+            self._loop.call_soon_threadsafe(awaiting.cancel_descendants, self._task)
+            if pids := self._loop.processes_of(self._task):
+                await asyncio.to_thread(children.kill_families, pids)
 
     def close(self) -> None:
         """Let the task end."""
@@ -141,16 +180,14 @@ class TaskRunner:
                 pass  # A task group that `reset` left open has failed. Only `close` can leave it.
 
 
-def _queueing(thread: threading.Thread) -> float:
-    with suppress(OSError):
-        _, nanoseconds, _ = (
-            Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()
-        )
-        return int(nanoseconds) / 1e9
-    return 0
+def _exit_in(thread: threading.Thread) -> None:
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
 
 
 def _failure(error: BaseException) -> Exception:
+    if isinstance(error, EnvironmentFailed):
+        return error
     if isinstance(error, ValueError) and "signal only works in main thread" in str(error):
         # Every call would fail, and the model would be trained on that.
         return RunFailure(

@@ -21,6 +21,7 @@ from grpojax.config.callbacks import Callbacks
 from grpojax.config.schema import Config, check_preset
 from grpojax.data.dataset import Dataset, Rows
 from grpojax.environments.catalog import Catalog
+from grpojax.environments.own_agent import OwnAgent
 from grpojax.errors import Refusal
 from grpojax.models import folder as model_folder
 from grpojax.models.spec import Spec
@@ -38,7 +39,7 @@ from grpojax.records.folder import RunFolder
 from grpojax.records.loggers import check_installed
 from grpojax.rewards.assignment import check_rewards, pass_reward
 from grpojax.rewards.conventions import Reward
-from grpojax.rewards.earned import EarnedReward
+from grpojax.rewards.earned import AgentReward, EarnedReward
 from grpojax.rewards.kinds import reward_of
 from grpojax.runtime.hosts import ALONE, Hosts
 from grpojax.runtime.masking import refuse_masks
@@ -64,6 +65,7 @@ class Plan:
     callbacks: Callbacks
     steps: int
     catalog: Catalog
+    agent: OwnAgent | None
     renderer: Renderer
     parser: Parser | None
     reward_texts: Mapping[str, RewardText]
@@ -124,6 +126,7 @@ def make_plan(
     others = frozen_files.find_frozen(config, for_training, weights=False)
     frozen = [frozen_files.read_frozen(config, *item) for item in others.items()]
     catalog = Catalog(config.environment, lineage.shows_row_tools)
+    agent = _agent_of(config, for_training)
     by_prompt = lineage.holds_out_by_prompt(config)
     rows, rewards = read_scored_rows(config, given, catalog, for_training, by_prompt)
     hub_commits = {**lineage.commits, **commits.downloaded(config)}
@@ -184,13 +187,19 @@ def make_plan(
         "epochs_from": list(epochs_from),
         "held_out_by": "prompt" if by_prompt else "row",
     }
-    rest = catalog, renderer, parser, texts, handed_on
+    rest = catalog, agent, renderer, parser, texts, handed_on
     return Plan(memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *rest)
 
 
 def needs_engine(config: Config, for_training: bool = True) -> bool:
     """Tell whether anything is sampled. `eval` samples after supervised training too."""
     return not (for_training and config.algorithm.is_supervised)
+
+
+def _agent_of(config: Config, for_training: bool = True) -> OwnAgent | None:
+    """Load the user's agent, if there is one."""
+    must_score = (config.algorithm.uses_rewards or not for_training) and not config.rewards
+    return OwnAgent(config.environment, must_score) if config.environment.agent else None
 
 
 def fit_unread(
@@ -211,6 +220,8 @@ def read_scored_rows(
     """Load the user's functions, and read the rows. That needs nothing of the model."""
     rewards = [reward_of(config, n, given.rewards.get(n)) for n in range(len(config.rewards))]
     rewards += [EarnedReward(name, applies) for name, applies in catalog.rewards().items()]
+    if _agent_of(config):
+        rewards.append(AgentReward())
     if config.algorithm.advantage:
         OwnAdvantage(config)
     sides = given.train, given.validation, given.validation_rows

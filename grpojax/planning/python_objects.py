@@ -19,7 +19,7 @@ GivenRows = Iterable[Mapping[str, Any]]
 Entry = Callable[..., Any] | str | Mapping[str, Any]
 Factory = Callable[..., Any] | str
 _TAKE_FUNCTIONS = {
-    *("data.transform", "environment.tools", "environment.factory"),
+    *("data.transform", "environment.tools", "environment.factory", "environment.agent"),
     *(key + inner for key in FUNCTION_KEYS for inner in ("", ".function")),
 }
 

@@ -27,6 +27,7 @@ def train(
     callbacks: Sequence[Entry] | None = None,
     tools: Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Factory | Mapping[str, Factory] | None = None,
+    agent: Factory | Sequence[str] | None = None,
 ) -> Result:
     """Train, or resume, as `grpojax train` does.
 
@@ -42,6 +43,7 @@ def train(
         callbacks: Replaces the config's, likewise.
         tools: Replaces `environment.tools`. Each is a function or a name.
         environment_factory: Replaces `environment.factory`: a class, or a dictionary of them.
+        agent: Replaces `environment.agent`: a function, a name, or a command as a list of words.
 
     Raises:
         Refusal: The input cannot be used.
@@ -55,6 +57,7 @@ def train(
         "callbacks": callbacks,
         "environment.tools": tools,
         "environment.factory": environment_factory,
+        "environment.agent": agent,
     }
     changes = {**(overrides or {}), **{key: x for key, x in own.items() if x is not None}}
     with masking_output():

@@ -26,6 +26,7 @@ _MAY_CHANGE = (
     *("rollout.offload", "rollout.python", "rollout.vllm", "rollout.max_logprob_gap"),
     *("rollout.timeout_seconds", "rollout.max_restarts", "rollout.lockstep"),
     *("environment.timeout_seconds", "environment.max_parallel_calls", "environment.max_episodes"),
+    *("environment.host", "environment.port"),
     *("rewards.name", "rewards.workers", "rewards.timeout_seconds", "rewards.overlong"),
     # These say where the model and the rows are. What they are is compared by its hashes.
     *("model.name", "model.revision", "model.lora.init", "model.lora.revision"),
@@ -40,7 +41,7 @@ _MODELS = {
     "reward_models": "the reward models' files",
 }
 _FUNCTIONS = [key + inner for key in FUNCTION_KEYS for inner in ("", ".function")]
-_FUNCTIONS += ["environment.tools", "environment.factory"]
+_FUNCTIONS += ["environment.tools", "environment.factory", "environment.agent", "environment.mcp"]
 """These are compared apart from their folders."""
 _OWN_CODE = {
     "code": "your functions' files",
@@ -97,7 +98,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Differen
     if tools := ", ".join(_differing(before["tools"], after["tools"])):
         note(Change.OTHER, f"the description or the parameters of the tool {tools}")
     # Only a template's part in prompts shows in their hash.
-    has_environment = now["environment.tools"] or now["environment.factory"]
+    has_environment = Config.model_validate(new["config"]).environment.is_set
     has_turns = has_environment or now["algorithm.baseline"] == "none"
     has_other_prompts = before["prompts"] != after["prompts"]
     if (has_turns or has_other_prompts) and old["chat_template"] != new["chat_template"]:

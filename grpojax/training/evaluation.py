@@ -61,6 +61,7 @@ def evaluate(
     validation: GivenRows | None = None,
     tools: Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Factory | Mapping[str, Factory] | None = None,
+    agent: Factory | Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     trust_run: bool = False,
 ) -> dict[str, Any]:
@@ -69,10 +70,11 @@ def evaluate(
     Args:
         run: A run's folder. A config, in any form that `train` takes, stands for its initial model.
         step: A saved step, 0 for the initial model, or "best". The latest by default.
-        rewards: As for `train`, and so are `overrides`, `data`, `validation`, `tools` and
-            `environment_factory`. `data` is needed only if rows are held out of it.
+        rewards: As for `train`, and so are `overrides`, `data`, `validation`, `tools`, `agent`
+            and `environment_factory`. `data` is needed only if rows are held out of it.
         out: The file for the completions, which go under `eval/` in the run's folder by default.
-        trust_run: Also run code that lies in the run's folder, and call a judge that it names.
+        trust_run: Also run code that lies in the run's folder, and use the commands and servers
+            that it names.
 
     Raises:
         Refusal: The input cannot be used.
@@ -82,6 +84,7 @@ def evaluate(
         "rewards": rewards,
         "environment.tools": tools,
         "environment.factory": environment_factory,
+        "environment.agent": agent,
     }
     changes = {**(overrides or {}), **{key: x for key, x in own.items() if x is not None}}
     place = Path(out) if out else None

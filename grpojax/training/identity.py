@@ -49,7 +49,11 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
     data = [name for name, rows in named if rows is None and not isinstance(name, int | None)]
     own = filter(None, [config.data.transform, config.algorithm.advantage, config.algorithm.loss])
     references = [entry_of(named).function for named in (*own, *config.callbacks)]
-    code = [*_reward_files(plan), *filter(None, map(source_file, references)), *plan.catalog.files]
+    code = [
+        *_reward_files(plan),
+        *filter(None, map(source_file, references)),
+        *_episode_files(plan),
+    ]
 
     def of_model(one: ModelFiles) -> list[Path]:
         return [one.model / "config.json", *one.weight_files()]
@@ -111,8 +115,12 @@ def tokenizer_files(source: ModelFiles) -> list[Path]:
 
 def scoring_files(plan: Plan) -> dict[Path, str]:
     """Hash the user's files that a score rests on."""
-    code = [*_reward_files(plan), *plan.catalog.files]
+    code = [*_reward_files(plan), *_episode_files(plan)]
     return files.hash_files([*code, *own_code.local_imports(code)])
+
+
+def _episode_files(plan: Plan) -> list[Path]:
+    return plan.agent.files if plan.agent else plan.catalog.files
 
 
 def _reward_files(plan: Plan) -> list[Path]:

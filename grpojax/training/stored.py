@@ -1,6 +1,7 @@
 """A stored run's config on another host, and what of its folder needs the reader's trust."""
 
 import os
+import shlex
 import sys
 from collections.abc import Collection, Iterator
 from itertools import accumulate
@@ -14,6 +15,7 @@ from grpojax.records.migrations import IF_TRUSTED
 
 _FREED: dict[str, dict[str, Any]] = {
     "cluster": dict.fromkeys(["coordinator", "processes", "process_id"]),
+    "environment": {"host": "127.0.0.1", "port": 0},
     "train": {"mesh": {}, "microbatch_tokens": "auto", "rematerialize": "auto"},
     "rollout": {
         **dict.fromkeys(["layout", "devices", "tensor_parallel"], "auto"),
@@ -29,7 +31,7 @@ def portable_config(folder: RunFolder) -> dict[str, Any]:
     """Give a run's config, less what tied it to its devices and its cluster."""
     stored = folder.manifest()["starts"][-1]["config"]
     freed = {**_FREED, "run": {"dir": str(folder.path)}}
-    return {**stored, **{name: stored[name] | keys for name, keys in freed.items()}}
+    return {**stored, **{name: stored.get(name, {}) | keys for name, keys in freed.items()}}
 
 
 def refuse_what_needs_trust(folder: RunFolder, config: Config, named: Collection[str]) -> None:
@@ -46,6 +48,7 @@ def _risks(folder: RunFolder, config: Config) -> Iterator[tuple[str, str]]:
         *((f"rewards.{n}.function", one.function) for n, one in enumerate(config.rewards)),
         *((f"environment.tools.{n}", tool) for n, tool in enumerate(environment.tools)),
         *((f"environment.factory.{n}".strip("."), x) for n, x in environment.factories.items()),
+        ("environment.agent", environment.agent if isinstance(environment.agent, str) else None),
         ("data.transform", config.data.transform),
         ("rollout.python", config.rollout.python),
     ]
@@ -53,6 +56,12 @@ def _risks(folder: RunFolder, config: Config) -> Iterator[tuple[str, str]]:
         for path in _files_of(reference or ""):
             if path.exists() and _lies_in(path, folder.path):
                 yield key, f"run the code in {path}"
+    outside = {f"mcp.{number}": server for number, server in enumerate(environment.mcp)}
+    outside |= {"openenv": environment.openenv} if environment.openenv else {}
+    outside |= {"agent": environment.agent} if isinstance(environment.agent, list) else {}
+    for key, one in outside.items():
+        what = f"call {one}" if isinstance(one, str) else f"run {shlex.join(one)}"
+        yield f"environment.{key}", what
     if config.rollout.vllm.get("trust_remote_code"):
         yield "rollout.vllm.trust_remote_code", "have vLLM run the code of a model"
     for number, reward in enumerate(config.rewards):

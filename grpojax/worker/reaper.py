@@ -10,26 +10,27 @@ import resource
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 RLIMIT_LOCKS = 10
+PIDS = 2**22
+"""A run has so many marks: its own, and that plus its pid for each agent's command."""
 
 
-def kill_marked(mark: int) -> None:
+def kill_marked(marks: range) -> None:
     """Go on until none is new, since one may fork while the others are being killed."""
     killed: set[int] = set()
-    while marked := _marked(mark) - killed:
+    while marked := _marked(marks) - killed:
         killed |= marked
         for pid in marked:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
 
-def _marked(mark: int) -> set[int]:
+def _marked(marks: range) -> set[int]:
     found = set()
-    for pid in (int(path.name) for path in Path("/proc").glob("[0-9]*")):
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with suppress(OSError):
-            if resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark:
+            if resource.prlimit(pid, RLIMIT_LOCKS)[0] in marks:
                 found.add(pid)
     return found
 
@@ -38,4 +39,5 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # A scheduler sends them to the whole job.
     sys.stdin.buffer.read()
-    kill_marked(int(sys.argv[1]))
+    first = int(sys.argv[1])
+    kill_marked(range(first, first + PIDS))
