@@ -16,7 +16,7 @@ from grpojax.models.ops.numerics import keep_freed_memory
 from grpojax.placement import cuda, gpus, installs
 from grpojax.placement.layouts import Placement
 from grpojax.runtime.caches import cache_folder, keep_compilations
-from grpojax.runtime.hosts import Hosts
+from grpojax.runtime.hosts import Hosts, without_gzip
 
 # A run narrows these for itself, and a later run in the same process must not inherit that.
 _GIVEN_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -133,15 +133,17 @@ def join(config: Config, hosts: Hosts, local_gpus: int) -> None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     address = config.cluster.coordinator
-    jax.distributed.initialize(
-        address,
-        hosts.count,
-        hosts.index,
-        local_device_ids=list(range(local_gpus)) or None,
-        cluster_detection_method="deactivate" if address else "slurm",
-        coordinator_bind_address=bind_address(address) if address and not hosts.index else None,
-        heartbeat_timeout_seconds=config.cluster.heartbeat_seconds,
-    )
+    listens_at = bind_address(address) if address and not hosts.index else None
+    with without_gzip():
+        jax.distributed.initialize(
+            address,
+            hosts.count,
+            hosts.index,
+            local_device_ids=list(range(local_gpus)) or None,
+            cluster_detection_method="deactivate" if address else "slurm",
+            coordinator_bind_address=listens_at,
+            heartbeat_timeout_seconds=config.cluster.heartbeat_seconds,
+        )
 
 
 def bind_address(coordinator: str) -> str | None:

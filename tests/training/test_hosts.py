@@ -1,13 +1,73 @@
 """Two trainer processes on loopback, with two devices each."""
 
+import socket
 import time
 
 import pytest
 
-from tests.tiny import assert_close, start_pair, train_pair
+from tests.tiny import assert_close, finish, grpojax_command, start_pair, train_pair
 
 pytestmark = pytest.mark.slow
 BEFORE = "fingerprints/before.json"
+AGREEING = """
+import pickle, sys, time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax, pytest
+
+from grpojax.errors import RunFailure
+from grpojax.runtime import hosts as module, phases
+
+me = int(sys.argv[2])
+with module.without_gzip():
+    jax.distributed.initialize(
+        sys.argv[1], 2, me, cluster_detection_method="deactivate",
+        coordinator_bind_address=sys.argv[1],
+    )
+hosts, thread = module.Hosts(me, 2), ThreadPoolExecutor(1)
+
+piece = module._PIECE_BYTES
+whole = 2 * piece - len(pickle.dumps(b"x" * piece))
+for size in (0, whole - 1, whole, whole + 1, 3 * piece):
+    assert hosts.gather(lambda: bytes([me]) * size) == [bytes([0]) * size, bytes([1]) * size]
+
+def count(name):
+    for n in range(50):
+        assert hosts.gather(lambda: (name, n, me)) == [(name, n, 0), (name, n, 1)]
+
+beside = thread.submit(hosts.apart(lambda: count("beside")))
+count("main")
+beside.result()
+
+# The second host begins only when the first has looked at its phase, while its thread waits.
+lagging = hosts.apart(lambda: hosts.lead(lambda: 7))
+if me == 0:
+    beside = thread.submit(lagging)
+    time.sleep(0.2)
+    assert phases.current()[0] == "starting"
+hosts.gather(int)
+assert (beside if me == 0 else thread.submit(lagging)).result() == 7
+
+module._store().wait_at_barrier("read", 60_000)
+assert not module._store().key_value_dir_get_bytes("grpojax")
+module._store().wait_at_barrier("seen", 60_000)
+
+with pytest.raises(ZeroDivisionError if me else RunFailure, match="division"):
+    thread.submit(hosts.apart(lambda: hosts.lead(int) if me == 0 else 1 / 0)).result()
+assert hosts.gather(lambda: me) == [0, 1]
+"""
+
+
+def test_two_threads_agree_side_by_side_on_values_of_any_size_and_on_a_failure():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    pair = [grpojax_command(address, n, program=["-c", AGREEING]) for n in (0, 1)]
+    try:
+        for process in pair:
+            finish(process)
+    finally:
+        pair[1].kill()
 
 
 def test_they_match_one_process_and_resume_exactly(job):
