@@ -5,6 +5,7 @@ All of this runs on the episodes' event loop, where no code of users' can hold a
 
 import asyncio
 import inspect
+import math
 import time
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
@@ -98,13 +99,19 @@ class Calls:
         self._is_stopping, self._jam = False, ""
 
     async def run(
-        self, name: str, runner: Runner, work: Work, speaker: Speaker | None = None
+        self,
+        name: str,
+        runner: Runner,
+        work: Work,
+        speaker: Speaker | None = None,
+        is_timed: bool = True,
     ) -> Any:
         """Give the result of `work`, or raise CallFailed. An agent's time starts anew each turn."""
         if self._slots:
             await self._slots.acquire()
         loop = asyncio.get_running_loop()
         call = _Call(name, runner, runner.submit(work), loop.create_future(), speaker)
+        call.seconds = 0 if is_timed else -math.inf
         self._running.add(call)
         call.lap()
         call.result.add_done_callback(lambda _: loop.call_soon_threadsafe(self._end, call))
@@ -198,12 +205,14 @@ class Caller:
         self._thread: ThreadRunner | None = None
         self._task: TaskRunner | None = None
 
-    async def __call__(self, name: str, work: Work, is_method: bool = True) -> Any:
-        """Give the result of `work`, or raise CallFailed."""
+    async def __call__(
+        self, name: str, work: Work, is_method: bool = True, is_timed: bool = True
+    ) -> Any:
+        """Give the result of `work`, or raise CallFailed. `async` work may keep its own time."""
         is_async = inspect.iscoroutinefunction(work)
         async with self._in_order if is_method or not is_async else nullcontext():
             if is_async:
-                return await self._awaited(name, work, is_method)
+                return await self._awaited(name, work, is_method, is_timed)
             if not self._thread or self._thread.is_closed:
                 self._thread = ThreadRunner()
             result = await self._run(name, self._thread, work)
@@ -224,9 +233,9 @@ class Caller:
         finally:
             self.close()
 
-    async def _awaited(self, name: str, work: Work, is_method: bool) -> Any:
+    async def _awaited(self, name: str, work: Work, is_method: bool, is_timed: bool = True) -> Any:
         if is_method:
             self._task = self._task or TaskRunner()
-            return await self._run(name, self._task, work)
+            return await self._run(name, self._task, work, is_timed=is_timed)
         with closing(TaskRunner()) as task:
-            return await self._run(name, task, work)
+            return await self._run(name, task, work, is_timed=is_timed)

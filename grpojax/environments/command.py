@@ -15,7 +15,7 @@ from grpojax.environments.runners import CallFailed, Runner, Work
 from grpojax.runtime.masking import MASK, masked_error
 
 _KEPT_BYTES = 4096
-_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.005, 0.5
+_EXIT_SECONDS, _LOOK_SECONDS = 0.02, 0.5
 _REAL_KEY = re.compile(r"(OPENAI|ANTHROPIC)_\w*(KEY|TOKEN|HEADERS)")
 
 
@@ -45,7 +45,7 @@ class Command(Runner):
     def __init__(self, words: Sequence[str], base_url: str, api_key: str) -> None:
         self.output = ""
         self._words, self._base_url, self._api_key = words, base_url, api_key
-        self._task: asyncio.Task[Any] | None = None
+        self.task: asyncio.Task[Any] | None = None
         self._pid = 0
 
     async def run(self, columns: Mapping[str, Any]) -> float | None:
@@ -57,10 +57,8 @@ class Command(Runner):
                 connect = asyncio.get_running_loop().connect_read_pipe
                 pipes.append((await connect(lambda tail=tail: tail, pipe))[0])  # type: ignore[misc]
             while process.poll() is None:  # A child that it left may hold the pipe open.
-                if printed.ended.done():
-                    await asyncio.sleep(_FIRST_LOOK_SECONDS)
-                else:
-                    await asyncio.wait([printed.ended], timeout=_LOOK_SECONDS)
+                await asyncio.wait([printed.ended], timeout=_LOOK_SECONDS)
+                await asyncio.sleep(_EXIT_SECONDS)
         finally:
             await asyncio.to_thread(children.kill_command, process)
             await asyncio.wait([printed.ended, errors.ended], timeout=_LOOK_SECONDS)
@@ -76,9 +74,10 @@ class Command(Runner):
         except ValueError:
             return None
 
-    def submit(self, work: Work) -> Future[Any]:
-        """Begin `run`."""
-        return asyncio.run_coroutine_threadsafe(self._noted(work), asyncio.get_running_loop())
+    def submit(self, work: Work) -> Any:
+        """Begin `run`. Its `task` is done once the processes are gone."""
+        self.task = asyncio.create_task(work())
+        return self.task
 
     def interrupt(self, future: Future[Any]) -> None:
         """Cancel it."""
@@ -88,22 +87,13 @@ class Command(Runner):
         """Give the longest that it, or a descendant, has waited for a core."""
         return max(map(children.queued_seconds, children.threads_under(self._pid)), default=0)
 
-    async def ended(self) -> None:
-        """Wait until its processes are gone."""
-        if self._task:
-            await asyncio.wait([self._task])
-
-    async def _noted(self, work: Work) -> Any:
-        self._task = asyncio.current_task()
-        return await work()
-
     def _start(self, columns: Mapping[str, Any]) -> subprocess.Popen[bytes]:
         variables = {name: x for name, x in os.environ.items() if not _REAL_KEY.fullmatch(name)}
         variables |= {
             "OPENAI_BASE_URL": self._base_url,
             "OPENAI_API_BASE": self._base_url,
             "OPENAI_API_KEY": self._api_key,
-            "ANTHROPIC_BASE_URL": self._base_url.removesuffix("/v1"),
+            "ANTHROPIC_BASE_URL": self._base_url,
             "ANTHROPIC_API_KEY": self._api_key,
         }
         try:

@@ -1,5 +1,6 @@
 """The user's agent, a function or a command, which plays a whole episode as it likes."""
 
+import asyncio
 import inspect
 import logging
 import os
@@ -8,8 +9,6 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
-from urllib.request import getproxies
 
 from grpojax.chat.asking import Speaker
 from grpojax.config.environment import EnvironmentConfig
@@ -58,7 +57,6 @@ class OwnAgent:
         An agent that dies after it was refused a turn has not failed: the policy used up the
         context or the turns, and must see what that costs.
         """
-        _bypass_proxies(base_url)
         run = self._run_command if self._words else self._run_function
         try:
             result = await run(speaker, row, base_url, api_key, calls)
@@ -95,7 +93,8 @@ class OwnAgent:
         try:
             return await calls.run("The agent", command, work, speaker)
         finally:
-            await command.ended()
+            if command.task:
+                await asyncio.wait([command.task])
             if command.output:
                 log.debug("%s: the agent printed:\n%s", row.origin, command.output)
 
@@ -119,11 +118,3 @@ def _earned(result: Any) -> Earned:
     if "score" not in named:
         raise ValueError("a dict needs `score`.")
     return Earned({"agent": _reward(named.pop("score"))}, masked(as_json(named)))
-
-
-def _bypass_proxies(base_url: str) -> None:
-    """HTTP libraries send even a request for loopback through the proxy that a variable names."""
-    host, proxies = urlsplit(base_url).hostname, getproxies()
-    exempt = proxies.get("no", "")
-    if proxies.keys() & {"http", "all"} and not {host, "*"} & set(exempt.split(",")):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{host}".lstrip(",")
