@@ -18,6 +18,7 @@ from grpojax.types import Messages
 Json = dict[str, Any]
 log = logging.getLogger(__name__)
 _adapter = cache(TypeAdapter)
+_INSTRUCTING = "system", "developer"
 
 
 @dataclass
@@ -127,20 +128,23 @@ def _schema(tool: Json) -> Json:
 
 
 def instructed(messages: Messages, form: Json) -> Messages:
-    """Join the opening instructions into the one system message that chat templates allow.
+    """Leave one system message, the first, as chat templates demand. Later ones become the user's.
 
-    A request for JSON in some `form` is added to them, since nothing constrains the sampling.
+    A request for JSON in some `form` is added to it, since nothing constrains the sampling.
     """
-    messages = [x | {"role": "system"} if x.get("role") == "developer" else x for x in messages]
-    opening = list(takewhile(lambda message: message.get("role") == "system", messages))
-    texts = [text_of(message.get("content") or "", "a system message") for message in opening]
+    opening = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    texts = [text_of(message["content"], "a system message") for message in opening]
     if take(form, "type", str, "text") != "text":
         warn_once("An agent demands JSON. The model is asked for it, and may write something else.")
         schema = take(take(form, "json_schema", Json, form), "schema", Json, {"type": "object"})
         written = json.dumps(schema, ensure_ascii=False)
         texts.append(f"Your final answer must be only JSON, with this schema: {written}")
-    system = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-    return [*system, *messages[len(opening) :]]
+    kept: Messages = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+    for message in messages[len(opening) :]:
+        if message["role"] in _INSTRUCTING:
+            message = {"role": "user", "content": message["content"]}
+        kept.append(message)
+    return kept
 
 
 def arguments_text(call: Json) -> str:
@@ -155,5 +159,5 @@ def event(kind: str, **fields: Any) -> str:
 
 @cache
 def warn_once(text: str) -> None:
-    """Tell the user of something that an agent asks for in every request, and does not get."""
+    """Tell the user of something that agents ask for in every request, and do not get."""
     log.warning(text)

@@ -35,9 +35,13 @@ class Response(Query):
             choice, name = take(choice, "type", str), take(choice, "name", str, None)
         form = take(take(body, "text", Json, {}), "format", Json, {})
         effort = take(take(body, "reasoning", Json, {}), "effort", str, None)
+        tools = take(body, "tools", list[Json], [])
+        functions = [tool for tool in tools if tool.get("type") == "function"]
+        if len(functions) < len(tools):  # Codex adds some to every request.
+            query.warn_once("An agent offers tools that are not functions. Those are left out.")
         return Ask(
             messages=query.instructed([*system, *self._history], form),
-            tools=query.shown_tools(take(body, "tools", list[Json], []), choice, name),
+            tools=query.shown_tools(functions, choice, name),
             max_tokens=query.token_limit(body, "max_output_tokens"),
             template_args=query.template_args(body, effort and effort != "none"),
         )
