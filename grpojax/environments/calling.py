@@ -75,7 +75,7 @@ class _Call:
             self.held = self.held + tick if is_holder and is_in_one_turn else 0
             self.turns, self.seconds, self.computed = self.speaker.turns, 0, 0
         is_stuck = self.settled.done() and not (self.result.done() or self.was_forced)
-        if is_stuck and (is_holder or isinstance(self.runner, ThreadRunner)):
+        if is_stuck and (self.holds_the_loop() or isinstance(self.runner, ThreadRunner)):
             assert isinstance(self.runner, ThreadRunner | TaskRunner)
             self.was_forced = True
             self.runner.force_exit()
