@@ -27,6 +27,12 @@ def schema_of(function: Callable[..., Any], key: str) -> Schema:
         ) from None
 
 
+def tool_schema(name: str, description: str | None, parameters: Mapping[str, Any]) -> Schema:
+    """Put a tool that is described elsewhere in the form that `schema_of` gives."""
+    function = {"name": name, "description": description or "", "parameters": dict(parameters)}
+    return {"type": "function", "function": function}
+
+
 def name_of(schema: Mapping[str, Any]) -> str:
     """Give a tool's name, with or without the `function` around it."""
     return str(schema.get("function", schema)["name"])

@@ -59,7 +59,7 @@ def _source(entry: Mapping[str, Any], key: str) -> Source:
             f"{key}: a named source cannot hold other named ones. List them side by side."
         )
     if name is None and isinstance(source, Mapping):
-        name = source.get("hub") or source.get("task")
+        name = source.get("hub") or source.get("name") or source.get("task")
     if name is None and isinstance(source, str | Path):
         name = Path(source).name.partition(".")[0]
     if not name or not isinstance(name, str) or name in ("validation", "rewards"):

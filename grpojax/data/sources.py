@@ -11,7 +11,7 @@ from typing import Any
 
 from grpojax.chat.embedded import Padded
 from grpojax.config.mixture import is_entry
-from grpojax.data import files, tasks
+from grpojax.data import files, gym_rows, tasks
 from grpojax.data.files import Record
 from grpojax.errors import Refusal, Unavailable
 
@@ -63,7 +63,7 @@ def records(source: Any, key: str, known: Collection[str]) -> Iterator[Record]:
         elif "hub" in part:
             found = _numbered(_hub(part, key), part["hub"])
         else:
-            found = _numbered(_task(part, key), f"the {part['task']} task")
+            found = _numbered(_task(part, key), f"the {part.get('name', part['task'])} task")
         if (first := next(found, None)) is None:
             raise Refusal(f"{key}: {part!s:.200} has no rows.")
         yield first
@@ -74,7 +74,7 @@ def _is_named(source: Any) -> bool:
     if not isinstance(source, Mapping):
         return False
     return ("hub" in source and set(source) <= {"hub", "config", "split", "revision"}) or (
-        "task" in source and set(source) <= {"task", "rows", "below", "seed"}
+        "task" in source and set(source) <= {"task", "rows", "below", "seed", "name", "args"}
     )
 
 
@@ -178,13 +178,18 @@ def _hub(source: Mapping[str, Any], key: str) -> Iterable[Any]:
 
 
 def _task(source: Mapping[str, Any], key: str) -> Iterable[Any]:
-    if not (task := tasks.TASKS.get(str(source["task"]))):
-        known = ", ".join(tasks.TASKS)
-        raise Refusal(f"{key}: there is no task {source['task']!r}; there are {known}.")
+    name, is_gym = str(source["task"]), source["task"] == gym_rows.TASK
+    if not (is_gym or name in tasks.TASKS):
+        known = ", ".join([*tasks.TASKS, gym_rows.TASK])
+        raise Refusal(f"{key}: there is no task {name!r}; there are {known}.")
+    if idle := sorted(source.keys() & ({"below"} if is_gym else {"name", "args"})):
+        raise Refusal(f"{key}: the {name} task has no `{idle[0]}`.")
     rows, below, seed = source.get("rows", 1000), source.get("below", 50), source.get("seed", 0)
     if not all(isinstance(n, int) and n >= 0 for n in (rows, below, seed)):
         raise Refusal(f"{key}: rows, below and seed are whole numbers.")
     try:
-        return task(rows, below, seed)
+        if is_gym:
+            return gym_rows.generate(source.get("name"), source.get("args", {}), rows, seed)
+        return tasks.TASKS[name](rows, below, seed)
     except ValueError as problem:
         raise Refusal(f"{key}: {problem}") from None

@@ -1,46 +1,32 @@
-"""The tools and environment classes that a config names, and which of them a row gets."""
+"""The tools and environments that a config names, and which of them a row gets."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from grpojax.chat.schemas import Schema, name_of, row_schemas, schema_of
 from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.functions import load_function, source_file
 from grpojax.environments import children
-from grpojax.environments.adapters import verl_tools
+from grpojax.environments.adapters import mcp_servers, openenv, python_tool, verl_tools
 from grpojax.environments.adapters.verl_tools import VerlTool
-from grpojax.environments.calling import Caller, Calls
-from grpojax.environments.environment import Environment
-from grpojax.environments.runners import CallFailed
+from grpojax.environments.kinds import FACTORY_KEY, Kind, of_factory
 from grpojax.errors import Refusal
 from grpojax.runtime.awaiting import begun
-from grpojax.types import CALL_REWARDS, Row, copied
+from grpojax.types import CALL_REWARDS, Row
 
-_KEY = "environment.factory"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Tool:
-    """`function` is None for a method of the episode's instance."""
+    """Either a `function`, or a tool of the episode's object of that `kind`."""
 
     schema: Schema
     function: Callable[..., Any] | VerlTool | None = None
-
-
-@dataclass(frozen=True)
-class Kind:
-    """A factory, and what its instances can do. `reward` is the name of such a method, if any."""
-
-    make: Callable[[], Any]
-    name: str
-    tools: list[Tool]
-    reset: inspect.Signature
-    reward: str | None
-    closes: bool
+    kind: Kind | None = None
 
 
 class Catalog:
@@ -49,9 +35,12 @@ class Catalog:
     def __init__(self, config: EnvironmentConfig, with_row_tools: bool = True) -> None:
         self.config, self.with_row_tools = config, with_row_tools
         self._tools: list[Tool] = []
+        self._shared: list[Kind] = []
         references, self.files = list(config.factories.values()), []
         for entry in config.tools:
-            if entry.lower().endswith((".yaml", ".yml")):
+            if entry == python_tool.NAME:
+                self._share(python_tool.kind(config.timeout_seconds))
+            elif entry.lower().endswith((".yaml", ".yml")):
                 found = verl_tools.read_classes(Path(entry))
                 self._tools += [Tool(tool.schema, tool) for tool in found]
                 references += [tool.reference for tool in found]
@@ -68,13 +57,17 @@ class Catalog:
                 )
                 self._tools.append(Tool(schema, tool))
                 references.append(entry)
-        self._kinds: dict[str, Kind] = {}
-        for name, reference in config.factories.items():
-            examined = _examined(load_function(reference, _KEY), config)
-            with children.marking():
-                self._kinds[name] = begun(examined, "episodes").result()
+        for server in config.mcp:
+            self._share(_waited_for(mcp_servers.kind(server, config.timeout_seconds)))
+        self._kinds = {
+            name: _waited_for(of_factory(load_function(reference, FACTORY_KEY), config))
+            for name, reference in config.factories.items()
+        }
+        if config.openenv:
+            self._kinds[""] = _waited_for(openenv.kind(config))
+        self._own_tools = {kind: _tools_of(kind) for kind in self._kinds.values()}
         self.files += filter(None, map(source_file, references))
-        for own in [kind.tools for kind in self._kinds.values()] or [[]]:
+        for own in self._own_tools.values() or [[]]:
             names = [name_of(tool.schema) for tool in (*self._tools, *own)]
             if twice := [name for name in names if names.count(name) > 1]:
                 raise Refusal(f"environment: two tools are named {twice[0]!r}. Rename one.")
@@ -95,10 +88,22 @@ class Catalog:
             )
         return self._kinds[name]
 
+    def kinds(self, row: Row) -> list[Kind]:
+        """Give all that a row's episodes open, in order. Its environment is the last."""
+        return list(filter(None, [*self._shared, self.kind(row)]))
+
+    def most_episodes(self, wanted: int) -> int:
+        """Give how many of the `wanted` episodes can be live at once."""
+        if self.config.openenv:
+            return _waited_for(openenv.capacity(self.config, wanted))
+        return wanted
+
     def tools(self, row: Row) -> dict[str, Tool]:
         """Give the tools that a row's episodes can call."""
         kind, chosen = self.kind(row), self.has_call_rewards and verl_tools.selection(row)
-        found = {name_of(t.schema): t for t in (*self._tools, *(kind.tools if kind else ()))}
+        found = {
+            name_of(t.schema): t for t in (*self._tools, *(self._own_tools[kind] if kind else ()))
+        }
         if unknown := [name for name in chosen or () if name not in found]:
             raise Refusal(f"{row.origin}: extra_info.tool_selection names no tool: {unknown[0]!r}.")
         return {name: found[name] for name in chosen or found}
@@ -141,48 +146,15 @@ class Catalog:
                     f"{row.origin}: {kind.name}.reset cannot be called on its columns: {error}."
                 ) from None
 
-
-async def _examined(factory: Callable[..., Any], config: EnvironmentConfig) -> Kind:
-    """Make one instance, as a factory need not be a class, and close it again."""
-    call = Caller(Calls(config.timeout_seconds))
-
-    def make() -> Any:
-        return factory(**copied(config.args))
-
-    try:
-        instance = await call("The factory", make)
-        try:
-            return _kind_of(make, instance)
-        finally:
-            if _closes(instance):
-                await call("close", instance.close)
-    except CallFailed as failure:
-        raise Refusal(f"{_KEY}: making or closing an instance failed: {failure.detail}") from None
-    finally:
-        call.close()
+    def _share(self, kind: Kind) -> None:
+        self._shared.append(kind)
+        self._tools += _tools_of(kind)
 
 
-def _kind_of(factory: Callable[[], Any], instance: Any) -> Kind:
-    """In TRL's kind of class every other public method is a tool, in alphabetical order."""
-    name, closes = type(instance).__name__, _closes(instance)
-    is_ours = isinstance(instance, Environment)
-    if not callable(getattr(instance, "reset", None)):
-        raise Refusal(f"{_KEY}: {name} needs a method `reset`.")
-    rewards = ("reward", "get_reward") if is_ours else ("get_reward",)
-    reward = next((method for method in rewards if callable(getattr(instance, method, None))), None)
-    no_tools = {"reset", reward, "close"} if closes else {"reset", reward}
-    tools = [
-        Tool(schema_of(getattr(instance, method), _KEY))
-        for method, _ in inspect.getmembers(type(instance), inspect.isfunction)
-        if not (is_ours or method.startswith("_") or method in no_tools)
-    ]
-    return Kind(factory, name, tools, inspect.signature(instance.reset), reward, closes)
+def _tools_of(kind: Kind) -> list[Tool]:
+    return [Tool(schema, kind=kind) for schema in kind.schemas]
 
 
-def _closes(instance: Any) -> bool:
-    """A `close` that needs an argument, such as a door's name, is a tool like any other."""
-    try:
-        inspect.signature(instance.close).bind()
-    except (AttributeError, TypeError, ValueError):
-        return False
-    return True
+def _waited_for(work: Awaitable[T]) -> T:
+    with children.marking():
+        return begun(work, "episodes").result()
