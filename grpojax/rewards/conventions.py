@@ -63,8 +63,8 @@ class Reward:
         self.config, self.is_importable = config, given is None
         if given is None and ":" not in config.reference and config.function not in BUILT_IN:
             raise Refusal(
-                f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}, judge). "
-                "Name your own as file.py:function, or a reward model as {model: NAME}."
+                f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}, code, "
+                "judge). Name your own as file.py:function, or a reward model as {model: NAME}."
             )
         self.built_in = None if given else BUILT_IN.get(config.reference)
         function: Any = self.built_in.function if self.built_in else given

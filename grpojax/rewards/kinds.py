@@ -6,6 +6,7 @@ from typing import Any
 
 from grpojax.config.schema import Config
 from grpojax.config.sections import RewardConfig
+from grpojax.rewards.code.reward import CodeReward
 from grpojax.rewards.conventions import Reward
 from grpojax.rewards.judge import Judge
 
@@ -30,4 +31,6 @@ def reward_of(config: Config, number: int, given: Callable[..., Any] | None = No
         return ModelReward(entry)
     if entry.function == "judge":
         return Judge(entry, config.data.system_prompt)
+    if entry.function == "code":
+        return CodeReward(entry)
     return Reward(entry, given)

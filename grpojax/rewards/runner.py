@@ -11,6 +11,7 @@ from pathlib import Path
 
 from grpojax.errors import Interrupted, RunFailure
 from grpojax.rewards.assignment import reward_names
+from grpojax.rewards.code.reward import CodeReward
 from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.crash_reporter import CrashReporter
 from grpojax.rewards.deadline import Overdue, within
@@ -59,6 +60,7 @@ class RewardRunner:
         self._thread, self._is_due = ThreadPoolExecutor(1), threading.Event()
         self._ahead: Future[None] | None = None
         self._while_open: dict[str, RewardOutput] = {}
+        self._sandboxed = [reward for reward in rewards if isinstance(reward, CodeReward)]
         self._pools: dict[str, Pool] = {}
         for name, reward in self._rewards.items():
             workers = reward.config.workers
@@ -70,7 +72,7 @@ class RewardRunner:
     @property
     def scores_ahead(self) -> bool:
         """Whether a function runs in processes, which get each group apart from its batch."""
-        return bool(self._pools)
+        return bool(self._pools or self._sandboxed)
 
     def score_ahead(self, finished: Callable[[], list[Group]], position: Position) -> None:
         """Until the next `score`, give those functions each group as it finishes."""
@@ -78,6 +80,8 @@ class RewardRunner:
         def keep_up() -> None:
             while not self._is_due.wait(_LOOK_SECONDS):
                 items = _items(finished())
+                for reward in self._sandboxed:
+                    reward.begin([x for group in items for x in group if reward.applies_to(x[0])])
                 for name in self._pools:
                     self._called(name, items, position)
 

@@ -1,0 +1,134 @@
+"""Putting one solution through one row's tests. Its process never gets an expected value."""
+
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from grpojax.rewards.code.formats import Call, Program, Tests
+from grpojax.rewards.code.fusion import RemoteProcess
+from grpojax.sandbox import Limits, Process, Stopped
+
+_DECIMAL = re.compile(rb"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
+_WRONG = "gave a wrong answer"
+AnyProcess = Process | RemoteProcess
+
+
+class Verdict(NamedTuple):
+    """A score, or None if the sandbox broke, and the reason."""
+
+    score: float | None
+    text: str
+
+
+class _Failed(Exception):
+    """A test has failed, and its processes can go on with the next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grader:
+    """With `shares_processes`, a row's calls and assertions use one pair until that is stopped."""
+
+    start: Callable[[Limits, bytes], Awaitable[AnyProcess]]
+    limits: Limits
+    seconds: float
+    is_partial: bool
+    shares_processes: bool
+
+    async def grade(self, code: str, tests: Tests) -> Verdict:
+        """Give the share of tests passed, or 1 or 0. A broken sandbox's error passes through."""
+        faults: list[str] = []
+        pair: list[AnyProcess] = []
+        with ExitStack() as running:
+            for number, case in enumerate(tests.cases, 1):
+                try:
+                    if isinstance(case, Program):
+                        await self._program(code, case)
+                        continue
+                    if not (pair and self.shares_processes):
+                        running.close()
+                        pair = []
+                        pair = await self._loaded(code, tests, running)
+                    await (self._call if isinstance(case, Call) else self._test)(case, *pair)
+                except (_Failed, Stopped) as fault:
+                    faults.append(f"In test {number} of {len(tests.cases)}, it {fault}.")
+                    if not self.is_partial or not (pair or isinstance(case, Program)):
+                        passed = number - len(faults) if self.is_partial else 0
+                        return Verdict(passed / len(tests.cases), faults[0])
+                    if isinstance(fault, Stopped):
+                        pair = []
+        share = (len(tests.cases) - len(faults)) / len(tests.cases)
+        return Verdict(share, faults[0] if faults else "It passed.")
+
+    async def _program(self, code: str, case: Program) -> None:
+        limits = replace(self.limits, output_mb=self.limits.output_mb + (len(case.expected) >> 20))
+        with await self.start(limits, case.stdin.encode(errors="replace")) as process:
+            _result(await process.exchange({"order": "program", "code": code}, self.seconds))
+            printed = process.output()
+        if not is_same_output(printed, case.expected.encode(errors="replace")):
+            raise _Failed(_WRONG)
+
+    async def _loaded(self, code: str, tests: Tests, running: ExitStack) -> list[AnyProcess]:
+        """Give the solution's process, and for tests in Python a process for those."""
+        shared = {"helpers": tests.helpers, "entry": tests.entry}
+        is_contest = not isinstance(tests.cases[0], str)
+        solution = running.enter_context(await self.start(self.limits, b""))
+        order = {"order": "solution", "code": code, "stub": tests.stub, "is_contest": is_contest}
+        _result(await solution.exchange(order | shared, self.seconds))
+        if is_contest:
+            return [solution]
+        tester = running.enter_context(await self.start(self.limits, b""))
+        sources = [] if tests.entry else [tests.setup, *tests.cases]
+        _result(await tester.exchange({"order": "tests", "sources": sources, **shared}, 60))
+        await self._test(tests.setup, solution, tester)
+        return [solution, tester]
+
+    async def _call(self, case: Any, solution: AnyProcess) -> None:
+        order = {"order": "call", "function": case.function, "arguments": case.arguments}
+        if _result(await solution.exchange(order, self.seconds)) not in case.accepted:
+            raise _Failed(_WRONG)
+
+    async def _test(self, source: Any, solution: AnyProcess, tester: AnyProcess) -> None:
+        """Carry texts between the two until the tests' process has a verdict."""
+        left = dict.fromkeys([solution, tester], self.seconds)
+        message: Any = {"order": "test", "source": source}
+        while isinstance(message := await tester.exchange(message, left[tester]), str):
+            message = await solution.exchange(message, left[solution])
+            if not isinstance(message, str):  # It would be taken for an order of ours.
+                raise Stopped("garbled its reply")
+            left = {one: seconds - one.spent for one, seconds in left.items()}
+        _result(message)
+
+
+def _result(reply: Any) -> Any:
+    if isinstance(reply, dict) and "result" in reply:
+        return reply["result"]
+    match reply:
+        case {"error": "AssertionError"}:
+            raise _Failed("failed an assertion")
+        case {"error": str(name)} if name.isidentifier():
+            raise _Failed(f"raised {name:.60}")
+    raise Stopped("garbled its reply")
+
+
+def is_same_output(printed: bytes, expected: bytes) -> bool:
+    """Compare line by line and word by word. `1.50` equals `1.5`, but `01` does not equal `1`."""
+    if printed == expected:
+        return True
+    printed, expected = printed.strip(), expected.strip()
+    if printed.count(b"\n") != expected.count(b"\n"):
+        return False
+    for line, wanted in zip(printed.split(b"\n"), expected.split(b"\n"), strict=True):
+        words = wanted.split()
+        given = line.split(maxsplit=len(words))
+        if given != words and not (len(given) == len(words) and all(map(_is_same, given, words))):
+            return False
+    return True
+
+
+def _is_same(word: bytes, wanted: bytes) -> bool:
+    if word != wanted and _DECIMAL.fullmatch(word) and _DECIMAL.fullmatch(wanted):
+        return Decimal(word.decode()) == Decimal(wanted.decode())
+    return word == wanted
