@@ -197,7 +197,7 @@ def _may_change(key: str) -> bool:
 
 
 def _without_servers(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    if entry.get("function") != "judge":
+    if entry.get("function") not in ("judge", "code"):
         return entry
     return {**entry, "args": {k: v for k, v in entry["args"].items() if k not in ABOUT_THE_SERVER}}
 

@@ -65,7 +65,7 @@ def _risks(folder: RunFolder, config: Config) -> Iterator[tuple[str, str]]:
     if config.rollout.vllm.get("trust_remote_code"):
         yield "rollout.vllm.trust_remote_code", "have vLLM run the code of a model"
     for number, reward in enumerate(config.rewards):
-        if reward.function == "judge":
+        if reward.function in ("judge", "code") and "url" in reward.args:
             url = reward.args.get("url")
             yield f"rewards.{number}.args.url", f"send the completions and any key to {url}"
 
