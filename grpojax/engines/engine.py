@@ -67,9 +67,9 @@ class Exchange(Protocol):
     ) -> dict[int, Completion]:
         """Free kept caches, add requests, and give by number the completions that newly ended.
 
-        "sent" gives none and does not wait, so that workers sample while the caller trains. "any"
-        waits for one step, which may end none. "all" waits until no step would get further. With
-        no "any", and no orders after a "sent" until an "all", the same calls give the same bits.
+        "any" waits for one step, which may end none. "all" waits until no step would get further.
+        "sent" is an "all" that leaves the waiting and the completions to the next call, so that
+        workers sample while the caller trains. With no "any", the same calls give the same bits.
         """
 
     def preview(self) -> dict[int, Completion]:

@@ -173,9 +173,14 @@ class WorkerEngine:
     def _ask(self, due: Callable[[], list[Orders]]) -> dict[int, Completion]:
         def own_answers() -> list[tuple[dict[int, Completion], int]]:
             for orders in due():
-                self._send("exchange", orders)
-                answers = [] if orders[0]["until"] == "sent" else self._answers(self._timeout)
-            return [(self._stamped(answer), answer["slots"]) for answer in answers]
+                answers = self._answers(self._timeout)  # A "sent" has left its own unread.
+                if orders[0]["until"] == "sent":
+                    # So the replicas have their answers pickled by the time that we ask.
+                    self._send("exchange", [order | {"until": "all"} for order in orders])
+                else:
+                    self._send("exchange", orders)
+                    answers += self._answers(self._timeout)
+            return [(self._stamped(answer), answer["slots"]) for answer in answers if answer]
 
         ended: dict[int, Completion] = {}
         for completions, slots in chain.from_iterable(self._agreed(own_answers)):
@@ -193,7 +198,7 @@ class WorkerEngine:
 
     def _call(self, method: str, **arguments: Any) -> list[Any]:
         self._send(method, [arguments] * len(self.workers))
-        return self._answers(self._timeout)
+        return self._answers(self._timeout)[-len(self.workers) :]
 
     def _send(self, method: str, arguments: Sequence[Mapping[str, Any]]) -> None:
         self._unanswered += 1
@@ -201,9 +206,10 @@ class WorkerEngine:
             worker.send(method, self._timeout, **own)
 
     def _answers(self, seconds: float) -> list[Any]:
-        """Wait for every call that has been sent, and give the replicas' answers to the last."""
+        """Wait for every call that has been sent, and give each one's answers in turn."""
         pairs = list(zip(self.workers, self._counters, strict=True))
+        answers = []
         for _ in range(self._unanswered):
-            answers = [one.receive(seconds, count.tensors["count"].item) for one, count in pairs]
+            answers += [one.receive(seconds, count.tensors["count"].item) for one, count in pairs]
         self._unanswered = 0
         return answers
