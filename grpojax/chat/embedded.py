@@ -2,6 +2,7 @@
 
 import ast
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,12 +14,12 @@ class Padded(dict[str, Any]):
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        raise KeyError("a key is repeated")
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return found
 
 
 STRICT_JSON = json.JSONDecoder(object_pairs_hook=_unique)
-"""Raises KeyError for an object that has a key twice, where `json.loads` keeps the last."""
+"""Raises KeyError with any key that an object has twice, where `json.loads` keeps the last."""
 
 
 def parsed(text: str, what: str) -> Any:

@@ -6,12 +6,11 @@ import io
 import json
 import re
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from grpojax.chat.embedded import Padded
+from grpojax.chat.embedded import STRICT_JSON, Padded
 from grpojax.data.tables import read_table
 from grpojax.errors import Refusal
 from grpojax.runtime.text import read_lines
@@ -91,13 +90,6 @@ def _columnar(file: IO[bytes], path: Path) -> Iterator[Record]:
         raise Refusal(f"{path} is not readable as {kind}: {error}") from None
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise ValueError(f"the key {key!r} is repeated; keep one")
-    return record
-
-
 class _Window:
     """The part of a text that is being parsed, with a position in it and that position's line."""
 
@@ -128,14 +120,14 @@ class _Window:
 
 def _json(pieces: Iterator[str], path: Path) -> Iterator[Record]:
     """Read one array of rows, or rows one after another, on one line each or on many."""
-    window, decoder = _Window(pieces), json.JSONDecoder(object_pairs_hook=_unique_keys)
+    window = _Window(pieces)
     in_array = window.after(_SPACE) == "["
     window.move_to(window.at + in_array)
     coming = window.after(_SPACE)
     while coming and not (in_array and coming == "]"):
         place = f"{path}, line {window.line}"
         try:
-            row, end = decoder.raw_decode(window.text, window.at)
+            row, end = STRICT_JSON.raw_decode(window.text, window.at)
         except json.JSONDecodeError as error:
             # The window may end inside a string or a word, which is no fault of the row.
             is_cut = error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16
@@ -150,6 +142,8 @@ def _json(pieces: Iterator[str], path: Path) -> Iterator[Record]:
             ) from None
         except RecursionError:
             raise Refusal(f"{place}: nested over {MAX_NESTING} levels deep.") from None
+        except KeyError as key:
+            raise Refusal(f"{place}: the key {key} is repeated; keep one.") from None
         except ValueError as error:
             raise Refusal(f"{place}: {error}.") from None
         yield place, row

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from grpojax.models.unloading import to_pinned
+
 _THREADS = 16
 
 
@@ -32,8 +34,7 @@ def park(tree: Any) -> Any:
         return target
 
     def copy(array: jax.Array) -> _Parked:
-        pinned = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
-        shards = [(shard.device, kept(shard.data)) for shard in pinned.addressable_shards]
+        shards = [(shard.device, kept(shard.data)) for shard in to_pinned(array).addressable_shards]
         return _Parked(array.shape, array.sharding, shards)
 
     with ThreadPoolExecutor(_THREADS) as threads:

@@ -124,14 +124,13 @@ def start_fetching(array: jax.Array, numerics: Numerics) -> list[tuple[Index, ja
 
     Each GPU then sends its own part, at the speed of its link, and NumPy reads it where it lands.
     """
-
-    def moved(part: Any) -> jax.Array:
-        return jax.device_put(part, part.sharding.with_memory_kind("pinned_host"))
-
     shards = {str(shard.index): shard for shard in array.addressable_shards}.values()
-    return [
-        (shard.index, shard.data if numerics.on_cpus else moved(shard.data)) for shard in shards
-    ]
+    return [(one.index, one.data if numerics.on_cpus else to_pinned(one.data)) for one in shards]
+
+
+def to_pinned(array: Any) -> jax.Array:
+    """Start copying an array into the host's pinned memory."""
+    return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
 
 
 def named(

@@ -41,13 +41,12 @@ class Compiled:
     """What a run needs of a GPU, by the compiler's counts.
 
     `programs` has each one's bytes beyond the weights and Adam's state. `trainer_bytes` adds those
-    to the largest, and `engine_bytes` is the same for a JAX engine in a worker, or else 0.
+    to the largest, and `bytes_per_device` also counts a JAX engine in a worker.
     `collective_bytes` is what a device exchanges for one micro-batch of the largest size.
     """
 
     programs: dict[str, int]
     trainer_bytes: int
-    engine_bytes: int
     bytes_per_device: int
     collective_bytes: int
 
@@ -74,7 +73,7 @@ def compile_run(plan: MemoryPlan, validation: SamplingSettings | None = None) ->
     tokens = plan.choose()[0]
     chunks = -(-tokens // plan.architecture.numerics.head_chunk(tokens))
     exchanged = Program(compiled[0][1].as_text()).collective_bytes(unknown_trips=chunks)
-    return Compiled(programs, trainer, engine, peak, exchanged)
+    return Compiled(programs, trainer, peak, exchanged)
 
 
 def compile_calls(plan: MemoryPlan, listed: Iterable[Call]) -> list[tuple[Call, Any]]:

@@ -68,11 +68,6 @@ class MemoryPlan:
         return {model.key: FrozenPlan(model, *rest) for model in self.frozen_specs}
 
     @property
-    def frozen_bytes(self) -> int:
-        """A device's part of their weights."""
-        return sum(plan.weight_bytes for plan in self.frozen.values())
-
-    @property
     def longest(self) -> int:
         """The tokens of the longest sequence."""
         return self.prompt_tokens + self.config.rollout.max_new_tokens
@@ -115,14 +110,11 @@ class MemoryPlan:
         """Give the shapes of the micro-batches."""
         row = self.choose()[0]
         shapes = Shapes.of(self.placement.mesh.fsdp, row, self.prompt_tokens, kernels.attention)
-        sequences, spec = (
-            self.own_loss.sequences_a_row if self.own_loss else None,
-            self.architecture.spec,
-        )
-        routes = (
-            (spec.layers, spec.experts.choices) if spec.experts and self.replays_routes else None
-        )
-        return replace(shapes, sequences=sequences, routes=routes)
+        if self.own_loss:
+            shapes = replace(shapes, sequences=self.own_loss.sequences_a_row)
+        if (spec := self.architecture.spec).experts and self.replays_routes:
+            shapes = replace(shapes, routes=(spec.layers, spec.experts.choices))
+        return shapes
 
     def forward(self, mesh: Mesh, kernels: Kernels) -> ForwardPass:
         """Give the forward pass that this plan counts on."""
@@ -251,7 +243,7 @@ class MemoryPlan:
     @property
     def _weight_bytes(self) -> int:
         own = sum(map(self._shard, self.architecture.tensors.values()))
-        return own + self.reference_bytes + self.frozen_bytes
+        return own + self.reference_bytes + sum(plan.weight_bytes for plan in self.frozen.values())
 
     @property
     def _reward_models(self) -> list[FrozenPlan]:
