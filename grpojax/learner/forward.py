@@ -124,12 +124,8 @@ class ForwardPass:
             temperature=self.temperature * spec.logit_divisor,
             mesh=self.mesh,
         )
-        return (
-            head,
-            (hidden_KRTD, decoder.head[...]),
-            (values, gates),
-            routing and routing.over_rows(),
-        )
+        inputs = hidden_KRTD, decoder.head[...]
+        return head, inputs, (values, gates), routing and routing.over_rows()
 
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""

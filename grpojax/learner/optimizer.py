@@ -29,19 +29,11 @@ def fresh_adam(params: Params) -> Adam:
 
 
 def adamw(
-    settings: AdamW,
-    params: Params,
-    adam: Adam,
-    gradient: Params,
-    norm: jax.Array,
-    rate: jax.Array,
+    settings: AdamW, params: Params, adam: Adam, gradient: Params, norm: jax.Array, rate: jax.Array
 ) -> tuple[Params, Adam]:
     """Clip a gradient whose global norm is `norm`, and take one step."""
-    clip = (
-        settings.max_grad_norm / jnp.maximum(norm, settings.max_grad_norm)
-        if settings.max_grad_norm
-        else 1
-    )
+    most = settings.max_grad_norm
+    clip = most / jnp.maximum(norm, most) if most else 1
     optimizer = optax.adamw(
         rate, *settings.betas, settings.epsilon, weight_decay=settings.weight_decay
     )

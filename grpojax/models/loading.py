@@ -70,10 +70,8 @@ def load(
     wanted: Callable[[str], bool] = lambda _: True,
 ) -> Params:
     """Load the wanted tensors. Adapters and a value head that the files lack start fresh."""
-    reader, places = (
-        _Reader(weights, architecture.spec.repeats, seed),
-        shardings(architecture, mesh),
-    )
+    reader = _Reader(weights, architecture.spec.repeats, seed)
+    places = shardings(architecture, mesh)
     return {
         name: jax.make_array_from_callback(
             tensor.shape, places[name], partial(reader.shard, tensor)

@@ -62,10 +62,8 @@ def _forms(spec: Spec, tensor: Tensor, public: str) -> Iterator[list[Piece]]:
     shape = tensor.public_shape
     for name in spellings_of(spec, public):
         if tensor.holds_experts and spec.experts:
-            count, kinds = (
-                spec.experts.count,
-                ["gate", "up"] if tensor.role == "gate_up" else ["down"],
-            )
+            count = spec.experts.count
+            kinds = ["gate", "up"] if tensor.role == "gate_up" else ["down"]
             yield [Piece(name, (count, shape[0] // count, shape[1]))]
             one, path = (shape[0] // count // len(kinds), shape[1]), name.rpartition(".")[0]
             yield [

@@ -156,17 +156,14 @@ class Architecture:
 
     def _stacked(self) -> Iterator[tuple[str, Tensor]]:
         spec, period = self.spec, len(self.spec.pattern)
-        for place, own, kind in (
-            (n, *item) for n in range(period) for item in spec.parts_at(n).items()
-        ):
+        parts = ((n, *item) for n in range(period) for item in spec.parts_at(n).items())
+        for place, own, kind in parts:
             part, layers = spec.part_name(place, own), range(place, spec.layers, period)
             for suffix, role, axes in self._of_part(part, kind):
                 peft = PEFT_PREFIX if role in ("lora_A", "lora_B") else ""
                 public = tuple(f"{peft}model.layers.{n}.{own}{suffix}" for n in layers)
-                name, tensor = (
-                    f"layers.{part}{suffix}",
-                    self._tensor(("layers", *axes), role, part, public),
-                )
+                name = f"layers.{part}{suffix}"
+                tensor = self._tensor(("layers", *axes), role, part, public)
                 if role == "weight" and self.quantized:
                     yield from _packed(name, tensor)
                 else:

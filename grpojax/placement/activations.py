@@ -33,11 +33,8 @@ def activation_bytes(
     `split` is the size of the mesh's tensor axis.
     """
     spec, blocks = architecture.spec, _Blocks(architecture, split, tokens)
-    attention, delta_net = (
-        blocks.attention(kernels.get("attention", []), rematerialize),
-        blocks.delta_net(),
-    )
-    everywhere = [blocks.mlp(), blocks.experts()]
+    attention = blocks.attention(kernels.get("attention", []), rematerialize)
+    delta_net, everywhere = blocks.delta_net(), [blocks.mlp(), blocks.experts()]
     counts = [(attention, spec.repeats), (delta_net, spec.layers - spec.repeats)]
     counts += [(need, spec.layers) for need in everywhere]
     saved = sum(

@@ -48,10 +48,8 @@ class Hardware:
     @staticmethod
     def here(config: Config, hosts: Hosts, stored: Mapping[str, Any]) -> "Hardware":
         """Look at this host, without taking a GPU."""
-        gpus, threads = (
-            process.usable_gpus(),
-            process.fix_threads(config, stored.get("threads"), hosts),
-        )
+        gpus = process.usable_gpus()
+        threads = process.fix_threads(config, stored.get("threads"), hosts)
         vllm = installs.find_vllm(config.rollout.python)
         if not gpus:
             process.avoid_cuda_without_a_driver()

@@ -7,9 +7,8 @@ from grpojax.placement.memory import MemoryPlan
 def for_training(memory_plan: MemoryPlan) -> SamplingSettings:
     """Size a round of the training prompts."""
     rollout, algorithm = memory_plan.config.rollout, memory_plan.config.algorithm
-    groups = (
-        algorithm.dynamic_sampling and algorithm.prompts_per_round
-    ) or rollout.prompts_per_step
+    a_round = algorithm.prompts_per_round if algorithm.dynamic_sampling else None
+    groups = a_round or rollout.prompts_per_step
     shape = rollout.max_new_tokens, memory_plan.prompt_tokens
     return SamplingSettings(
         *shape,

@@ -22,15 +22,8 @@ _WORDS = {
 
 def metric_names(peak: float | None) -> list[str]:
     """List what `Meters.read` gives."""
-    times = [f"time/{phase}" for phase in _PHASES]
-    return [
-        *times,
-        "time/compile",
-        "compiles",
-        "step_time",
-        "tokens/per_second",
-        *(["mfu"] if peak else []),
-    ]
+    times = [f"time/{phase}" for phase in (*_PHASES, "compile")]
+    return [*times, "compiles", "step_time", "tokens/per_second", *(["mfu"] if peak else [])]
 
 
 class Meters:

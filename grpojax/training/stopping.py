@@ -86,9 +86,7 @@ class Stopping:
     def _reason(self, ahead: float) -> tuple[str, int] | None:
         if self._signal:
             return signal.Signals(self._signal).name, 128 + self._signal
-        if (
-            time.monotonic() - self._started + ahead + min(self._reserve, self._limit / 2)
-            > self._limit
-        ):
+        needed = ahead + min(self._reserve, self._limit / 2)
+        if time.monotonic() - self._started + needed > self._limit:
             return "the time limit", TIME_LIMIT_STATUS
         return None

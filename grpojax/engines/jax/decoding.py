@@ -113,10 +113,8 @@ class Decoding:
         self, params: Params, layers: Layers, cache: Memory, slots: Slots, floor: jax.Array
     ) -> tuple[Memory, Drawn]:
         """Draw until at most `floor` slots go on."""
-        decoder, spec = (
-            Decoder(self._architecture, params, self._mesh, layers, True),
-            self._architecture.spec,
-        )
+        decoder = Decoder(self._architecture, params, self._mesh, layers, True)
+        spec = self._architecture.spec
         head, first = decoder.head_weight(), slots.tokens
         product = self._architecture.numerics.product
         held, shapes = jax.tree.map(jax.new_ref, cache), self.sizes.decode_reads(first.ids.shape[1])

@@ -58,11 +58,9 @@ class JaxEngine:
         return StopStrings(strings, self._tokenizer)
 
     def _weights(self, unstacked: bool) -> tuple[Params, Layers]:
-        architecture = self._architecture
+        architecture, tensors = self._architecture, self._architecture.tensors
         params = {
-            name: array
-            if architecture.tensors[name].is_packed
-            else array.astype(architecture.dtype)
+            name: array if tensors[name].is_packed else array.astype(architecture.dtype)
             for name, array in self.params.items()
         }
         return unstack(architecture, params, self._mesh) if unstacked else (params, None)

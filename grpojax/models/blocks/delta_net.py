@@ -46,11 +46,8 @@ class DeltaNet:
 
     def __call__(self, modules: Modules, h_RTD: jax.Array, context: Context) -> jax.Array:
         own = {name.removeprefix("linear_attn."): module for name, module in modules.items()}
-        x, tokens, keys = (
-            own["input_layernorm"](h_RTD),
-            h_RTD.shape[:2],
-            self.key_heads * self.key_size,
-        )
+        x = own["input_layernorm"](h_RTD)
+        tokens, keys = h_RTD.shape[:2], self.key_heads * self.key_size
         mixed = jax.nn.silu(context.convolve(own["in_proj_qkv"](x), own["conv1d.weight"]()))
         q, k, v = jnp.split(mixed, [keys, 2 * keys], axis=-1)
 

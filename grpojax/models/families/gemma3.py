@@ -24,10 +24,8 @@ def read(config: HubConfig) -> Spec:
         raise Refusal(f"config.json: hidden_activation = {name!r} is not implemented.")
     kinds = layer_kinds(config, "sliding_attention", config.get("sliding_window_pattern", 6))
     ropes = ropes_by_kind(config, kinds, 1e6, config.get("rope_local_base_freq", 1e4))
-    biased, scale = (
-        bool(config.get("attention_bias")),
-        config.get("query_pre_attn_scalar", 256) ** -0.5,
-    )
+    biased = bool(config.get("attention_bias"))
+    scale = config.get("query_pre_attn_scalar", 256) ** -0.5
     norms = Norms("input_layernorm", "post_attention_layernorm")
     blocks = (
         Attention(config["head_dim"], biased, biased, "head", scale, norms=norms),

@@ -17,6 +17,5 @@ def read(config: HubConfig) -> Spec:
         GatedMlp(norms=Norms(None, "post_feedforward_layernorm")),
     )
     # transformers gives the sliding layers its default base, whatever `rope_theta` says.
-    return Spec.of(
-        config, blocks, windows_of(config, kinds), ropes_by_kind(config, kinds, 5e5, 5e5)
-    )
+    ropes = ropes_by_kind(config, kinds, 5e5, 5e5)
+    return Spec.of(config, blocks, windows_of(config, kinds), ropes)

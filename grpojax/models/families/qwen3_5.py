@@ -36,10 +36,8 @@ def read(config: HubConfig) -> Spec:
         counts = config.get("num_experts", 256), config.get("num_experts_per_tok", 8)
         experts = ExpertSizes(*counts, config.get("moe_intermediate_size", 512))
         config["intermediate_size"] = config.get("shared_expert_intermediate_size", 512)
-    biased, mlp = (
-        bool(config.get("attention_bias")),
-        Mixture(shared=True) if experts else GatedMlp(),
-    )
+    biased = bool(config.get("attention_bias"))
+    mlp = Mixture(shared=True) if experts else GatedMlp()
     attention = Attention(config["head_dim"], biased, biased, qk_norm="head", gated=True)
     delta_net = DeltaNet(*(config[name] for name in _DEFAULTS if name.startswith("linear_")))
     ropes = Ropes.of([read_rope(config, may_be_partial=True)] * repeats)
