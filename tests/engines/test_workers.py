@@ -161,6 +161,9 @@ def test_replicas_sample_and_show_what_ends_while_the_trainer_is_away(start):
         assert flat(exchange()) == flat(shown) and not exchange()
     assert [one.ids[0] for one in shown.values()] == [1] * 4  # Each replica had one request.
     assert engine.epoch == 1 and engine.slots == sum(len(one.ids) for one in shown.values())
+    with engine.open(ASK[1]) as exchange:
+        exchange(ASK[0][:1], until="sent")
+        assert sorted(exchange(ASK[0][1:])) == [0, 1, 2, 3]  # Further orders lose none.
 
 
 @pytest.mark.parametrize(("until", "requests_seen"), [("all", [3, 3]), ("any", [1, 2])])
