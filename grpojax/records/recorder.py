@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from grpojax.config.callbacks import Callbacks, CallbackState
 from grpojax.config.schema import Config
-from grpojax.models.tensors import Architecture
+from grpojax.learner.learner import Learner
 from grpojax.models.unloading import fingerprints, tree_checksums
 from grpojax.records import retention
 from grpojax.records.checkpoints import Checkpoints
@@ -45,20 +45,11 @@ class Planned(NamedTuple):
     hosts: Hosts
 
 
-class TrainedState(NamedTuple):
-    """The `params` and the optimizer's arrays, and how often they have been updated."""
-
-    architecture: Architecture
-    arrays: Mapping[str, Any]
-    updates: int | None
-
-
 class Recorder:
     """All hosts call each method together, and only the leader, which has the journal, writes.
 
-    `progress` is the last step on record. Nothing is saved while the `state` is past it. That is
-    asked for at each use, as arrays that were held would keep their devices' memory. A step's logs
-    are written behind the next step, and every other use of the journal waits for them.
+    `progress` is the last step on record. Nothing is saved while the `learner` is past it. A step's
+    logs are written behind the next step, and every other use of the journal waits for them.
     """
 
     def __init__(
@@ -67,17 +58,17 @@ class Recorder:
         folder: RunFolder,
         journal: Journal | None,
         heartbeat: Heartbeat | None,
-        state: Callable[[], TrainedState],
+        learner: Learner,
         progress: Progress,
         stack: ExitStack,
     ) -> None:
         self.progress, self.step_seconds = progress, 0.0
-        self._plan, self._folder, self._state = plan, folder, state
+        self._plan, self._folder, self._learner = plan, folder, learner
         self._journal, self._heartbeat, self._hosts = journal, heartbeat, plan.hosts
         self._checkpoints = Checkpoints(folder, self._hosts)
         stack.callback(self._checkpoints.close)
         self._saved_step, self._saved_at = progress.step, time.monotonic()
-        self._recorded_updates = state().updates
+        self._recorded_updates = learner.updates
         self._must_see_metric = plan.config.checkpoint.is_ranked
         self._recent: deque[float] = deque(maxlen=20)
         self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
@@ -90,7 +81,7 @@ class Recorder:
     @property
     def save_seconds(self) -> float:
         """How long a save and the proof may take: by the last save, else by the state's size."""
-        size = 3 * sum(array.nbytes for array in self._state().arrays["params"].values())
+        size = 3 * sum(array.nbytes for array in self._learner.arrays["params"].values())
         return 5 + 3 * (self._checkpoints.seconds or size / _ASSUMED_DISK_BYTES_A_SECOND)
 
     def record(
@@ -110,7 +101,7 @@ class Recorder:
         eta = (self._plan.steps - step) * statistics.fmean(self._recent or [seconds])
         # The step comes first in its line, and no reward function's extra may replace it.
         metrics = {"step": step, **measured} | dict(zip(METRICS, (step, eta), strict=True))
-        weights = digest(tree_checksums(self._state().arrays["params"]))
+        weights = digest(tree_checksums(self._learner.arrays["params"]))
         keep = self._plan.config.run.keep_groups
         kept_groups = len(batch.groups) if keep == "all" else keep
 
@@ -124,7 +115,7 @@ class Recorder:
             self._writing = self._writer.submit(write, journal)
 
         self._lead(begin)
-        self.progress, self._recorded_updates = progress, self._state().updates
+        self.progress, self._recorded_updates = progress, self._learner.updates
         if self._display:
             self._display.show(metrics, was_useful)
         self._mirror(metrics)
@@ -183,12 +174,12 @@ class Recorder:
         with phase("saving"):
             self._hosts.gather(self._checkpoints.wait)
             keep = self._lead(lambda _: retention.kept(self._folder, self._candidates(), config))
-            self._checkpoints.save(self._state().arrays, self.progress, keep)
+            self._checkpoints.save(self._learner.arrays, self.progress, keep)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def finish(self, status: str, before: Mapping[str, str]) -> None:
         """Save, wait for the disk, and write the proof, unless the weights are past the logs."""
-        if self._state().updates != self._recorded_updates:
+        if self._learner.updates != self._recorded_updates:
             self._checkpoints.close()  # A save that is under way may fail as this step did.
             saved = self._folder.saved_steps()
             log.warning(
@@ -200,7 +191,7 @@ class Recorder:
             return
         self.save()
         with phase("finishing the checkpoint and the proof"):
-            after = fingerprints(self._state().architecture, self._state().arrays["params"])
+            after = fingerprints(self._learner.architecture, self._learner.arrays["params"])
             self._hosts.gather(self._checkpoints.wait)
         unchanged = [name for name in after if after[name] == before[name]]
 

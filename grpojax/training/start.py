@@ -24,7 +24,7 @@ from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import console, files, retention
 from grpojax.records.folder import RunFolder
 from grpojax.records.progress import Progress
-from grpojax.records.recorder import Planned, Recorder, TrainedState
+from grpojax.records.recorder import Planned, Recorder
 from grpojax.records.status import Heartbeat
 from grpojax.runtime.phases import phase
 from grpojax.training import resuming
@@ -148,8 +148,7 @@ def _train(
         if heartbeat and trainer.rollout:
             heartbeat.worker_pids = trainer.rollout.engine.pids
         planned = Planned(plan.config, plan.steps, len(plan.train), len(plan.validation), hosts)
-        state = partial(_state_of, trainer)
-        run = Recorder(planned, folder, journal, heartbeat, state, progress, stack)
+        run = Recorder(planned, folder, journal, heartbeat, trainer.learner, progress, stack)
         stop = _run_to_the_proof(plan, trainer, run, stopping, before)
         step, by_callback = run.progress.step, run.progress.steering.should_stop
     except Interrupted as before_any_step:
@@ -165,11 +164,6 @@ def _train(
     result = Result(folder.path, status, step, stop.exit_status if stop else 0)
     _summarize(result, ending[1])
     return result
-
-
-def _state_of(trainer: Trainer) -> TrainedState:
-    learner = trainer.learner
-    return TrainedState(learner.architecture, learner.arrays, learner.updates)
 
 
 def _run_to_the_proof(
