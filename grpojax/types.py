@@ -158,7 +158,8 @@ class Branch:
     with the `ids` ATB, of which A and B are `sampled`, and `turn_ends` after A and after B.
 
     `versions` has a position and the policy's version, from 0 and wherever newer weights took over.
-    The first `stale_tokens` are from older weights than those that train on them.
+    The first `stale_tokens` are from older weights than those that train on them. An agent's
+    `turn_numbers` say, for each of `turn_ends`, how many turns its episode had begun before.
     """
 
     prompt: ModelInput
@@ -169,6 +170,7 @@ class Branch:
     turn_ends: Sequence[int] = ()
     routes: np.ndarray | None = None
     stale_tokens: int = 0
+    turn_numbers: Sequence[int] = ()
 
     @staticmethod
     def given(prompt: Any = (), ids: Any = (), sampled: Any = None) -> "Branch":
@@ -187,15 +189,12 @@ class Branch:
 
     def followed_by(self, more: Completion, shown: np.ndarray = _NO_IDS) -> "Branch":
         """Append a turn or a slice, after any tokens that the model was `shown` before it."""
-        ids, versions, routes = (
-            np.concatenate([self.ids, shown, more.ids]),
-            self.versions,
-            self.routes,
-        )
+        ids = np.concatenate([self.ids, shown, more.ids])
+        versions, routes = self.versions or ((0, more.version),), more.routes
         if more.version > versions[-1][1]:
             versions = (*versions, (len(ids) - len(more.ids), more.version))
-        if routes is not None and more.routes is not None:
-            routes = np.concatenate([routes, more.routes[len(routes) :]])
+        if routes is not None and self.routes is not None:
+            routes = np.concatenate([self.routes, routes[len(self.routes) :]])
         logprobs = self.logprobs, np.zeros(len(shown), np.float32), more.logprobs
         sampled = self.sampled, np.zeros(len(shown), bool), np.ones(len(more.ids), bool)
         ends = (*self.turn_ends, len(ids)) if more.finish_reason else self.turn_ends
@@ -207,11 +206,19 @@ class Branch:
             versions,
             ends,
             routes,
+            turn_numbers=self.turn_numbers,
         )
 
-    def is_start_of(self, prompt: ModelInput) -> bool:
-        """Tell whether a turn with that prompt would continue this branch."""
-        return prompt.extends(self.prompt.followed_by(self.ids))
+    def part(self, start: int, end: int, finish_reason: str, epoch: int) -> Completion:
+        """Undo `followed_by`, for the turn or slice that lies there."""
+        version = max(version for position, version in self.versions if position <= start)
+        routes = None if self.routes is None else self.routes[: len(self.prompt) + end - 1]
+        ids, logprobs = self.ids[start:end], self.logprobs[start:end]
+        return Completion(ids, logprobs, finish_reason, version, epoch, routes)
+
+    def context(self, end: int) -> ModelInput:
+        """Give what the model had read before the token at that place."""
+        return self.prompt.followed_by(self.ids[:end])
 
     def token_versions(self) -> np.ndarray:
         """Give the policy version of each token."""
@@ -246,7 +253,7 @@ class Episode:
     prompt ended inside `<think>`.
 
     In an environment it has a `transcript`, and a `prompt` if that is not its group's. `call_log`
-    is for the name and result of each call that an unfinished one has made. While it is being
+    has the name and result of each call and turn of an unfinished one. While it is being
     scored it has the user's environment object as `instance`.
     """
 
@@ -257,7 +264,7 @@ class Episode:
     starts_in_thinking: bool = False
     score: Score = Score()
     transcript: Transcript | None = None
-    call_log: Sequence[Sequence[Any]] = ()
+    call_log: Sequence[tuple[str, Any]] = ()
     prompt: Prompt | None = None
     instance: Any = None
 
@@ -269,6 +276,13 @@ class Episode:
         return np.concatenate([branch.ids for branch in self.branches])
 
     @property
+    def last_branch(self) -> Branch:
+        """The one with its last turn."""
+        if len(self.branches) == 1:
+            return self.branches[0]
+        return max(self.branches, key=lambda branch: max(branch.turn_numbers, default=-1))
+
+    @property
     def own_tokens(self) -> int:
         """Its length without what an environment added."""
         if self.transcript:
@@ -278,7 +292,7 @@ class Episode:
     @property
     def first_version(self) -> int:
         """The version of the oldest weights that it was sampled with."""
-        return self.branches[0].versions[0][1]
+        return min(branch.versions[0][1] for branch in self.branches)
 
     @property
     def reward(self) -> float | None:

@@ -63,6 +63,14 @@ class Speaker(Protocol):
     def is_waiting(self) -> bool:
         """Whether a turn is being sampled, which may last over several steps of training."""
 
+    @property
+    def turns(self) -> int:
+        """The number of those that have been begun."""
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether the last request was refused for a full context, or for too many turns."""
+
     def ask(self, ask: Ask) -> asyncio.Future[Reply]:
         """Begin a turn, or raise BadAsk at once. The turn is cancelled only if the episode ends."""
 

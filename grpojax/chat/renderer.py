@@ -1,20 +1,21 @@
 """What a chat template writes for a turn of the model's, and between two of them.
 
-An episode only ever grows at its end. A template may rewrite earlier turns, as Qwen3's drops their
+A branch only ever grows at its end. A template may rewrite earlier turns, as Qwen3's drops their
 thinking, so its text for a longer conversation is never compared with that for a shorter one.
 Instead the model's last turn is replaced by a mark, and all that follows the mark is taken.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from grpojax.chat.schemas import Schema
 from grpojax.chat.template import MARK, TRIAL_TOOL
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.errors import Refusal
-from grpojax.types import Completion, Episode, Messages, Row
+from grpojax.types import Episode, Messages, Row
 
 _OTHER_TEMPLATE = "Name another template in data.chat_template."
 
@@ -25,18 +26,27 @@ class Renderer:
     The texts that it gives are shielded. `closings` are the texts of the tokens that end a turn.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
-        self._tokenizer, self._template, self._stop_ids = tokenizer, tokenizer.template, stop_ids
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop_ids: Collection[int],
+        tools_of: Callable[[Row], list[Schema]] | None = None,
+    ) -> None:
+        self._tokenizer, self._template, self.stop_ids = tokenizer, tokenizer.template, stop_ids
+        self._tools_of = tools_of or tokenizer.template.tools_of
         texts = (tokenizer.inner.decode([token]) for token in sorted(stop_ids))
         self.closings = list(filter(None, texts))
         self._closing = re.compile("|".join(map(re.escape, self.closings)) or "(?!)")
 
-    def texts(self, sampled: Sequence[Completion | Episode]) -> list[str]:
-        """Decode what the model wrote, without the token that ended each."""
-        ends = ((one.ids, one.finish_reason == "stop") for one in sampled)
-        return self._tokenizer.decode(
-            [ids[:-1] if stopped and ids[-1] in self._stop_ids else ids for ids, stopped in ends]
-        )
+    def texts(self, episodes: Sequence[Episode]) -> list[str]:
+        """Decode each one's last branch."""
+        unclosed = (self.unclosed(one.last_branch.ids, one.finish_reason) for one in episodes)
+        return self._tokenizer.decode(list(unclosed))
+
+    def unclosed(self, ids: np.ndarray, finish_reason: str) -> np.ndarray:
+        """Give what the model wrote, without any token that ended it."""
+        is_closed = finish_reason == "stop" and len(ids) and ids[-1] in self.stop_ids
+        return ids[:-1] if is_closed else ids
 
     def check_results(self, row: Row) -> None:
         """Refuse a template that cannot show a call's result."""
@@ -54,9 +64,15 @@ class Renderer:
         """
         closing, text = self.between(row, messages)
         # The closing token is encoded too, as some tokenizers treat a text's beginning specially.
-        ids = self._tokenizer.encode((closing + text).encode(errors="replace").decode())
-        is_closed = bool(closing) and last_token in self._stop_ids
-        return np.array(ids[is_closed:], np.int32)
+        return self.encoded(closing + text)[self.is_closed(closing, last_token) :]
+
+    def encoded(self, text: str) -> np.ndarray:
+        """Encode a rendered text, which may hold half of a surrogate pair."""
+        return np.array(self._tokenizer.encode(text.encode(errors="replace").decode()), np.int32)
+
+    def is_closed(self, closing: str, last_token: int) -> bool:
+        """Tell whether the model has ended its turn itself, where the template writes `closing`."""
+        return bool(closing) and last_token in self.stop_ids
 
     def between(self, row: Row, messages: Messages) -> tuple[str, str]:
         """Give the last turn's closing token, and the text from there to the next turn."""
@@ -67,7 +83,7 @@ class Renderer:
             else message
             for n, message in enumerate(messages)
         ]
-        _, mark, after = self._rendered(row, shown, asks=True).partition(MARK)
+        _, mark, after = self.whole(row, shown, asks=True).partition(MARK)
         end = self._closing.search(after)
         if not mark or (not end and "tool_calls" in shown[last]):
             raise ValueError(
@@ -81,11 +97,11 @@ class Renderer:
         """Give the last message as the model would have to write it, with any other `closing`."""
         *earlier, message = messages
         message = self._with_thinking_placed(message)
-        asking = self._rendered(row, earlier, True)
-        whole = self._rendered(row, [*earlier, message], False)
+        asking = self.whole(row, earlier, True)
+        whole = self.whole(row, [*earlier, message], False)
         if not whole.startswith(before := asking):
             # Mistral's puts the system message before the last turn only while that is a user's.
-            marked = self._rendered(row, [*earlier, {"role": "assistant", "content": MARK}], False)
+            marked = self.whole(row, [*earlier, {"role": "assistant", "content": MARK}], False)
             before = marked.partition(MARK)[0].rstrip(" ")
             if not (whole.startswith(before) and before.endswith(asking[-8:])):
                 raise ValueError(
@@ -121,12 +137,13 @@ class Renderer:
             raise ValueError("the tokenizer has no token that ends a text.")
         return str(token)
 
-    def _rendered(self, row: Row, messages: Messages, asks: bool) -> str:
+    def whole(self, row: Row, messages: Messages, asks: bool = True) -> str:
+        """Render the prompt and the messages anew, as a server would."""
         template = self._template
         turns = template.turns(row)
         if turns[-1]["role"] == "assistant":  # The model's first turn went on from that.
             turns = turns[:-1]
-        tools, arguments = template.tools_of(row), template.arguments(row)
+        tools, arguments = self._tools_of(row), template.arguments(row)
         try:
             return template.apply([*turns, *messages], tools, asks, arguments)
         except Exception as error:

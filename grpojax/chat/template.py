@@ -95,7 +95,7 @@ class Template:
         if isinstance(row.prompt, str) and not self.is_chat(row):
             return self._as_it_stands(row.prompt, row, is_templated=self._wraps_text)
         turns, tools = self.turns(row), self.tools_of(row)
-        if tools and not self._shows_tools:
+        if tools and not self.shows_tools:
             raise Refusal(
                 f"{row.origin} has tools, and the chat template does not show any. Name a template "
                 "that does in data.chat_template."
@@ -221,7 +221,8 @@ class Template:
         return bool(self._data.chat and self._tokenizer.chat_template)
 
     @cached_property
-    def _shows_tools(self) -> bool:
+    def shows_tools(self) -> bool:
+        """Whether it tells the model of its tools."""
         return MARK in self._tried(ASKED, [TRIAL_TOOL], otherwise=MARK)
 
     @cached_property

@@ -62,12 +62,8 @@ def of_episodes(
         yield "rewards is empty. Name at least one function."
     if algorithm.dynamic_sampling and not (rewards or environment.is_set):
         yield "algorithm.dynamic_sampling compares rewards, and there are none."
-    if environment.is_set and rollout.is_sliced:
-        yield (
-            "rollout.slice_tokens would leave episodes unfinished at a checkpoint, and an "
-            "environment's state cannot be saved. Unset it; rollout.max_staleness alone still lets "
-            "the next batch's episodes run during training."
-        )
+    if environment.max_episodes == 1 and rollout.is_sliced:
+        yield "With rollout.slice_tokens, environment.max_episodes must be 2 or more."
 
 
 def of_rewards(rewards: Sequence[RewardConfig]) -> Iterator[str]:

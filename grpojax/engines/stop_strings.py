@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import Tokenizer
 
+from grpojax.types import Completion
+
 
 class StopStrings:
     """Some strings under a model's tokenizer. Special tokens count as their text."""
@@ -21,6 +23,16 @@ class StopStrings:
         if not self._stops(window):
             return None
         return first + next(n for n in range(1, len(window) + 1) if self._stops(window[:n]))
+
+    def cut(self, before: np.ndarray, more: Completion) -> Completion:
+        """End a slice at a string that began in the slices `before`, which no engine can see."""
+        if not (end := self.end(np.concatenate([before, more.ids]), len(before))):
+            return more
+        kept, routes = end - len(before), more.routes
+        if routes is not None:
+            routes = routes[: len(routes) - len(more.ids) + kept]
+        ids, logprobs = more.ids[:kept], more.logprobs[:kept]
+        return more._replace(ids=ids, logprobs=logprobs, finish_reason="stop", routes=routes)
 
     def _stops(self, ids: list[int]) -> bool:
         text = self._tokenizer.decode(ids, skip_special_tokens=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -9,28 +10,36 @@ from typing import Any
 
 from grpojax.chat.messages import read_prompt, text_of
 from grpojax.environments.adapters.verl_tools import VerlTool, agent_data
+from grpojax.environments.call_log import CallLog
 from grpojax.environments.calling import Caller, Overdue
 from grpojax.environments.catalog import Catalog
 from grpojax.environments.environment import Environment
-from grpojax.environments.runners import CallFailed
+from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import RunFailure
 from grpojax.runtime.masking import masked
 from grpojax.types import CALL_REWARDS, Messages, Row, as_json, copied
 
-
-class EnvironmentFailed(Exception):
-    """The environment itself went wrong, which says nothing about the policy."""
+_STATE_METHODS = "get_state", "set_state"
 
 
 class Instance:
     """A tool's failure becomes its result. Any other method's is an EnvironmentFailed.
 
     `own` is the user's object. `warn` gets what failed, and how.
+
+    Results go into the `log`, which after a resume answers in place of a plain function. It does so
+    for an object only if `set_state` brings that back. Otherwise the calls are made again.
     """
 
     def __init__(
-        self, catalog: Catalog, row: Row, call: Caller, warn: Callable[[str, str], None]
+        self,
+        catalog: Catalog,
+        row: Row,
+        call: Caller,
+        warn: Callable[[str, str], None],
+        log: CallLog,
     ) -> None:
+        self._log, self._opening, self._is_restored = log, "", False
         self.own: Any = None
         self.calls = self.failed_calls = 0
         self.call_rewards: list[float] = []
@@ -48,7 +57,21 @@ class Instance:
         self._making = asyncio.ensure_future(self._checked("The factory", kind.make, lambda x: x))
         self.own = await asyncio.shield(self._making)
         keywords = copied(self._catalog.reset_keywords(self._row, kind))
-        return masked(str(await self._method("reset", _opening, **keywords)))
+        self._opening = masked(str(await self._method("reset", _opening, **keywords)))
+        if stored := self._log.take("state"):
+            (self._opening, state), self._is_restored = stored, True
+            await self._method("set_state", lambda _: None, copied(state))
+        return self._opening
+
+    async def save(self) -> None:
+        """Log the object's state. If that fails, a resume makes its calls again."""
+        if all(hasattr(self.own, name) and name not in self._tools for name in _STATE_METHODS):
+            try:
+                state = await self._method("get_state", _plain)
+                self._log.put("state", [self._opening, state])
+            except EnvironmentFailed as failure:
+                self._warn("get_state", str(failure))
+                self._log.put("state", None)
 
     def runs_calls_of(self, message: Mapping[str, Any]) -> bool:
         """Tell whether tools answer this message. Without any, `step` gets the calls too."""
@@ -58,25 +81,28 @@ class Instance:
         """Run the calls in the last message, and give their results in the same order."""
         self._agent_data.messages = copied(conversation) if self._catalog.has_call_rewards else []
         calls = [call["function"] for call in conversation[-1]["tool_calls"]]
-        found = await asyncio.gather(*(self._result(c["name"], c["arguments"]) for c in calls))
-        self.call_rewards += [reward for _, reward in found if reward is not None]
+        found = await asyncio.gather(*(self._logged(c["name"], c["arguments"]) for c in calls))
+        self.calls += len(calls)
+        self.failed_calls += sum(has_failed for *_, has_failed in found)
+        self.call_rewards += [reward for _, reward, _ in found if reward is not None]
         return [
             {"role": "tool", "name": call["name"], "content": masked(text)}
-            for call, (text, _) in zip(calls, found, strict=True)
+            for call, (text, *_) in zip(calls, found, strict=True)
         ]
 
     async def step(self, message: dict[str, Any]) -> Messages | None:
         """Give the environment's answer. Without `step`, a turn that calls no tool is the last."""
         if not isinstance(self.own, Environment):
             return None
-        reply: Messages | None = await self._method("step", _reply, copied(message))
+        work = partial(self._method, "step", _reply, copied(message))
+        reply: Messages | None = await self._log.call("step", work, again=not self._is_restored)
         return masked(reply)
 
     async def rewards(self) -> dict[str, float | None]:
         """Give what the episode has earned from the environment and from its calls."""
         found: dict[str, float | None] = {}
         if self._kind and self._kind.reward:
-            found[self._kind.name] = await self._method(self._kind.reward, _reward)
+            found[self._kind.name] = await self._method(self._kind.reward, read_reward)
         if self._catalog.has_call_rewards:
             found[CALL_REWARDS] = float(sum(self.call_rewards))
         return found
@@ -101,28 +127,31 @@ class Instance:
         finally:
             self._call.close()
 
-    async def _result(self, name: str, arguments: dict[str, Any]) -> tuple[str, float | None]:
+    async def _logged(self, name: str, arguments: dict[str, Any]) -> Any:
+        """verl's tools may leave something in `agent_data`, so they count as having state."""
+        function = self._tools[name].function if name in self._tools else None
+        again = isinstance(function, VerlTool) or not (function or self._is_restored)
+        return await self._log.call(f"tool {name}", partial(self._result, name, arguments), again)
+
+    async def _result(self, name: str, arguments: dict[str, Any]) -> tuple[str, float | None, bool]:
         """Errors read as in TRL, or for verl's tools as in verl, so that a model sees the same."""
-        self.calls += 1
         if name not in self._tools:
-            self.failed_calls += 1
             if self._catalog.has_call_rewards:
-                return f"Unknown function '{name}'. Available tools: {list(self._tools)}", 0.0
-            return str({"error": f"Tool {name} not found."}), None
+                return f"Unknown function '{name}'. Available tools: {list(self._tools)}", 0.0, True
+            return str({"error": f"Tool {name} not found."}), None, True
         what, function = f"The tool {name}", self._tools[name].function
         try:
             if isinstance(function, VerlTool):
                 work = _then(function.read, function.work(copied(arguments), self._agent_data))
                 text, reward = await self._call(what, work, is_method=False)
-                return text, _read(what, _reward, reward)
+                return text, checked_result(what, read_reward, reward), False
             work = _then(_text, partial(function or getattr(self.own, name), **copied(arguments)))
-            return await self._call(what, work, is_method=not function), None
+            return await self._call(what, work, is_method=not function), None, False
         except CallFailed as failure:
-            self.failed_calls += 1
             self._warn(name, f"{what} failed, as the model is told: {failure.detail}")
             if isinstance(function, VerlTool):
-                return f"Error executing tool '{name}': {failure}", 0.0
-            return str({"error": str(failure)}), None
+                return f"Error executing tool '{name}': {failure}", 0.0, True
+            return str({"error": str(failure)}), None, True
 
     async def _method(
         self, name: str, read: Callable[[Any], Any], /, *given: Any, **named: Any
@@ -132,7 +161,7 @@ class Instance:
 
     async def _checked(self, what: str, work: Callable[[], Any], read: Callable[[Any], Any]) -> Any:
         try:
-            return _read(what, read, await self._call(what, work))
+            return checked_result(what, read, await self._call(what, work))
         except CallFailed as failure:
             is_starved = isinstance(failure, Overdue) and what.endswith((".reset", "factory"))
             hint = (
@@ -162,7 +191,8 @@ def _text(result: Any) -> str:
     return text_of(result, "The result") if are_blocks and result else str(result)
 
 
-def _read(what: str, read: Callable[[Any], Any], result: Any) -> Any:
+def checked_result(what: str, read: Callable[[Any], Any], result: Any) -> Any:
+    """Read what users' code has returned, or raise EnvironmentFailed."""
     try:
         return read(result)
     except (TypeError, ValueError) as problem:
@@ -190,7 +220,12 @@ def _reply(result: Any) -> Messages | None:
     return messages
 
 
-def _reward(result: Any) -> float | None:
+def _plain(state: Any) -> Any:
+    return json.loads(json.dumps(state, allow_nan=False))
+
+
+def read_reward(result: Any) -> float | None:
+    """Give a reward as a float, or raise ValueError."""
     if result is not None and (isinstance(result, str) or not abs(float(result)) < 1e18):
         raise ValueError("a reward is a finite number, or None.")
     return None if result is None else float(result)

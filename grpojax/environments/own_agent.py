@@ -16,8 +16,8 @@ from grpojax.config.functions import load_function, source_file
 from grpojax.environments.agent_client import AgentClient
 from grpojax.environments.calling import Caller, Calls, Overdue
 from grpojax.environments.command import Command
-from grpojax.environments.instance import EnvironmentFailed, _read, _reward
-from grpojax.environments.runners import CallFailed
+from grpojax.environments.instance import checked_result, read_reward
+from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import Refusal
 from grpojax.runtime.masking import masked
 from grpojax.types import Row, as_json, copied
@@ -65,7 +65,7 @@ class OwnAgent:
                 return Earned({}, {})
             hint = " That is environment.timeout_seconds." if isinstance(failure, Overdue) else ""
             raise EnvironmentFailed(f"The agent failed: {failure.detail}{hint}") from None
-        earned: Earned = _read("The agent", _earned, result)
+        earned: Earned = checked_result("The agent", _earned, result)
         if earned.rewards["agent"] is None and speaker.ran_out:
             return Earned({}, earned.extras)
         if earned.rewards["agent"] is None and self._must_score:
@@ -117,4 +117,4 @@ def _earned(result: Any) -> Earned:
     named = dict(result) if isinstance(result, Mapping) else {"score": result}
     if "score" not in named:
         raise ValueError("a dict needs `score`.")
-    return Earned({"agent": _reward(named.pop("score"))}, masked(as_json(named)))
+    return Earned({"agent": read_reward(named.pop("score"))}, masked(as_json(named)))

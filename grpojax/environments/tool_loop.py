@@ -3,7 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from grpojax.chat.parser import Parser
 from grpojax.chat.renderer import Renderer
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.environments.catalog import Catalog
-from grpojax.environments.instance import EnvironmentFailed, Instance
+from grpojax.environments.instance import Instance
+from grpojax.environments.runners import EnvironmentFailed
 from grpojax.errors import Refusal
 from grpojax.model_input import ModelInput
 from grpojax.types import Messages, Prompt, Transcript, with_thinking_opened
@@ -35,15 +36,33 @@ class Chat:
     positions: int
 
 
-class ToolLoop:
-    """One episode, from the environment's reset to its reward. It only appends: one branch."""
+class _Answer(NamedTuple):
+    """The environment's messages, the `context` that ends in them, and the `room` after that."""
 
-    def __init__(self, chat: Chat, instance: Instance, prompt: Prompt) -> None:
-        self.prompt = prompt
+    messages: Messages
+    new_ids: np.ndarray
+    context: ModelInput
+    room: int
+
+
+class ToolLoop:
+    """One episode, from the environment's reset to its reward. It is a `Player`.
+
+    It only appends, so it has one branch. With `history: template` each turn's prompt is rendered
+    anew, and a branch ends wherever the template rewrites an earlier turn.
+    """
+
+    def __init__(self, chat: Chat, instance: Instance, client: "Client", prompt: Prompt) -> None:
+        self.prompt, self._client = prompt, client
         self._chat, self._config, self._instance = chat, chat.catalog.config, instance
         self._messages: Messages = []
         self._failure = self._opening = self._last_turn = ""
-        self._last_token = self._cuts = 0
+        self._cuts = 0
+
+    @property
+    def own(self) -> Any:
+        """The user's environment object."""
+        return self._instance.own
 
     async def reset(self) -> None:
         """Let the environment begin, and add to the prompt."""
@@ -58,14 +77,14 @@ class ToolLoop:
         except (EnvironmentFailed, Refusal) as failure:
             self._failure = str(failure)
 
-    async def play(self, client: "Client", limit: int) -> tuple[str, Transcript]:
-        """Play on from the reset, for up to `limit` tokens. Say why it ended and what went on."""
+    async def play(self) -> tuple[str, Transcript]:
+        """Play on from the reset. Say why it ended and what went on."""
         instance, finish_reason = self._instance, ""
         rewards: dict[str, float | None] = {}
         try:
-            with closing(client):  # The others need not wait for this one's reward.
+            with closing(self._client):  # The others need not wait for this one's reward.
                 if not self._failure:
-                    finish_reason = await self._take_turns(client, limit)
+                    finish_reason = await self._take_turns()
             rewards = {} if self._failure else await instance.rewards()
         except EnvironmentFailed as failure:
             self._failure = str(failure)
@@ -82,62 +101,71 @@ class ToolLoop:
             instance.extra_fields(),
         )
 
-    async def _take_turns(self, client: "Client", limit: int) -> str:
+    async def save(self) -> None:
+        """Log the environment's state, if it gives one."""
+        await self._instance.save()
+
+    async def close(self) -> None:
+        """Close the environment."""
+        await self._instance.close()
+
+    async def _take_turns(self) -> str:
         chat, context, shown = self._chat, ModelInput(self.prompt.ids), self.prompt.ids
-        room = min(limit, chat.positions - len(context))
         for count in range(1, self._config.max_turns + 1):
-            turn = await client.generate(context, max_tokens=room)
+            turn = await self._client.generate(context)
             schemas = chat.catalog.schemas(self.prompt.row)
             self._messages.append(chat.parser.parse(shown, turn.ids, schemas))
-            [self._last_turn] = chat.renderer.texts([turn])
+            said = chat.renderer.unclosed(turn.ids, turn.finish_reason)
+            [self._last_turn] = chat.tokenizer.decode([said])
             if chat.parser.opens_thinking(shown):
                 self._last_turn = with_thinking_opened(self._last_turn)
             if turn.finish_reason != "stop":
                 break
-            room, self._last_token = room - len(turn.ids), int(turn.ids[-1])
-            if not (answer := await self._answer(room, is_last=count == self._config.max_turns)):
+            context = context.followed_by(turn.ids)
+            if not (answer := await self._answer(context, count == self._config.max_turns)):
                 break
-            reply, shown = answer
-            if len(shown) >= room:
+            if answer.room <= 0:
                 return "length"
-            self._messages += reply
-            context, room = context.followed_by(np.append(turn.ids, shown)), room - len(shown)
+            self._messages += answer.messages
+            context, shown = answer.context, answer.new_ids
         return turn.finish_reason
 
-    async def _answer(self, room: int, is_last: bool) -> tuple[Messages, np.ndarray] | None:
-        """Give the reply and its ids. A game sees the last turn too, but its calls are not run."""
-        message = self._messages[-1]
+    async def _answer(self, before: ModelInput, is_last: bool) -> _Answer | None:
+        """A game sees the last turn too, but its calls are not run."""
+        message, most = self._messages[-1], max(self._client.room(before), 1) * _LONGEST_TOKEN
         if not self._instance.runs_calls_of(message):
             reply = await self._instance.step(message)
-            if reply is None or is_last:
-                return None
-            reply = _shortened(reply, max(room, 1) * _LONGEST_TOKEN)
-            return reply, self._encoded(reply)
+            return (
+                None if reply is None or is_last else self._shown(before, _shortened(reply, most))
+            )
         if is_last:
             return None
         turns = self._chat.tokenizer.template.turns(self.prompt.row)
-        return self._fitted(await self._instance.results([*turns, *self._messages]), room)
+        return self._fitted(before, await self._instance.results([*turns, *self._messages]), most)
 
-    def _fitted(self, results: Messages, room: int) -> tuple[Messages, np.ndarray]:
+    def _fitted(self, before: ModelInput, results: Messages, most: int) -> _Answer:
         """Cut results that leave the model no room, until they take half of what is left."""
         longest = max(len(result["content"]) for result in results)
-        most = min(longest, self._config.max_result_characters or longest, room * _LONGEST_TOKEN)
-        ids = self._encoded(cut := _shortened(results, max(most, 0)))
-        if len(ids) >= room:
-            frame = len(self._encoded(_shortened(results, 0)))
-            wanted = frame + (room - frame) // 2
-            while most > 0 and len(ids) > max(wanted, frame):
-                most = max(most * (wanted - frame) // (len(ids) - frame), 0)
-                ids = self._encoded(cut := _shortened(results, most))
-        self._cuts += sum(one is not whole for one, whole in zip(cut, results, strict=True))
-        return cut, ids
+        most = min(most, longest, self._config.max_result_characters or longest)
+        answer = self._shown(before, _shortened(results, most))
+        if answer.room <= 0:
+            room = self._shown(before, _shortened(results, 0)).room
+            while most > 0 and (used := room - answer.room) > max(room // 2, 0):
+                most = max(most * (room // 2) // used, 0)
+                answer = self._shown(before, _shortened(results, most))
+        self._cuts += sum(a is not b for a, b in zip(answer.messages, results, strict=True))
+        return answer
 
-    def _encoded(self, reply: Messages) -> np.ndarray:
+    def _shown(self, before: ModelInput, reply: Messages) -> _Answer:
+        chat, row, messages = self._chat, self.prompt.row, [*self._messages, *reply]
         try:
-            messages = [*self._messages, *reply]
-            return self._chat.renderer.reply_ids(self.prompt.row, messages, self._last_token)
+            ids = chat.renderer.reply_ids(row, messages, before.ids[-1])
+            context = before.followed_by(ids)
+            if self._config.history == "template":
+                context = ModelInput(chat.renderer.encoded(chat.renderer.whole(row, messages)))
         except ValueError as problem:
             raise EnvironmentFailed(f"The environment's reply cannot be shown: {problem}") from None
+        return _Answer(reply, ids, context, self._client.room(context))
 
 
 def _shortened(messages: Messages, most: int) -> Messages:

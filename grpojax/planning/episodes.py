@@ -18,6 +18,10 @@ def parser_for(
     """Give the parser of the model's turns, if there is an environment."""
     if not catalog.config.is_set:
         return None
+    if catalog.config.agent:
+        if not tokenizer.inner.chat_template:
+            raise Refusal("An agent needs a chat template: the model's, or data.chat_template.")
+        return Parser(tokenizer, renderer.closings, None)
     catalog.check(rows)
     for row in rows:
         if not tokenizer.template.is_chat(row):
@@ -33,6 +37,6 @@ def parser_for(
 
 def longest_prompt(config: Config, prompts: Prompts) -> int:
     """Count the tokens that a prompt may have. What an environment adds is not known yet."""
-    if config.environment.factory:
+    if config.environment.brings_its_task:
         return config.data.max_prompt_tokens
     return int(prompts.lengths.max())

@@ -22,6 +22,7 @@ from grpojax.types import Batch, Branch, Episode, Group, Prompt, Score, SourceSt
 PROGRESS, TOKENS = "progress.json", "ahead.npz"
 _ARRAYS: dict[str, type] = {"ids": np.int32, "logprobs": np.float32, "sampled": bool}
 _PLAIN = "finish_reason", "engine_epoch", "text", "starts_in_thinking", "call_log"
+_OF_A_BRANCH = "versions", "turn_ends", "turn_numbers"
 PromptOf = Callable[..., Prompt]
 """Gives the prompt of a draw, its row, and any opening that an environment added."""
 
@@ -101,8 +102,7 @@ def _outline(group: Group) -> dict[str, Any]:
             "branches": [
                 {
                     "length": len(branch.ids),
-                    "versions": branch.versions,
-                    "turn_ends": branch.turn_ends,
+                    **{name: getattr(branch, name) for name in _OF_A_BRANCH},
                 }
                 for branch in episode.branches
             ],
@@ -136,7 +136,7 @@ class _Reader:
     def _branch(self, outline: Mapping[str, Any], prompt: Prompt) -> Branch:
         number, start, arrays = next(self._numbers), self._end, self._arrays
         self._end += outline["length"]
-        stored: dict[str, Any] = {name: outline[name] for name in ("versions", "turn_ends")}
+        stored: dict[str, Any] = {name: outline.get(name, ()) for name in _OF_A_BRANCH}
         stored |= {name: arrays[name][start : self._end].astype(x) for name, x in _ARRAYS.items()}
         own = ModelInput(arrays.get(f"prompt_{number}", prompt.ids))
         return Branch(own, routes=arrays.get(f"routes_{number}"), **stored)

@@ -60,6 +60,11 @@ def check_rewards(
                 f"rewards: {reward.name} is for the source {unknown[0]!r}, but the data has "
                 f"{', '.join(sorted(filter(None, sources))) or 'no named source'}."
             )
+        if reward.needs_instances and config.environment.factory and config.rollout.is_sliced:
+            raise Refusal(
+                f"rewards: {reward.name} takes `environments`, which no checkpoint can hold. Give "
+                "the environment a method `reward` instead, or unset rollout.slice_tokens."
+            )
         if own := list(filter(reward.applies_to, rows)):
             reward.check(own, bool(config.environment.factory))
     for row in examples(rows):

@@ -4,7 +4,6 @@ The leading host runs the agents, as coroutines on a thread of their own. Every 
 engines by the orders that the leader's `Sampler` gives.
 """
 
-import asyncio
 import logging
 import resource
 import threading
@@ -14,22 +13,24 @@ from concurrent import futures
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from grpojax.chat.requests import Requests
 from grpojax.engines.engine import SamplingSettings
 from grpojax.environments import children
 from grpojax.environments.calling import Caller, Calls
 from grpojax.environments.instance import Instance
+from grpojax.environments.own_agent import OwnAgent
 from grpojax.environments.tool_loop import Chat, ToolLoop
-from grpojax.rollout.client import Client
-from grpojax.rollout.sampler import Key, Sampler
-from grpojax.rollout.scorer import Scorer
+from grpojax.rollout.client import Client, Service
+from grpojax.rollout.players import NewPlayer, OwnPlayer, Player
+from grpojax.rollout.sampler import Sampler
+from grpojax.rollout.scorer import Play, Scorer
+from grpojax.rollout.table import Seat, Table
 from grpojax.runtime.awaiting import begun
-from grpojax.types import Branch, Episode, Group
+from grpojax.types import Episode, Group, Prompt
 
 _POLL_SECONDS = 0.1
-_SIBLINGS_SECONDS = 1
-"""An episode waits so long for its group's other resets, so that a prompt is computed once."""
 _LEAST_AUTO, _AUTO_FOR_A_GPU, _FILES_AN_EPISODE = 256, 128, 4
 log = logging.getLogger(__name__)
 
@@ -46,22 +47,15 @@ class AgentSettings:
     overlaps: bool = False
     in_waves: bool = False
     keeps_instances: bool = False
+    validates_between_slices: bool = False
     gpus: int = 0
-
-
-class _Seat(NamedTuple):
-    """One episode of a round."""
-
-    number: int
-    group: Group
-    key: Key
 
 
 class Agents:
     """Plays one round at a time, with at most `environment.max_episodes` live.
 
-    An episode is closed when it ends, and the next one takes its place. Setting `abandoned` must
-    make `check_stop`, and the engine's own, raise.
+    The player is the user's `agent`, or else the tool loop. Setting `abandoned` must make
+    `check_stop`, and the engine's own, raise.
     """
 
     def __init__(
@@ -72,134 +66,143 @@ class Agents:
         settings: AgentSettings,
         check_stop: Callable[[], None],
         abandoned: threading.Event,
+        agent: OwnAgent | None = None,
     ) -> None:
         self._sampler, self._scorer, self._chat, self._settings = sampler, scorer, chat, settings
         self._check_stop, self._abandoned = check_stop, abandoned
-        self._hosts, config = scorer.hosts, chat.catalog.config
-        auto = partial(_auto_episodes, settings.gpus)
-        self._most = (
-            self._hosts.lead(auto) if config.max_episodes == "auto" else config.max_episodes
-        )
-        self._calls = Calls(config.timeout_seconds, config.max_parallel_calls)
+        self._hosts, self._config = scorer.hosts, chat.catalog.config
+        self._calls = Calls(self._config.timeout_seconds, self._config.max_parallel_calls)
         self._thread = futures.ThreadPoolExecutor(1, "rollout")
-        self._tasks: list[asyncio.Task[Episode]] = []
-        self._open: set[Instance] = set()
-        self._objects: dict[int, Any] = {}
-        self._playing: futures.Future[list[Episode]] | None = None
         self._warned: set[str] = set()
-        self._children = ExitStack()
-        self._children.enter_context(children.ended_with_the_run())
+        self._tables: list[Table] = []
+        self._new_player: NewPlayer = self._tool_loop
+        with ExitStack() as stack:
+            stack.enter_context(children.ended_with_the_run())
+            if agent:
+                self._hosts.lead(partial(self._serve, agent, stack))
+            self._most, self._is_a_limit = self._hosts.lead(self._most_live)
+            self._stack = stack.pop_all()
 
-    def start(
-        self, sampling: SamplingSettings, groups: Sequence[Group], steps_done: int
-    ) -> Callable[[], list[Group]]:
-        """Play when the result is asked for, or at once where that overlaps with training.
+    def play(self, sampling: SamplingSettings, slice_tokens: int | None = None) -> Play:
+        """Give a way to play rounds, in each of which an episode samples at most `slice_tokens`.
 
-        Several hosts cannot overlap, since two threads would mix up their collective calls.
+        Episodes that wait for their next slice stay live, so validation has places of its own.
         """
-        play = partial(self._play, groups, sampling, steps_done)
-        if self._settings.overlaps and self._hosts.count == 1:
-            return partial(self._result, self._thread.submit(play))
-        return play
+        places = self._most
+        if self._is_a_limit and self._settings.validates_between_slices:
+            reserved = max(places // 4, 1)
+            places = max(places - reserved, 1) if slice_tokens else reserved
+        chat, in_waves = self._chat, self._settings.in_waves
+        tokenizer = chat.tokenizer.inner.backend_tokenizer
+        service = Service(self._sampler.twin(), sampling, chat.positions, tokenizer)
+        self._tables.append(table := Table(service, self._new_player, places, in_waves, self._lost))
+
+        def start(groups: Sequence[Group], steps_done: int) -> Callable[[], list[Group]]:
+            """Play when the result is asked for, or at once where that overlaps with training."""
+            play = partial(self._play, table, groups, steps_done, slice_tokens)
+            if self._settings.overlaps:
+                return partial(self._result, self._thread.submit(self._hosts.apart(play)))
+            return play
+
+        return start
 
     def close(self) -> None:
-        """Give up any round in play, close its instances, and kill what tools have started."""
+        """Give up the episodes in play, close their instances, and kill what they have started."""
 
         async def stop() -> None:
             self._calls.stop()
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            await self._close_instances()
+            for table in self._tables:
+                await table.close()
 
         self._abandoned.set()
         self._thread.shutdown()
-        with self._children, children.marking():
+        with self._stack, children.marking():
             begun(stop(), "episodes").result()
 
-    def _play(self, groups: Sequence[Group], sampling: SamplingSettings, step: int) -> list[Group]:
-        size, played = sampling.group_size, []
+    def _serve(self, agent: OwnAgent, stack: ExitStack) -> None:
+        from grpojax.rollout.endpoint.server import Endpoint  # aiohttp takes long to import.
+
+        chat, config = self._chat, self._config
+        requests = Requests(chat.tokenizer, chat.renderer.stop_ids, config.parser)
+        endpoint = Endpoint(config.host, config.port)
+        begun(endpoint.start(), "episodes").result()
+        stack.callback(lambda: begun(endpoint.close(), "episodes").result())
+        self._new_player = partial(OwnPlayer, agent, endpoint, requests, config, self._calls)
+
+    def _tool_loop(self, client: Client, prompt: Prompt) -> Player:
+        catalog, caller = self._chat.catalog, Caller(self._calls)
+        instance = Instance(catalog, prompt.row, caller, self._say_once, client.log)
+        return ToolLoop(self._chat, instance, client, prompt)
+
+    def _most_live(self) -> tuple[int, bool]:
+        """Also tell whether that is a limit of the user's or a server's, and no guess of ours."""
+        if (most := self._config.max_episodes) == "auto":
+            return _auto_episodes(self._settings.gpus), False
+        return most, True
+
+    def _play(
+        self, table: Table, groups: Sequence[Group], step: int, slice_tokens: int | None
+    ) -> list[Group]:
+        size, played = table.service.sampling.group_size, []
         seats = [
-            _Seat(n * size + place, group, Key(group.draw, place))
-            for n, group in enumerate(groups)
+            Seat(max(group.draw, ~group.draw) * size + place, group, place)
+            for group in groups
             for place in range(size)
+            if not (group.episodes and group.episodes[place].finish_reason)
         ]
-        if len(seats) > self._most and self._chat.catalog.config.max_episodes == "auto":
+        if len(seats) > table.places and not self._is_a_limit:
             message = f"At most {self._most} episodes are live at once: environment.max_episodes."
             self._say_once("max_episodes", message, logging.INFO)
         wave = (self._most // size * size or self._most) if self._settings.in_waves else len(seats)
         with children.marking():
-            for first in range(0, len(seats), wave):
-                played += self._play_wave(seats[first : first + wave], sampling, step)
-        groups, self._objects = self._grouped(seats, played), {}
-        self._report_failures(groups)
-        return groups
+            for first in range(0, len(seats), max(wave, 1)):
+                played += self._play_wave(table, seats[first : first + wave], step, slice_tokens)
+        grown = self._grouped(table, seats, played)
+        table.objects.clear()
+        self._report_failures([group for group in grown if group.is_finished])
+        return grown
 
     def _play_wave(
-        self, seats: Sequence[_Seat], sampling: SamplingSettings, step: int
+        self, table: Table, seats: Sequence[Seat], step: int, slice_tokens: int | None
     ) -> list[Episode]:
         def outcome() -> list[Episode]:
-            assert self._playing
-            played: list[Episode] = self._result(self._playing)
+            played: list[Episode] = self._result(begun(table.episodes(seats), "episodes"))
             if self._settings.in_waves:
-                self._scorer.score_open(self._grouped(seats, played), step)
-                self._result(begun(self._close_instances(), "episodes"))
+                self._scorer.score_open(self._grouped(table, seats, played), step)
+                self._result(begun(table.close_players(), "episodes"))
             return played
 
-        self._sampler.begin(sampling, clients=len(seats), live=self._most)
+        sampler, new = table.service.sampler, table.newcomers(seats)
+        sampler.begin(
+            table.service.sampling,
+            clients=[seat.number for seat in new],
+            live=table.places,
+            slice_tokens=slice_tokens,
+        )
         if self._hosts.index == 0:
-            self._playing = begun(self._play_all(seats, sampling.max_new_tokens), "episodes")
-        self._sampler.finish(self._settings.lockstep, self._check)
+            self._result(begun(table.seat(new), "episodes"))
+        sampler.finish(self._settings.lockstep, self._check)
         return self._hosts.lead(outcome)
 
-    async def _play_all(self, seats: Sequence[_Seat], limit: int) -> list[Episode]:
-        blank = ((0, self._sampler.version or 0),)
-        room = asyncio.Semaphore(self._most)
-        resets: dict[Group, list[asyncio.Future[None]]] = defaultdict(list)
-
-        async def play(seat: _Seat) -> Episode:
-            async with room:
-                prompt, caller = seat.group.prompt, Caller(self._calls)
-                instance = Instance(self._chat.catalog, prompt.row, caller, self._say_once)
-                self._open.add(instance)
-                agent = ToolLoop(self._chat, instance, prompt)
-                resets[seat.group].append(was_reset := asyncio.Future[None]())
-                await agent.reset()
-                was_reset.set_result(None)
-                await asyncio.wait(resets[seat.group], timeout=_SIBLINGS_SECONDS)
-                client = Client(self._sampler, seat.number, seat.key)
-                finish_reason, transcript = await agent.play(client, limit)
-                if self._settings.keeps_instances and not transcript.failure:
-                    self._objects[seat.number] = instance.own
-                if not self._settings.in_waves:
-                    await instance.close()
-                    self._open.discard(instance)
-                branches = client.branches or [
-                    replace(Branch.given(agent.prompt.ids), versions=blank)
-                ]
-                opened = agent.prompt if transcript.opening else None
-                return Episode(
-                    tuple(branches),
-                    finish_reason,
-                    client.epoch,
-                    transcript=transcript,
-                    prompt=opened,
-                )
-
-        # They are kept, as those that outlive a failure or a signal have to be ended.
-        self._tasks = [asyncio.create_task(play(seat)) for seat in seats]
-        return await asyncio.gather(*self._tasks)
-
-    def _grouped(self, seats: Sequence[_Seat], played: Sequence[Episode]) -> list[Group]:
+    def _grouped(
+        self, table: Table, seats: Sequence[Seat], played: Sequence[Episode]
+    ) -> list[Group]:
         """Give each group its episodes, and on the leading host give those their users' objects."""
-        found = defaultdict(list)
+        objects = table.objects if self._settings.keeps_instances else {}
+        found: dict[Group, dict[int, Episode]] = defaultdict(dict)
         for seat, episode in zip(seats, played, strict=True):
-            found[seat.group].append(replace(episode, instance=self._objects.get(seat.number)))
-        return [replace(group, episodes=tuple(own)) for group, own in found.items()]
+            found[seat.group][seat.place] = replace(episode, instance=objects.get(seat.number))
+        return [
+            replace(group, episodes=tuple((dict(enumerate(group.episodes)) | new).values()))
+            for group, new in found.items()
+        ]
 
-    async def _close_instances(self) -> None:
-        await asyncio.gather(*(instance.close() for instance in self._open))
-        self._open.clear()
+    def _lost(self, group: Group) -> None:
+        self._say_once(
+            "resume",
+            f"{group.prompt.row.origin}: a resumed episode asked for something else than before, "
+            "and went on from there. So this run no longer equals one that was never stopped.",
+        )
 
     def _report_failures(self, groups: Sequence[Group]) -> None:
         lost = []
@@ -220,8 +223,9 @@ class Agents:
     def _check(self) -> None:
         self._check_stop()
         self._calls.check()
-        if self._playing and self._playing.done():
-            self._playing.result()
+        for table in self._tables:
+            if table.error:
+                raise table.error
 
     def _result(self, future: futures.Future[Any]) -> Any:
         while not futures.wait([future], _POLL_SECONDS).done:

@@ -39,6 +39,7 @@ class _Round(NamedTuple):
     """Groups that are being sampled, and the call that waits for them."""
 
     groups: Sequence[Group]
+    slots_before: int
     wait: Callable[[], list[Group]]
 
 
@@ -139,7 +140,7 @@ class Scheduler:
         rest = [group for group in self._pending if group not in taken]
         if len(taken) < wanted:
             return not rest and self._tally.drawn >= self._most_draws
-        due = [quotas.due_step(group.episodes[0].first_version, bound) for group in rest]
+        due = [quotas.due_step(min(e.first_version for e in g.episodes), bound) for g in rest]
         return not self._rollout.is_sliced or quotas.can_wait(due, step, wanted)
 
     def _draws(self, step: int) -> int:
@@ -163,34 +164,35 @@ class Scheduler:
         self._cursor += count
         self._tally.drawn += count
         with self._meters("rollout"):
-            return _Round(groups, self._play(groups, step - 1))
+            return _Round(groups, self._sampler.slots, self._play(groups, step - 1))
 
     def _end_round(self, started: _Round, step: int) -> None:
         """Take the engine's tokens, and score the groups that they finish."""
-        slots, tally = self._sampler.slots, self._tally
+        tally = self._tally
         with self._meters("rollout"):
             grown = started.wait()
         growing = [group for group in grown if not group.is_finished]
         if finished := [group for group in grown if group.is_finished]:
             finished, logged = self._scorer.scored(finished, step - 1)
             tally.logged += logged.items()
-        if finished and all(e.has_failed for group in finished for e in group.episodes):
-            kept: list[Group] = []
-            self._skip(finished)
+        failed = [group for group in finished if all(e.has_failed for e in group.episodes)]
+        if len(failed) < len(grown):
+            tally.failed = []
+            failed = failed if self._rollout.is_sliced else []  # Or they would fill a batch.
         else:
-            kept, tally.failed = list(filter(self._is_wanted, finished)), []
+            tally.failed += failed
+            self._check_failures()
+        tally.drawn -= len(failed)  # Other rows are drawn in their place.
+        kept = [group for group in finished if group not in failed and self._is_wanted(group)]
         self._pending = tuple(sorted([*self._ready(), *growing, *kept], key=_by_draw))
         tally.dropped += [group for group in finished if group not in kept]
         tally.rounds += 1
-        tally.slots += self._sampler.slots - slots
+        tally.slots += self._sampler.slots - started.slots_before
         tally.finished += len(finished)
         tally.tokens += _tokens([*growing, *finished]) - _tokens(started.groups)
 
-    def _skip(self, failed: Sequence[Group]) -> None:
-        """Have other rows drawn in place of a round in which every episode failed."""
+    def _check_failures(self) -> None:
         tally = self._tally
-        tally.failed += failed
-        tally.drawn -= len(failed)
         if len(tally.failed) >= _MOST_FAILED_DRAWS:
             episodes = [e.transcript for g in tally.failed for e in g.episodes if e.transcript]
             raise RunFailure(
@@ -284,7 +286,7 @@ def _with_staleness(batch: Batch, version: int) -> Batch:
 
     groups = tuple(replace(g, episodes=tuple(map(marked, g.episodes))) for g in batch.groups)
     episodes = [episode for group in groups for episode in group.episodes]
-    mean = sum(int(lag.sum()) for lag in lags) / sum(len(episode.ids) for episode in episodes)
+    mean = sum(int(lag.sum()) for lag in lags) / max(sum(len(one.ids) for one in episodes), 1)
     most = version - min(episode.first_version for episode in episodes)
     figures = dict(zip(_OF_STALENESS, (mean, most), strict=True))
     return replace(batch, groups=groups, metrics={**batch.metrics, **figures})

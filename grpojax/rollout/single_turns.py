@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.model_input import ModelInput
@@ -74,11 +72,8 @@ class SingleTurns:
 
     def _continued(self, episode: Episode, more: Completion) -> Episode:
         [branch], before = episode.branches, len(episode.ids)
-        # The engine cannot see a stop string that began in the slice before.
-        stops = self.stop_strings
-        if end := stops and stops.end(np.concatenate([branch.ids, more.ids]), before):
-            ids, logprobs = more.ids[: end - before], more.logprobs[: end - before]
-            more = more._replace(ids=ids, logprobs=logprobs, finish_reason="stop")
+        if self.stop_strings:
+            more = self.stop_strings.cut(branch.ids, more)
         more = self._marked(more, before)
         return replace(
             episode, branches=(branch.followed_by(more),), finish_reason=more.finish_reason

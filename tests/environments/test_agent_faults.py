@@ -17,8 +17,8 @@ from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.functions import standing_for
 from grpojax.environments import calling, children
 from grpojax.environments.calling import Calls
-from grpojax.environments.instance import EnvironmentFailed
 from grpojax.environments.own_agent import OwnAgent
+from grpojax.environments.runners import EnvironmentFailed
 from grpojax.runtime.awaiting import begun
 from grpojax.types import Row
 from tests.tiny import is_alive

@@ -15,7 +15,7 @@ from grpojax.model_input import ModelInput
 from grpojax.planning.plan import make_plan
 from grpojax.rewards.conventions import Position
 from grpojax.rollout.agents import Agents, AgentSettings
-from grpojax.rollout.client import Client
+from grpojax.rollout.client import Client, Service
 from grpojax.rollout.sampler import Key, Sampler
 from grpojax.rollout.scorer import Scorer
 from grpojax.runtime.awaiting import begun
@@ -38,13 +38,15 @@ def sampler_on(engine):
 def play(engine, *agents, lockstep=True):
     """Run each agent on a client of its own, all of one group, and give the clients."""
     sampler = sampler_on(engine)
-    clients = [Client(sampler, n, Key(0, n)) for n in range(len(agents))]
+    clients = [
+        Client(Service(sampler, SAMPLING, 1024, None), n, Key(0, n)) for n in range(len(agents))
+    ]
 
     async def played(agent, client):
         with closing(client):
             await agent(client)
 
-    sampler.begin(SAMPLING, clients=len(clients), live=len(clients))
+    sampler.begin(SAMPLING, clients=range(len(clients)), live=len(clients))
     running = [begun(played(*pair), "episodes") for pair in zip(agents, clients, strict=True)]
     sampler.finish(lockstep)
     for one in running:
@@ -127,7 +129,7 @@ def test_a_turn_goes_to_the_branch_that_its_prompt_extends_or_opens_one():
     [client] = play(engine, agent)
     assert [(b.prompt.ids.tolist(), b.ids.tolist(), b.turn_ends) for b in client.branches] == [
         ([1], [10, 11, 2, 20, 40], (2, 4, 5)),
-        ([1, 10, 5], [30], (1,)),
+        ([1], [10, 5, 30], (3,)),
     ]
     assert client.branches[0].sampled.tolist() == [True, True, False, True, True]
     assert client.branches[0].logprobs.tolist() == [-1, -1, 0, -1, -1]
@@ -162,7 +164,7 @@ def test_results_keep_the_order_of_their_calls_and_episodes_that_of_their_seats(
     chat = Chat(plan.catalog, plan.tokenizer, plan.renderer, plan.parser, positions=1024)
     parts = sampler_on(engine), scorer, chat, AgentSettings(lockstep=True)
     with closing(Agents(*parts, lambda: None, threading.Event())) as playing:
-        [group] = playing.start(SAMPLING, [Group(0, plan.train[0])], 0)()
+        [group] = playing.play(SAMPLING)([Group(0, plan.train[0])], 0)()
     results = [[m["content"] for m in one.transcript.messages[1:]] for one in group.episodes]
     assert results == [["9", "0", "Done."], ["0", "3", "Done."]]
     assert batches(engine) == [[(0, 1)], [(0,), (1,)]]

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from functools import partial
 from pathlib import Path
 
 from jax.sharding import Mesh
@@ -77,27 +76,31 @@ class Rollout:
                 overlaps=self._overlaps,
                 in_waves=bool(config.environment.factory)
                 and any(reward.needs_instances for reward in plan.rewards),
-                keeps_instances=any(reward.takes_instances for reward in plan.rewards),
+                keeps_instances=any(reward.takes_instances for reward in plan.rewards)
+                and not config.rollout.is_sliced,  # No checkpoint could hold them.
+                validates_between_slices=config.rollout.is_sliced and bool(plan.validation),
                 gpus=len(plan.hardware.gpus) * hosts.count,
             )
-            agents = Agents(self.sampler, self.scorer, chat, settings, check_wanted, abandoned)
+            parts = self.sampler, self.scorer, chat, settings
+            agents = Agents(*parts, check_wanted, abandoned, plan.agent)
             self._agents = stack.enter_context(closing(agents))
 
     def play(self, sampling: SamplingSettings, slice_tokens: int | None = None) -> Play:
         """Give the way in which this run's groups are sampled."""
         if self._agents:
-            return partial(self._agents.start, sampling)
+            return self._agents.play(sampling, slice_tokens)
         return SingleTurns(self.sampler, self.scorer, sampling, slice_tokens, self._stop_strings)
 
     def scheduler(self, state: SourceState) -> Scheduler:
         """Make a scheduler that goes on from there."""
         config = self._plan.config
+        slice_tokens = config.rollout.round_tokens if config.rollout.is_sliced else None
         return Scheduler(
             config,
             state,
             draw=self._plan.data.draw,
             sampler=self.sampler,
-            play=self.play(for_training(self._plan.memory_plan), config.rollout.round_tokens),
+            play=self.play(for_training(self._plan.memory_plan), slice_tokens),
             scorer=self.scorer,
             overlaps=self._overlaps,
             engines_turn=lambda: self.engines_turn(),
