@@ -10,6 +10,7 @@ from grpojax.rollout.endpoint.server import Endpoint
 from grpojax.runtime.awaiting import begun
 from tests.chat import WEATHER
 
+REFUSED = openai.BadRequestError, anthropic.BadRequestError
 QUESTION = {"role": "user", "content": "Is it cold in Malmö?"}
 
 

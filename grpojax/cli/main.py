@@ -90,6 +90,11 @@ def parser() -> argparse.ArgumentParser:
         help="also run code in the run folder, and call a judge whose URL is stored there",
     )
     evaluate.add_argument("--json", action="store_true", help="print JSON")
+    summary = "Serve a run's step through OpenAI's and Anthropic's APIs, on loopback."
+    serve = command("serve", "training", summary, "RUN", overrides=True)
+    serve.add_argument("--step", **step)  # type: ignore[arg-type]
+    serve.add_argument("--port", type=int, default=0, metavar="P", help="any free one by default")
+    serve.add_argument("--trust-run", action="store_true", help="let the run name vLLM's code")
     export = command(
         "export",
         "training",

@@ -1,4 +1,4 @@
-"""The commands that load weights: train, eval and export."""
+"""The commands that load weights: train, eval, serve and export."""
 
 import json
 import os
@@ -46,6 +46,22 @@ def eval_command(args: Namespace) -> int:
         print(printable(f"{name} {figures[name]:.4f}"))
     if kept:
         print(printable(f"The completions are in {kept}."))
+    return 0
+
+
+def serve_command(args: Namespace) -> int:
+    """Serve a run's step, until Ctrl-C."""
+    folder, overrides = RunFolder.open(args.run), parse_overrides(args.overrides)
+    from grpojax.rollout.endpoint.server import Access
+    from grpojax.training.serving import serve
+
+    def announce(step: int, access: Access) -> None:
+        url, key = access.base_url, access.api_key
+        print(printable(f"Serving step {step} of {args.run}. Ctrl-C stops it."))
+        print(f"export OPENAI_BASE_URL={url} OPENAI_API_KEY={key}")
+        print(f"export ANTHROPIC_BASE_URL={url} ANTHROPIC_API_KEY={key}", flush=True)
+
+    serve(folder, args.step, args.port, overrides, args.trust_run, announce)
     return 0
 
 

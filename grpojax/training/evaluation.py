@@ -122,7 +122,8 @@ def _evaluate(
         plan = make_plan(config, given, for_training=False, evaluated=folder)
         if folder:
             _warn_of_edited_code(plan, folder, step)
-        groups, metrics = _sample(plan, folder, step, scratch, stack)
+        rollout = loaded_rollout(plan, folder, step, scratch, lambda: None, stack)
+        groups, metrics = rollout.validate(step)
     figures = masked(metrics) | summary(
         groups, plan.pass_reward, lambda row: _vote_reader(plan, row)
     )
@@ -157,9 +158,15 @@ def _warn_of_edited_code(plan: Plan, folder: RunFolder, step: int) -> None:
             )
 
 
-def _sample(
-    plan: Plan, folder: RunFolder | None, step: int, logs: Path, stack: ExitStack
-) -> tuple[list[Group], dict[str, float]]:
+def loaded_rollout(
+    plan: Plan,
+    folder: RunFolder | None,
+    step: int,
+    logs: Path,
+    check_stop: Callable[[], None],
+    stack: ExitStack,
+) -> Rollout:
+    """Start the engine on a run's step, or on the initial model. `stack` ends it."""
     source = frozen_files.find_all(plan.config, trains=False)
     if not Path(plan.config.model.name).is_dir():  # The hub's weights have only just come.
         source.check(plan.memory_plan)
@@ -167,13 +174,13 @@ def _sample(
     process.take_devices(plan.config, plan.memory_plan.placement, plan.hardware.hosts)
     architecture, placement = plan.memory_plan.architecture, plan.memory_plan.placement
     weights, mesh = source.weights(architecture), placement.mesh.build()
-    rollout = Rollout(plan, source, mesh, logs, lambda: None, stack)
-    load_reward_models(plan, source, mesh, lambda: None, rollout.rewards)
+    rollout = Rollout(plan, source, mesh, logs, check_stop, stack)
+    load_reward_models(plan, source, mesh, check_stop, rollout.rewards)
     params = load(architecture, weights, mesh, plan.config.run.seed)
     if folder:
         params = with_trained(params, architecture, source, folder, step)
     rollout.engine.publish(architecture.policy(params), step)
-    return rollout.validate(step)
+    return rollout
 
 
 def _vote_reader(plan: Plan, row: Row) -> ReadVote:

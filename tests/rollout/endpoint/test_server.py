@@ -29,6 +29,7 @@ from tests.chat import WEATHER, say
 from tests.served import (
     AGENTS,
     QUESTION,
+    REFUSED,
     ChatAgent,
     MessagesAgent,
     ResponsesAgent,
@@ -50,7 +51,6 @@ TURNS = {
 }
 PATHS = ["chat/completions", "responses", "messages"]
 BODY = {"messages": [QUESTION], "input": [QUESTION]}
-REFUSED = openai.BadRequestError, anthropic.BadRequestError
 each_api = pytest.mark.parametrize("agent", AGENTS)
 each_way = pytest.mark.parametrize("streams", [False, True])
 
