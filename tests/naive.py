@@ -171,11 +171,16 @@ class Trainer:
 
     def run(self, model, sample):
         """Give what the model says at the sampled tokens. The others are only context."""
-        ids, kept = sample["c"].ids.tolist(), torch.tensor(sample["c"].branches[0].sampled)
-        log_p, entropy, hidden, gates = forward(
-            model, sample["prompt"].tolist(), ids, self.config.rollout.temperature
-        )
-        return log_p[:, kept], entropy[kept], hidden[kept], gates
+        found = []
+        for branch in sample["c"].branches:
+            tokens, kept = (
+                (branch.prompt.ids.tolist(), branch.ids.tolist()),
+                branch.sampled.tolist(),
+            )
+            log_p, entropy, hidden, gates = forward(model, *tokens, self.config.rollout.temperature)
+            found.append((log_p.T[kept], entropy[kept], hidden[kept]))
+        log_p, entropy, hidden = map(torch.cat, zip(*found, strict=True))
+        return log_p.T, entropy, hidden, gates
 
     def value(self, hidden):
         return hidden @ self.params["value_head.weight"][0] + self.params["value_head.bias"]
@@ -183,11 +188,7 @@ class Trainer:
     @torch.no_grad()
     def prepare(self, groups):
         a, limit = self.config.algorithm, self.config.rollout.max_new_tokens
-        samples = [
-            {"group": n, "prompt": g.prompt.ids, "c": c}
-            for n, g in enumerate(groups)
-            for c in g.episodes
-        ]
+        samples = [{"group": n, "c": c} for n, g in enumerate(groups) for c in g.episodes]
         for sample, advantage in zip(samples, outcome_advantages(groups, a, limit), strict=True):
             log_p, _, hidden, _ = self.run(self.model, sample)
             sample |= {
@@ -220,9 +221,8 @@ class Trainer:
         log_p, entropy, hidden, gates = self.run(self.model, sample)
         loss = policy_loss(a, log_p, sample["old"], sample["A"], gates)
         if a.importance_cap:
-            loss = loss * (
-                sample["old"] - torch.tensor(sample["c"].branches[0].logprobs)
-            ).exp().clamp(max=a.importance_cap)
+            engine = np.concatenate([b.logprobs[b.sampled] for b in sample["c"].branches])
+            loss = loss * (sample["old"] - torch.tensor(engine)).exp().clamp(max=a.importance_cap)
         if a.baseline == "value":
             values = self.value(hidden)
             near = sample["V"] + (values - sample["V"]).clamp(-a.value_clip, a.value_clip)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -31,10 +32,6 @@ class Outcomes:
         """Those that the batch really has."""
         return [episode for group in self.groups for episode in group.episodes]
 
-    def width(self, limit: int) -> int:
-        """Give room for any episode's tokens. Only one of several branches can pass the limit."""
-        return max(limit, *(len(episode.ids) for episode in self.episodes))
-
     @property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The arguments of the functions in `grpojax.advantages`."""
@@ -52,6 +49,23 @@ class Credit:
     samples: list[TrainingSample]
     has_signal: bool
     metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def advantages(self) -> list[float]:
+        """Each episode's, for the record. If its tokens differ, it is the first trained one's."""
+        firsts = (next(own) for _, own in groupby(self.samples, lambda sample: sample.episode))
+        trained = (s.advantages[s.trained] if s.trained.any() else s.advantages for s in firsts)
+        return [float(values[:1].sum()) for values in trained]
+
+
+def width_for(tokens: int, limit: int) -> int:
+    """Give a table's width for so many tokens of an episode. Only several branches pass `limit`.
+
+    Each new width is compiled anew, so it doubles.
+    """
+    while limit < tokens:
+        limit *= 2
+    return limit
 
 
 def spans(samples: Sequence[TrainingSample]) -> Iterator[tuple[int, slice]]:
@@ -91,7 +105,7 @@ class Algorithm(ABC):
         for n, (number, episode) in enumerate(members):
             group_N[n], valid_N[n] = number, episode.reward is not None
             if episode.reward is not None:
-                rewards_N[n] = episode.reward - self._overlong_penalty(len(episode.ids))
+                rewards_N[n] = episode.reward - self._overlong_penalty(episode)
             samples += self._samples(number, n, episode)
         credit = self.assign(samples, Outcomes(rewards_N, group_N, valid_N, groups))
         algorithm = self.config.algorithm
@@ -148,8 +162,12 @@ class Algorithm(ABC):
         """Undo `state`. A number that it lacks stays as the config sets it."""
         self.kl_coef = state.get("kl_coef", self.kl_coef)
 
-    def _overlong_penalty(self, length: int) -> float:
-        """DAPO's soft penalty, which grows over the last tokens (arXiv 2503.14476, eq. 13)."""
+    def _overlong_penalty(self, episode: Episode) -> float:
+        """DAPO's soft penalty, which grows over the last tokens (arXiv 2503.14476, eq. 13).
+
+        The limit holds for each branch, so the longest one counts.
+        """
+        length = max(len(branch.ids) for branch in episode.branches)
         algorithm, limit = self.config.algorithm, self.config.rollout.max_new_tokens
         buffer = limit // 5 if algorithm.overlong_buffer == "auto" else algorithm.overlong_buffer
         overrun = max(0, length - (limit - buffer)) / buffer if buffer else 0

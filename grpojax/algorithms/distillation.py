@@ -32,7 +32,7 @@ class Distillation(Algorithm):
 def teacher_kl(forward: Forward, groups: Sequence[Group], limit: int) -> dict[str, float]:
     """Average log p_policy − log p_teacher over sampled tokens, up to training's `limit`."""
     played = [(n, e) for n, group in enumerate(groups) for e in group.episodes if not e.has_failed]
-    branches = [(n, branch) for n, episode in played for branch in episode.branches]
+    branches = [(n, b) for n, episode in played for b in episode.branches if len(b.ids)]
     samples = [TrainingSample.of(n, b.prompt.ids, b.ids[:limit]) for n, b in branches]
     scores = zip(branches, forward(samples), forward(samples, "teacher"), strict=True)
     gaps = [(own.logprobs - taught.logprobs)[b.sampled[:limit]] for (_, b), own, taught in scores]

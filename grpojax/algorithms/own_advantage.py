@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from grpojax.advantages import is_tie
-from grpojax.algorithms.algorithm import Outcomes
+from grpojax.algorithms.algorithm import Outcomes, width_for
 from grpojax.config.own_function import OwnFunction
 from grpojax.config.schema import Config
 from grpojax.errors import RunFailure
@@ -95,7 +95,8 @@ class OwnAdvantage:
 
 
 def _sampled(outcomes: Outcomes, limit: int) -> np.ndarray:
-    sampled_NC = np.zeros((len(outcomes.valid_N), outcomes.width(limit)), bool)
+    width = width_for(max(len(episode.ids) for episode in outcomes.episodes), limit)
+    sampled_NC = np.zeros((len(outcomes.valid_N), width), bool)
     for line, episode in zip(sampled_NC, outcomes.episodes, strict=False):
         line[: len(episode.ids)] = np.concatenate([branch.sampled for branch in episode.branches])
     return sampled_NC

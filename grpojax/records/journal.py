@@ -14,7 +14,7 @@ import numpy as np
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.records.folder import CHAIN, FORMAT_VERSION, LOGS, RunFolder, samples_name
-from grpojax.records.sample_lines import completion_lines, sample_lines
+from grpojax.records.sample_lines import completion_lines
 from grpojax.types import Group, digest
 
 
@@ -80,16 +80,10 @@ class Journal:
         self._note(entry, line)
 
     def add_step(
-        self,
-        metrics: Mapping[str, float],
-        groups: Sequence[Group],
-        advantages: Sequence[float],
-        kept_groups: int,
-        weights: str,
+        self, metrics: Mapping[str, float], groups: Sequence[Group], samples: bytes, weights: str
     ) -> None:
         """Store a step: its samples, its metrics, then its link."""
         step = int(metrics["step"])
-        samples = sample_lines(groups[:kept_groups], advantages)
         if samples:
             self.folder.write(samples_name(step), samples)
         episodes = [episode for group in groups for episode in group.episodes]

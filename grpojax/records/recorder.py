@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.callbacks import Callbacks, CallbackState
 from grpojax.config.schema import Config
 from grpojax.learner.learner import Learner
@@ -22,6 +23,7 @@ from grpojax.records.folder import LOGS, RunFolder
 from grpojax.records.journal import Journal
 from grpojax.records.loggers import LOGGERS
 from grpojax.records.progress import Progress
+from grpojax.records.sample_lines import sample_lines
 from grpojax.records.status import Heartbeat
 from grpojax.runtime.hosts import Hosts
 from grpojax.runtime.masking import masked
@@ -43,6 +45,7 @@ class Planned(NamedTuple):
     train_rows: int
     validation_rows: int
     hosts: Hosts
+    tokenizer: Tokenizer
 
 
 class Recorder:
@@ -91,7 +94,7 @@ class Recorder:
         advantages: Sequence[float],
         measured: Mapping[str, float],
     ) -> None:
-        """Store the step that has just led to `progress`. Each branch has an advantage."""
+        """Store the step that has just led to `progress`. Each episode has an advantage."""
         step, was_useful = progress.step, progress.useful_updates > self.progress.useful_updates
         # A start's first step also warms up, so it stands for the others only until there are some.
         seconds = max(measured["step_time"] - measured["time/compile"], 0.0)
@@ -107,7 +110,8 @@ class Recorder:
 
         def write(journal: Journal) -> None:
             journal.add_checkpoints()
-            journal.add_step(metrics, batch.groups, advantages, kept_groups, weights)
+            samples = sample_lines(batch.groups[:kept_groups], advantages, self._plan.tokenizer)
+            journal.add_step(metrics, batch.groups, samples, weights)
             if self._heartbeat:
                 self._heartbeat.update(step=step, eta_seconds=eta)
 

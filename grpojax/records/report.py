@@ -12,12 +12,14 @@ import numpy as np
 
 from grpojax.config.schema import Config
 from grpojax.records.folder import RunFolder, samples_name
+from grpojax.records.sample_lines import by_episode
 from grpojax.runtime.masking import masked, without_keys
 
 Record = Mapping[str, Any]
 _TEXT_BYTES = 3 * 2**20
 """What the page spends on training samples, and again on validations, shared among its runs."""
 _POINTS, _SAMPLED_STEPS, _VALIDATIONS = 400, 200, 16
+_CONTEXT_CHARACTERS = 500
 _OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason", "messages", "failure"
 
 
@@ -85,10 +87,14 @@ def _samples(folder: RunFolder, room: int) -> dict[str, Any]:
 
     def groups_of(step: int) -> list[Record]:
         groups: dict[int, dict[str, Any]] = {}
-        for line in folder.records(samples_name(step)):
+        for _, lines in by_episode(folder.records(samples_name(step))):
+            line = lines[0]
             about = {key: line.get(key) for key in ("group", "source", "prompt", "answer")}
             group = groups.setdefault(line["group"], about | {"completions": []})
-            group["completions"].append(_shown(line, group) | {"advantage": line["advantage"]})
+            shown = _shown(line, group) | {"advantage": line["advantage"]}
+            if len(lines) > 1:
+                shown["branches"] = list(map(_branch, lines))
+            group["completions"].append(shown)
         return list(groups.values())
 
     steps = folder.sampled_steps()
@@ -125,6 +131,22 @@ def _shown(line: Record, beside: Record) -> dict[str, Any]:
     if "messages" in shown:
         del shown["completion"]
     return shown | ({} if line["prompt"] == beside["prompt"] else {"prompt": line["prompt"]})
+
+
+def _branch(line: Record) -> dict[str, Any]:
+    """Take all that was sampled, and the ends of long context, which many branches repeat."""
+
+    def ends(text: str) -> str:
+        if len(text) <= 3 * _CONTEXT_CHARACTERS:
+            return text
+        return f"{text[:_CONTEXT_CHARACTERS]}\n[…]\n{text[-_CONTEXT_CHARACTERS:]}"
+
+    pieces = [(False, line["prompt"]), *line["pieces"]]
+    return {
+        "turns": line["turn_numbers"],
+        "sampled": sum(line["sampled"]),
+        "pieces": [(is_sampled, text if is_sampled else ends(text)) for is_sampled, text in pieces],
+    }
 
 
 def _rows(lines: Iterable[Record]) -> dict[tuple[str, str], dict[str, Any]]:

@@ -37,8 +37,7 @@ def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder, stopping: 
     metrics = {**batch.metrics, **trainer.algorithm.observe(credit, totals.metrics(rate))}
     metrics |= trainer.meters.read(began, batch.tokens, totals["operations"])
     is_useful = credit.has_signal and metrics["grad_norm"] > 0
-    advantages = [float(sample.advantages[:1].sum()) for sample in credit.samples]
-    run.record(trainer.progress_after(run.progress, is_useful), batch, advantages, metrics)
+    run.record(trainer.progress_after(run.progress, is_useful), batch, credit.advantages, metrics)
 
 
 def update(trainer: Trainer, samples: list[TrainingSample], rate: float, stop: Stopping) -> Totals:

@@ -147,7 +147,8 @@ def _train(
             progress, before = _restore(plan, trainer, folder, origin)
         if heartbeat and trainer.rollout:
             heartbeat.worker_pids = trainer.rollout.engine.pids
-        planned = Planned(plan.config, plan.steps, len(plan.train), len(plan.validation), hosts)
+        rows = len(plan.train), len(plan.validation)
+        planned = Planned(plan.config, plan.steps, *rows, hosts, plan.tokenizer)
         run = Recorder(planned, folder, journal, heartbeat, trainer.learner, progress, stack)
         stop = _run_to_the_proof(plan, trainer, run, stopping, before)
         step, by_callback = run.progress.step, run.progress.steering.should_stop

@@ -7,7 +7,9 @@ import pytest
 from grpojax.cli.main import main
 from grpojax.records import report
 from grpojax.records.folder import samples_name
-from tests import agents
+from grpojax.training.build import engines
+from tests import agents, numpy_learner
+from tests.scripted_engine import ScriptedEngine
 
 HOSTILE = "</script><img src=x onerror='window.ran=1'><!-- RUNS_AS_JSON"
 
@@ -154,3 +156,58 @@ def test_an_episode_is_shown_turn_by_turn_with_tool_text_as_text(
             call = f'echo({{"text":{json.dumps(HOSTILE)}}})'
             assert turns.locator("pre").all_text_contents() == ["Hm.", call, HOSTILE, "Done."]
         assert page.locator("img").count() == 0
+
+
+FORKING = """
+async def agent(client, row):
+    asked = [{"role": "user", "content": row["prompt"]}]
+    first = await client.chat(asked)
+    await client.chat([{"role": "user", "content": "<b>help</b>"}])
+    await client.chat([*asked, first, {"role": "user", "content": "<img src=x>"}])
+
+def own(solution_str, **_):
+    return len(solution_str)
+"""
+
+
+@pytest.mark.slow
+def test_readers_count_episodes_and_the_page_shows_their_branches(
+    models, tmp_path, monkeypatch, browser_path, capsys
+):
+    from playwright.sync_api import sync_playwright
+
+    def reply(request, number, seed, earlier):
+        read = job.tokenizer.decode([*request.prompt, *earlier])
+        said = "last" if "img" in read else "helped" if "help" in read else "first"
+        return job.tokenizer.encode(said + "!" * (seed % 3) + agents.END).ids
+
+    job = agents.make_job(models, tmp_path)
+    numpy_learner.stand_in(monkeypatch.setattr)
+    monkeypatch.setattr(engines, "JaxEngine", lambda *_, **__: ScriptedEngine(reply))
+    (tmp_path / "own.py").write_text(FORKING)
+    job.edit(environment={"tools": [], "agent": "own.py:agent"}, rewards=["own.py:own"])
+    job.train(rollout__prompts_per_step=2, run__keep_groups=1)
+    lines = job.samples(1)
+    assert [(line["episode"], line["branch"]) for line in lines] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert [line["reward"] for line in lines[::2]] == [len(x["completion"]) for x in lines[::2]]
+    assert job.broken_link() is None
+
+    capsys.readouterr()
+    file = str(job.run().path / samples_name(1))
+    assert main(["score", file, "--reward", f"{tmp_path}/own.py:own"]) == 0
+    scored = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [one["reward"] for one in scored] == [line["reward"] for line in lines[::2]]
+
+    assert main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "page.html")]) == 0
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        assert page.locator("#groups td:last-child").count() == 2
+        parent, helper = page.locator("#groups td:last-child").first.locator(".branch").all()
+        assert "turns 1, 3" in parent.text_content() and "<b>help</b>" in helper.text_content()
+        marked = parent.locator("pre mark").all_text_contents()
+        assert [text.replace("!", "") for text in marked] == [
+            f"first{agents.END}",
+            f"last{agents.END}",
+        ]
+        assert "<img src=x>" in parent.text_content() and page.locator("img").count() == 0

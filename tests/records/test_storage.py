@@ -109,7 +109,8 @@ def run_to(folder, start, last):
         origin = resuming.find_origin(folder, start)
         journal = resuming.begin(folder, origin, start)
         for step in range(origin.step + 1, last + 1):
-            journal.add_step({"step": step, "loss": 0.5}, [group_of(step)], [0.0], 1, "weights")
+            samples = b'{"group": 0, "prompt": "", "advantage": 0}\n'
+            journal.add_step({"step": step, "loss": 0.5}, [group_of(step)], samples, "weights")
             if step % 2:
                 continue
             for name in ("manifest.ocdbt", "d/0"):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.tiny import assert_close, finish, grpojax_command, start_pair, train_pair
+from tests.tiny import Job, assert_close, finish, grpojax_command, start_pair, train_pair
 
 pytestmark = pytest.mark.slow
 BEFORE = "fingerprints/before.json"
@@ -106,3 +106,109 @@ def test_both_exit_when_one_is_stopped(job, how):
     if how == "terminate":
         assert statuses == [143, 143]
         assert job.run().saved_steps() == [len(job.run().records("metrics.jsonl"))]
+
+
+GAME = """
+import time
+from pathlib import Path
+
+import grpojax
+
+ended, steps = Path(__file__).with_name("ended"), 0
+
+class Game(grpojax.Environment):
+    def step(self, message):
+        self.said = message["content"]
+        return "more" if len(self.said) % 2 else None
+
+    def reward(self):
+        with ended.open("a") as file:
+            file.write(".")
+        return len(getattr(self, "said", ""))
+
+async def agent(client, row):
+    said = await client.chat([{"role": "user", "content": row["prompt"]}], max_tokens=8)
+    said = await client.chat([{"role": "user", "content": "so " + said["content"]}], max_tokens=8)
+    return len(said["content"])
+
+def advantage(rewards):
+    "Under `patient`, training goes on only when the next step's eight episodes have ended."
+    global steps
+    steps, deadline = steps + 1, time.monotonic() + 100
+    while ended.with_name("patient").exists() and ended.stat().st_size < 8 * (steps + 1):
+        assert time.monotonic() < deadline, "no episode was played beside training"
+        time.sleep(0.05)
+    return rewards - rewards.mean()
+"""
+ONE_THING_AT_A_TIME = """
+from grpojax.training.build import rollout
+
+settings = rollout.AgentSettings
+rollout.AgentSettings = lambda **keys: settings(**keys | {"overlaps": False})
+"""
+
+
+@pytest.fixture
+def game(models, tmp_path):
+    """Give a job of episodes that overlap with training. A quarter of the tokens end a turn."""
+    job = Job(models(eos_token_id=[0, *range(49, 64)]), tmp_path)
+    (tmp_path / "game.py").write_text(GAME)
+    job.edit(
+        algorithm={"advantage": "game.py:advantage"},
+        data={"max_prompt_tokens": 16},
+        environment={"factory": "game.py:Game"},
+        rewards=[],
+        rollout={"layout": "separate", "max_staleness": 1, "max_new_tokens": 32},
+        train={"microbatch_tokens": 128},
+    )
+    return job
+
+
+@pytest.mark.parametrize("lost", [1, pytest.param(0, marks=pytest.mark.extra)])
+def test_episodes_are_played_while_both_train_until_a_host_dies(game, lost):
+    (game.folder / "patient").touch()
+    pair = start_pair(game, "run", "train.steps=99999")
+    try:
+        while game.run().read("status.json").get("step", 0) < 2:
+            assert pair[0].poll() is None, pair[0].communicate()
+            time.sleep(0.1)
+        pair[lost].kill()
+        assert pair[1 - lost].wait(60)
+    finally:
+        for process in pair:
+            process.kill()
+    assert max(len(sample["messages"]) for sample in game.samples(2)) > 1
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("how", ["whole", "in slices", "an agent in slices"])
+def test_overlapping_episodes_change_no_bit_and_resume_exactly(game, how):
+    game.edit(data={"validation": 2}, train={"steps": 4})
+    if how != "whole":
+        game.edit(rollout={"slice_tokens": 6, "max_staleness": 3, "max_new_tokens": 18})
+    if how == "an agent in slices":
+        game.edit(environment={"factory": None, "agent": "game.py:agent"})
+    train_pair(game, "run", "run.stop_after=2")
+    pending = game.run().read("checkpoints/2/progress.json")["source"]["pending"]
+    under_way = [e for group in pending for e in group["episodes"] if not e["finish_reason"]]
+    assert bool(under_way) == (how != "whole")
+    train_pair(game, "run")
+    assert game.broken_link() is None
+    (game.folder / "game.py").write_text(GAME + ONE_THING_AT_A_TIME)
+    train_pair(game, "other")
+    assert game.difference() is None
+
+
+@pytest.mark.extra
+def test_a_failure_in_training_ends_both_while_episodes_are_played(game):
+    slow = GAME.replace("self.said = ", "time.sleep(999 * ended.exists()); self.said = ")
+    slow = slow.replace('with ended.open("a")', 'with open("/dev/null", "a")')
+    failing = "\ndef advantage(rewards):\n    ended.touch()\n    time.sleep(1)\n    1 / 0\n"
+    (game.folder / "game.py").write_text(slow + failing)
+    pair = start_pair(game, "run")
+    try:
+        assert [process.wait(120) for process in pair] == [1, 1]
+    finally:
+        for process in pair:
+            process.kill()
+    assert "ZeroDivisionError" in game.run().read("status.json")["message"]
