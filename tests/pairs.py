@@ -17,7 +17,7 @@ FEATURES = {
     "slices": [False, True],
     "staleness": [0, 2],
     "dynamic": [False, True],
-    "environment": [False, True],
+    "environment": [False, "game", "agent"],
     "teacher": [False, True],
     "reward_model": [False, True],
     "hosts": [1, 2],
@@ -33,7 +33,6 @@ REFUSED = {
     **{(("family", f), ("weights", "nf4")): "cannot be held in 4 bits" for f in WITH_EXPERTS},
     (("engine", "vllm"), ("layout", "inline")): "inline runs the JAX engine only",
     (("slices", True), ("staleness", 0)): "older than rollout.max_staleness allows",
-    (("slices", True), ("environment", True)): "would leave episodes unfinished",
     (("algorithm", "sft"), ("dynamic", True)): "does not apply to sft",
     (("algorithm", "sft"), ("teacher", True)): "sft samples nothing",
     (("algorithm", "distill"), ("teacher", False)): "distill needs algorithm.teacher",
@@ -103,6 +102,23 @@ def noise(completions, **kwargs):
 class Game(grpojax.Environment):
     def step(self, message):
         return "more" if len(message["content"]) % 3 else None
+
+
+async def agent(client, row):
+    import openai
+
+    async with openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key) as api:
+
+        async def say(messages, text):
+            messages.append({"role": "user", "content": text})
+            reply = await api.chat.completions.create(model="", messages=messages, max_tokens=6)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            return messages[-1]["content"] or ""
+
+        first = await say(main := [], row["prompt"])
+        more = await client.call("count", lambda: len(first) % 3)
+        for _ in range(more):
+            await say(main, (await say([], first[:4] + "?"))[:2])
 """
 
 
@@ -126,14 +142,22 @@ def job_of(case, request):
             "layout": case["layout"],
             "offload": case["layout"] == "resident",
             "max_staleness": case["staleness"],
-            "slice_tokens": 4 if case["slices"] else None,
+            "slice_tokens": (12 if case["environment"] else 4) if case["slices"] else None,
         },
     )
     if case["teacher"]:
         job.edit(algorithm={"teacher": str(models("qwen3", seed=1))})
     if case["reward_model"]:
         job.edit(rewards=["parts.py:noise", {"model": str(models("qwen2", num_labels=1))}])
-    if case["environment"]:  # The stop strings end turns, which a random model seldom does.
+    if case["environment"] == "agent":
+        job.edit(
+            data={"max_prompt_tokens": 16},
+            environment={"agent": "parts.py:agent"},
+            rollout={"max_new_tokens": 32, "stop": list("0123")},
+        )
+    if (
+        case["environment"] == "game"
+    ):  # The stop strings end turns, which a random model seldom does.
         job.edit(
             data={"max_prompt_tokens": 16},
             environment={"factory": "parts.py:Game", "max_turns": 2},

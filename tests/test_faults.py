@@ -12,13 +12,16 @@ from tests.pairs import PLAIN, job_of
 
 pytestmark = pytest.mark.slow
 IN_FLIGHT = {"layout": "separate", "slices": True, "staleness": 2}
+AGENT = IN_FLIGHT | {"staleness": 3, "environment": "agent"}
 CAMPAIGN = {
     "slices and a teacher": (84, IN_FLIGHT | {"teacher": True, "dynamic": True}),
     "real vllm": (18, IN_FLIGHT | {"engine": "vllm", "algorithm": "distill", "teacher": True}),
     "episodes": (
         84,
-        {"layout": "separate", "staleness": 2, "environment": True, "reward_model": True},
+        {"layout": "separate", "staleness": 2, "environment": "game", "reward_model": True},
     ),
+    "an agent in slices": (30, AGENT),
+    "an agent in slices on real vllm": (30, AGENT | {"engine": "vllm"}),
     "experts": (90, IN_FLIGHT | {"family": "qwen3_moe"}),
     "two hosts": (24, IN_FLIGHT | {"hosts": 2, "teacher": True}),
 }

@@ -62,7 +62,7 @@ class Client:
         self._stored = resumed.branches if resumed else ()
         self._unplayed = resumed.own_tokens if resumed else 0
         self._under_way: dict[int, tuple[asyncio.Task[Turn], Branch]] = {}
-        self._has_sampled = False
+        self._has_epoch = self._unplayed > 0
 
     @property
     def longest_context(self) -> int:
@@ -126,7 +126,7 @@ class Client:
         while True:
             part, context = key._replace(offset=len(ids)), prompt.followed_by(ids)
             if not (more := self._replayed(part, context)):
-                more = await self._sampled(part, branch.prompt, context, room - len(ids), stop)
+                more = await self._sampled(part, branch, shown, room - len(ids), stop)
             branch = self.branches[number] = branch.followed_by(more, shown)
             shown, ids, end = shown[:0], np.append(ids, more.ids), len(branch.ids)
             self.log.put(_name(part), [number, end - len(more.ids), end, more.finish_reason])
@@ -134,6 +134,39 @@ class Client:
                 self.branches[number] = replace(branch, turn_numbers=(*branch.turn_numbers, count))
                 del self._under_way[number]
                 return Turn(ids, more.finish_reason, number, end, key)
+
+    async def _sampled(
+        self, key: Key, branch: Branch, shown: np.ndarray, room: int, stop: Sequence[str]
+    ) -> Completion:
+        sampler, earlier = self._service.sampler, np.append(branch.ids, shown)
+        answer = sampler.sample(
+            branch.prompt,
+            [key],
+            earlier=[earlier] if len(earlier) else [],
+            max_tokens=room,
+            stop=stop,
+            client=self._number,
+            shown=len(shown) if len(branch.ids) else 0,  # A new branch repeats what it is shown.
+        )
+        [more] = await asyncio.wrap_future(answer)
+        if not self._has_epoch:
+            self.epoch, self._has_epoch = more.epoch, True
+        if key.offset and (strings := [*sampler.stop, *stop]):
+            return StopStrings(strings, self._service.tokenizer).cut(earlier[-key.offset :], more)
+        return more
+
+    def _replayed(self, key: Key, context: ModelInput) -> Completion | None:
+        if place := self.log.take(_name(key)):
+            number, start, end, finish_reason = place
+            if (branch := self._stored[number]).context(start).key == context.key:
+                self._unplayed -= end - start
+                return branch.part(start, end, finish_reason, self.epoch)
+        self._forget_stored()  # What was stored after this may belong to other turns.
+        return None
+
+    def _forget_stored(self) -> None:
+        self._stored = ()
+        self.log.forget_stored()
 
     def _start_of(self, prompt: ModelInput) -> ModelInput:
         """Give the part that is its branch's prompt. The rest counts as new tokens."""
@@ -148,39 +181,6 @@ class Client:
                 return number
         self.branches.append(replace(Branch.given(), prompt=start, versions=()))
         return len(self.branches) - 1
-
-    def _replayed(self, key: Key, context: ModelInput) -> Completion | None:
-        if place := self.log.take(_name(key)):
-            number, start, end, finish_reason = place
-            if (branch := self._stored[number]).context(start).key == context.key:
-                self._unplayed -= end - start
-                self._has_sampled = True
-                return branch.part(start, end, finish_reason, self.epoch)
-        self._forget_stored()  # Its later calls may have been for other turns.
-        return None
-
-    def _forget_stored(self) -> None:
-        self._stored = ()
-        self.log.forget_stored()
-
-    async def _sampled(
-        self, key: Key, start: ModelInput, context: ModelInput, room: int, stop: Sequence[str]
-    ) -> Completion:
-        sampler, earlier = self._service.sampler, context.ids[len(start) :]
-        answer = sampler.sample(
-            start,
-            [key],
-            earlier=[earlier] if len(earlier) else [],
-            max_tokens=room,
-            stop=stop,
-            client=self._number,
-        )
-        [more] = await asyncio.wrap_future(answer)
-        if not self._has_sampled:
-            self.epoch, self._has_sampled = more.epoch, True
-        if key.offset and (strings := [*sampler.stop, *stop]):
-            return StopStrings(strings, self._service.tokenizer).cut(earlier[-key.offset :], more)
-        return more
 
 
 def _name(key: Key) -> str:

@@ -51,6 +51,7 @@ class _Ask:
     prompt: ModelInput
     key: Key
     client: int | None
+    shown: int
     answer: Future[list[Completion]]
     is_slice: bool = False
 
@@ -134,10 +135,12 @@ class Sampler:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
         client: int | None = None,
+        shown: int = 0,
     ) -> Future[list[Completion]]:
         """Ask for a completion for each key, after the prompt and that key's `earlier` tokens.
 
-        A `client` gives one key and `max_tokens`. Its tokens stay cached while it is away.
+        A `client` gives one key and `max_tokens`. Its tokens stay cached while it is away. So many
+        of the earlier ones are newly `shown` to the model, and count against its slice too.
         """
         seeds, answer = tuple(key.seed(self._seed) for key in keys), Future[list[Completion]]()
         answer.set_running_or_notify_cancel()  # It can be given a result whatever happens.
@@ -147,7 +150,7 @@ class Sampler:
         with self._changed:
             if client is not None:
                 self._attendance.asks(client)
-            self._unsent.append(_Ask(request, prompt, keys[0], client, answer))
+            self._unsent.append(_Ask(request, prompt, keys[0], client, shown, answer))
             self._changed.notify()
         return answer
 
@@ -225,7 +228,7 @@ class Sampler:
     def _hand_out(self, ask: _Ask, completions: list[Completion]) -> None:
         if ask.client is not None:
             [one] = completions
-            self._attendance.is_answered(ask.client, len(one.ids))
+            self._attendance.is_answered(ask.client, ask.shown + len(one.ids))
             is_full = one.finish_reason == "length" and len(one.ids) == ask.request.max_tokens
             if ask.is_slice and is_full:
                 completions = [one._replace(finish_reason="")]

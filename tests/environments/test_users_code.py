@@ -274,7 +274,6 @@ class NeedsMore:
         ({"environment__tools": ["none.yaml"]}, "does not exist"),
         ({"rewards": []}, "Nothing scores"),
         ({"data__chat": False}, "an environment needs data.chat"),
-        ({"rollout": {"slice_tokens": 128, "max_staleness": 1}}, "state cannot be saved"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_run(keys, cause, job):
