@@ -65,9 +65,12 @@ def measure(folder: Path, steps: int, seconds: float, **rollout: Any) -> dict[st
         "train": {"steps": WARM_UP + steps, "learning_rate": 1e-8},
     }
     rows = [{"prompt": f"Name a thing of size {n}, in two words.", "number": n} for n in range(999)]
-    metrics = grpojax.train(config, data=rows, rewards=[noise], environment_factory=lambda: Naming(seconds)).metrics[WARM_UP:]
-    names = "tokens/trained", "time/step", "time/rollout", "time/train"
-    return {name: sum(line[name] for line in metrics) for name in names}
+    metrics = grpojax.train(
+        config, data=rows, rewards=[noise], environment_factory=lambda: Naming(seconds)
+    ).metrics[WARM_UP:]
+    names = "completions/mean_length", "step_time", "time/compile", "time/rollout", "time/train"
+    sums = {name: round(sum(line[name] for line in metrics), 1) for name in names}
+    return {"trained": round(sums.pop("completions/mean_length") * PROMPTS * GROUP), **sums}
 
 
 def main() -> None:
@@ -85,7 +88,7 @@ def main() -> None:
         for way, keys in ways.items():
             with tempfile.TemporaryDirectory() as folder:
                 found = measure(Path(folder) / "run", arguments.steps, seconds, **engine, **keys)
-            speeds[way] = found["tokens/trained"] / found["time/step"]
+            speeds[way] = found["trained"] / (found["step_time"] - found["time/compile"])
             print(f"tools of {seconds:g} s, {way}: {json.dumps(found)}", flush=True)
         print(f"tools of {seconds:g} s: slices {speeds['slices'] / speeds['whole']:.2f} × whole")
 

@@ -69,7 +69,7 @@ class Speaker(Protocol):
 
     @property
     def ran_out(self) -> bool:
-        """Whether the last request was refused for a full context, or for too many turns."""
+        """Whether a full context, or the limit on turns, refused or cut the last request."""
 
     def ask(self, ask: Ask) -> asyncio.Future[Reply]:
         """Begin a turn, or raise BadAsk at once. The turn is cancelled only if the episode ends."""

@@ -59,7 +59,8 @@ class Conversation:
         turn = self._client.generate(
             prompt, max_tokens=ask.max_tokens, stop=stop, is_in_order=False
         )
-        self._tasks.add(task := asyncio.create_task(self._reply(turn, asked, prompt, stop)))
+        replying = self._reply(turn, asked, prompt, stop, room)
+        self._tasks.add(task := asyncio.create_task(replying))
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -93,9 +94,15 @@ class Conversation:
         return ModelInput(self._requests.whole_ids(asked, limit))
 
     async def _reply(
-        self, sampling: Awaitable[Turn], asked: Asked, prompt: ModelInput, stop: list[str]
+        self,
+        sampling: Awaitable[Turn],
+        asked: Asked,
+        prompt: ModelInput,
+        stop: list[str],
+        room: int,
     ) -> Reply:
         turn = await sampling
+        self.ran_out = turn.finish_reason == "length" and len(turn.ids) == room
         message, self.last_turn, found = self._requests.answer(asked, prompt.ids, turn.ids, stop)
         name, self.finish_reason = digest(turn.key)[:24], turn.finish_reason
         for number, call in enumerate(message.get("tool_calls", ())):

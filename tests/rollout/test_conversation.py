@@ -161,6 +161,7 @@ def test_a_requests_own_limits_hold_and_the_ids_keep_its_stop_string(chat):
     async def agent(talk):
         cut = await talk.ask(Ask(ASKED, max_tokens=3))
         assert (cut.message["content"], cut.finish_reason) == ("Act", "length")
+        assert not talk.ran_out
         stopped = await talk.ask(Ask(ASKED, stop=["\nSeen: ", ""]))
         assert (stopped.message["content"], stopped.stop_string) == ("Act", "\nSeen: ")
 
@@ -177,7 +178,7 @@ def test_a_long_prompt_goes_on_into_the_new_tokens_until_the_context_is_full(cha
                 talk.ask(Ask([say("user", "x" * size)]))
             assert (full.value.tokens, full.value.limit, talk.ran_out) == (tokens, 50, True)
         reply = await talk.ask(Ask([say("user", "x" * (48 - frame))]))
-        assert (reply.completion_tokens, reply.finish_reason, talk.ran_out) == (2, "length", False)
+        assert (reply.completion_tokens, reply.finish_reason, talk.ran_out) == (2, "length", True)
         with pytest.raises(OutOfTurns):
             talk.ask(Ask(ASKED))
 

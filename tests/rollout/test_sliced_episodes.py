@@ -89,7 +89,14 @@ def unbroken_and_resumed(job, **keys):
         ({"environment__factory": Game}, True),
         ({"environment__factory": SavedGame, "data__validation": 2}, False),
         ({"environment__factory": SavedGame, "environment__max_episodes": 5}, False),
-        ({"environment__agent": summarizer, "rollout__max_new_tokens": 40, "rollout__slice_tokens": 10}, False),
+        (
+            {
+                "environment__agent": summarizer,
+                "rollout__max_new_tokens": 40,
+                "rollout__slice_tokens": 10,
+            },
+            False,
+        ),
     ],
     ids=["replayed", "restored, with validation", "few places", "agent"],
 )
