@@ -4,13 +4,15 @@ python -m benchmarks.endpoint [--episodes 1000] [--turns 2] [--rounds 1] [--hidd
 
 One agent plays the same episodes on the JAX engine through `client.chat`, through plain HTTP, and
 through the `openai` package with a client for each episode. The model is random and small, since a
-faster engine makes HTTP's share larger. Its turns have about 250 tokens. In lockstep every way
+faster engine makes HTTP's share larger. Its turns have about 200 tokens. In lockstep every way
 samples the same tokens, and the engine stands still while requests are made and answered.
 """
 
 import argparse
 import logging
+import ssl
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -32,8 +34,9 @@ from grpojax.runtime.awaiting import begun
 from grpojax.training.evaluation import loaded_rollout
 from grpojax.types import Group, Messages, digest
 
-GROUP, TURN_TOKENS, RESULT = 8, 512, "All of the tests have passed. " * 4
-WAYS = "client.chat", "plain HTTP", "openai"
+GROUP, TURN_TOKENS, RESULT = 8, 256, "All of the tests have passed. " * 4
+WAYS = "client.chat", "plain HTTP", "openai, certificates read once", "openai"
+TLS = ssl.create_default_context()
 LOOPS = {"endpoint": "episodes", "agent": "users' code"}
 
 
@@ -49,8 +52,11 @@ class Agent:
         messages: Messages = [{"role": "user", "content": f"Do task {row['number']}."}]
         self.live += 1
         api = None
-        if self.way == "openai":
-            api = openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key)
+        if self.way.startswith("openai"):
+            own = None if self.way == "openai" else openai.DefaultAsyncHttpxClient(verify=TLS)
+            api = openai.AsyncOpenAI(
+                base_url=client.base_url, api_key=client.api_key, http_client=own
+            )
         for _ in range(self.turns):
             body: dict[str, Any] = {"model": "any", "messages": messages, "max_tokens": TURN_TOKENS}
             if api:
@@ -142,6 +148,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for way, figures in measure(Path(folder), arguments):
             found.setdefault(way, []).append(figures)
+            print(f"{way}: {figures['seconds']:.1f} s", file=sys.stderr)
     medians = {
         way: {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
         for way, rounds in found.items()

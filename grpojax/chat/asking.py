@@ -56,8 +56,18 @@ class OutOfTurns(BadAsk):
     """The episode has had all of its `environment.max_turns`."""
 
 
-class Speaker(Protocol):
-    """One episode's model. The endpoint and an agent's runner call it, on the episodes' loop."""
+class Answerer(Protocol):
+    """What the endpoint needs of a model. It calls it on the episodes' loop."""
+
+    def ask(self, ask: Ask) -> asyncio.Future[Reply]:
+        """Begin a turn, or raise BadAsk at once. The turn is cancelled only if the episode ends."""
+
+    def count(self, ask: Ask) -> int:
+        """Count the tokens that the model would read, or raise BadAsk. This is no turn."""
+
+
+class Speaker(Answerer, Protocol):
+    """One episode's model, with what an agent's runner asks of it on that same loop."""
 
     @property
     def is_waiting(self) -> bool:
@@ -70,12 +80,6 @@ class Speaker(Protocol):
     @property
     def ran_out(self) -> bool:
         """Whether a full context, or the limit on turns, refused or cut the last request."""
-
-    def ask(self, ask: Ask) -> asyncio.Future[Reply]:
-        """Begin a turn, or raise BadAsk at once. The turn is cancelled only if the episode ends."""
-
-    def count(self, ask: Ask) -> int:
-        """Count the tokens that the model would read, or raise BadAsk. This is no turn."""
 
     async def call(self, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
         """Give the result of some work, as JSON. After a resume, give the stored one instead."""

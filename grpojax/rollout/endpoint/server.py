@@ -19,7 +19,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json
 from yarl import URL
 
-from grpojax.chat.asking import Ask, Reply, Speaker
+from grpojax.chat.asking import Answerer, Ask, Reply
 from grpojax.errors import Refusal
 from grpojax.rollout.endpoint.chat_completions import ChatCompletion
 from grpojax.rollout.endpoint.messages import Message
@@ -49,7 +49,7 @@ class Access:
 class _Session:
     """What one key opens."""
 
-    def __init__(self, speaker: Speaker) -> None:
+    def __init__(self, speaker: Answerer) -> None:
         self.speaker = speaker
         self.stored: dict[str, Messages] = {}
         self.undelivered: deque[tuple[Ask, asyncio.Future[Reply]]] = deque(maxlen=256)
@@ -101,7 +101,7 @@ class Endpoint:
         await self._runner.cleanup()
 
     @contextmanager
-    def opened(self, speaker: Speaker) -> Iterator[Access]:
+    def opened(self, speaker: Answerer) -> Iterator[Access]:
         """Let whoever has a new key speak to `speaker`, until the block is left."""
         key = f"sk-{secrets.token_hex(24)}"
         self._sessions[key] = _Session(speaker)
