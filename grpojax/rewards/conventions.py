@@ -64,7 +64,8 @@ class Reward:
         if given is None and ":" not in config.reference and config.function not in BUILT_IN:
             raise Refusal(
                 f"rewards: {config.function!r} is not built in ({', '.join(BUILT_IN)}, code, "
-                "judge). Name your own as file.py:function, or a reward model as {model: NAME}."
+                "reasoning_gym, judge). Name your own as file.py:function, or a reward model as "
+                "{model: NAME}."
             )
         self.built_in = None if given else BUILT_IN.get(config.reference)
         function: Any = self.built_in.function if self.built_in else given

@@ -8,6 +8,7 @@ from grpojax.config.schema import Config
 from grpojax.config.sections import RewardConfig
 from grpojax.rewards.code.reward import CodeReward
 from grpojax.rewards.conventions import Reward
+from grpojax.rewards.gym import GymReward
 from grpojax.rewards.judge import Judge
 
 
@@ -33,4 +34,6 @@ def reward_of(config: Config, number: int, given: Callable[..., Any] | None = No
         return Judge(entry, config.data.system_prompt)
     if entry.function == "code":
         return CodeReward(entry)
+    if entry.function == "reasoning_gym":
+        return GymReward(entry)
     return Reward(entry, given)

@@ -27,7 +27,7 @@ from grpojax.sandbox.process import Limits, Process, SandboxBroken, Stopped
 
 KINDS = "bubblewrap", "landlock"
 _SCRIPT = str(Path(__file__).resolve().with_name("forker.py"))
-_START_SECONDS = 300
+_START_SECONDS, _USUAL_LIMITS = 300, Limits()
 _SYSTEM = "/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache"
 _OWN_LIBRARIES = os.path.realpath(f"{sys.base_prefix}/lib")
 _VARIABLES = {
@@ -68,11 +68,12 @@ class Sandbox:
             "takes Linux 5.13 or later with Landlock turned on."
         )
 
-    async def start(self, limits: Limits | None = None, stdin: bytes = b"") -> Process:
+    async def start(self, limits: Limits = _USUAL_LIMITS, stdin: bytes = b"") -> Process:
         """Give a new process. A sandbox that has died is started and proved again first."""
-        if not self._forker.is_alive:
-            await asyncio.to_thread(self._revive)
-        return await self._forker.start(limits or Limits(), stdin)
+        with suppress(SandboxBroken):
+            return await self._forker.start(limits, stdin)
+        await asyncio.to_thread(self._revive)
+        return await self._forker.start(limits, stdin)
 
     def close(self) -> None:
         """End all of its processes."""
@@ -148,12 +149,15 @@ class _Forker:
             "clone": filters.number_of("clone"),
             "seccomp": filters.number_of("seccomp"),
         }
-        command = [python, "-SPB", _SCRIPT]
+        command, own_folder = [python, "-SPB", _SCRIPT], None
         if kind == "bubblewrap":
-            command = [*_bubblewrap([*readable, python, _SCRIPT]), *command]
-        own_folder = tempfile.mkdtemp(prefix="grpojax-sandbox-") if kind == "landlock" else None
+            # A process's folder is mounted there, and must not cover its packages.
+            folder = "/scratch" if any(path.startswith("/tmp/") for path in readable) else "/tmp"
+            command = [*_bubblewrap([*readable, python, _SCRIPT], folder), *command]
+        else:
+            folder = own_folder = tempfile.mkdtemp(prefix="grpojax-sandbox-")
         self._control, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._control.send(json.dumps({**settings, "folder": own_folder or "/tmp"}).encode())
+        self._control.send(json.dumps({**settings, "folder": folder}).encode())
         with far_end:
             running = subprocess.Popen(
                 command,
@@ -169,7 +173,7 @@ class _Forker:
     async def _prove(self) -> None:
         with tempfile.NamedTemporaryFile() as file, socket.create_server(("127.0.0.1", 0)) as port:
             bait = {"file": file.name, "port": port.getsockname()[1]}
-            with await self.start(Limits(), b"", is_probe=True) as process:
+            with await self.start(_USUAL_LIMITS, b"", is_probe=True) as process:
                 if worked := await process.exchange(bait, 30):
                     raise SandboxBroken(f"code inside could {' and '.join(worked)} outside")
 
@@ -188,12 +192,12 @@ def _packages() -> list[str]:
     return [os.path.realpath(one) for one in sys.path if one in folders]
 
 
-def _bubblewrap(readable: Sequence[str]) -> list[str]:
+def _bubblewrap(readable: Sequence[str], folder: str) -> list[str]:
     beside_python = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
     if not (program := shutil.which("bwrap", path=beside_python)):
         raise SandboxBroken("bwrap is not installed")
-    command = [program, "--unshare-all", "--unshare-user", "--as-pid-1", "--tmpfs", "/tmp"]
-    # Each fork mounts a /tmp of its own, and then gives this up.
+    command = [program, "--unshare-all", "--unshare-user", "--as-pid-1", "--tmpfs", folder]
+    # Each fork mounts a folder of its own, and then gives this up.
     command += ["--cap-drop", "ALL", "--cap-add", "CAP_SYS_ADMIN"]
     for path in readable:
         command += ["--dev-bind" if path.startswith("/dev/") else "--ro-bind", path, path]

@@ -57,7 +57,7 @@ def test_it_passes_with_real_vllm(capsys, vllm_python, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
     checks = doctor(capsys, "--python", vllm_python, status=0)
     assert with_status(checks, "skipped") == ["driver", *OPERATIONS, "sleep"]
-    passed = ["vllm", "all_gpus", "training", "publication", "logprob_gap", "resume"]
+    passed = ["vllm", "sandbox", "all_gpus", "training", "publication", "logprob_gap", "resume"]
     assert with_status(checks, "ok") == passed
 
 
@@ -89,7 +89,7 @@ def test_a_config_is_tried_with_its_own_family_and_options(capsys, tmp_path, mon
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     model = stand_in("Qwen/Qwen3-30B-A3B", tmp_path)
     checks = doctor(capsys, "qwen3_moe_lora_8gpu", f"model.name={model}", *ON_ONE_CPU, status=0)
-    assert with_status(checks, "ok") == ["training", "logprob_gap", "resume"]
+    assert with_status(checks, "ok") == ["sandbox", "training", "logprob_gap", "resume"]
     assert "grpo on a small qwen3_moe" in checks["training"][1]
 
 

@@ -20,6 +20,7 @@ from grpojax.placement import cuda, gpus, installs, process
 from grpojax.placement.hardware import Hardware
 from grpojax.planning.plan import needs_engine
 from grpojax.records.folder import RunFolder
+from grpojax.sandbox import Sandbox
 from grpojax.worker.process import Worker, WorkerError, WorkerLost
 
 _SECONDS = 1200
@@ -57,8 +58,9 @@ def examine(python: str | None, job: Job | None = None) -> Iterator[Check]:
         first.append(check)
     yield from first
     if failed := [check.check for check in first if check.status == "failed"]:
-        yield from _not_reached(failed[0], *_OF_DEVICES, *_OF_TRAINING)
+        yield from _not_reached(failed[0], "sandbox", *_OF_DEVICES, *_OF_TRAINING)
         return
+    yield sandbox_check(job.config if job else None)
     with tempfile.TemporaryDirectory() as scratch:
         yield from device_checks(Path(scratch, "devices"), job)
         engine = {"rollout.engine": "vllm", "rollout.python": python} if vllm else {}
@@ -108,6 +110,23 @@ def _driver(vllm: installs.Vllm | None) -> Check:
     return Check(
         "driver", "ok", f"{len(found)} × {found[0].name}, with a driver for CUDA {version}."
     )
+
+
+def sandbox_check(config: Config | None) -> Check:
+    """Start the sandbox, which proves itself. Only a job that needs one fails for its lack."""
+    try:
+        with closing(Sandbox()) as sandbox:
+            detail = f"Under {sandbox.kind}, code could reach neither a file nor a port outside."
+            return Check("sandbox", "ok", detail)
+    except Refusal as refusal:
+        is_needed = config and (
+            "python" in config.environment.tools
+            or any(
+                one.function in ("code", "reasoning_gym") and not one.args.get("url")
+                for one in config.rewards
+            )
+        )
+        return Check("sandbox", "failed" if is_needed else "skipped", str(refusal))
 
 
 def device_checks(folder: Path, job: Job | None = None) -> Iterator[Check]:

@@ -7,7 +7,7 @@ import pickletools
 import re
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ _IN_PARTS = (
 _MOST_UNPACKED = 2**28
 _PICKLES_FRAME = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 _DEFINITIONS = ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom
-_FENCED = re.compile(r"(^[ \t]*)?```[\w+#-]*[ \t]*\r?\n(.*?)(```[ \t\r]*$|\Z)", re.M | re.S)
+_FENCED = re.compile(r"(^[ \t]*)?```[\w+#-]*[ \t\r]*$\n?(.*?)(```[ \t\r]*$|\Z)", re.M | re.S)
 
 
 class Program(NamedTuple):
@@ -52,6 +52,14 @@ class Tests:
     """What that code defines. The solution and the tests each get their own."""
     entry: str = ""
     """The solution's one name that the tests may use, if the row says which."""
+
+    def packages(self) -> Iterator[str]:
+        """Name what the row's own code begins by importing."""
+        for node in [*_parsed(self.helpers).body, *_parsed(self.setup).body]:
+            if isinstance(node, ast.Import):
+                yield from (one.name.partition(".")[0] for one in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                yield node.module.partition(".")[0]
 
 
 def code_in(text: str) -> str:

@@ -10,11 +10,10 @@ from typing import Any, Self
 
 from grpojax.sandbox import Limits, SandboxBroken, Stopped
 
-_STARTED = "started"
 # The server stalls on a long output, and cuts it. So everything goes through files.
-_DRIVER = f"""
+_DRIVER = """
 import random, resource, signal, time
-print({_STARTED!r}, flush=True)
+print("started", flush=True)
 _folder, _job = os.getcwd(), json.load(open("job"))
 resource.setrlimit(resource.RLIMIT_FSIZE, (_job["bytes"], _job["bytes"]))
 os.dup2(os.open("stdin", os.O_RDONLY), 0)
@@ -99,9 +98,11 @@ class RemoteProcess:
         try:
             with urllib.request.urlopen(request, timeout=wall_seconds + 60) as response:
                 answer = json.load(response)
-            result = answer["run_result"]
-            if answer["status"] == "SandboxError" or not result["stdout"].startswith(_STARTED):
-                raise ValueError(f"{answer['message'] or result['stderr']!s:.200}")
+            if answer["status"] == "SandboxError":
+                raise ValueError(f"{answer['message']:.200}")
+            # The server may miss what was printed, and the code may delete the file.
+            if not ("output" in answer["files"] or answer["run_result"]["stdout"]):
+                raise ValueError(answer["run_result"]["stderr"][-200:])
             return {name: base64.b64decode(data) for name, data in answer["files"].items()}
         except (OSError, HTTPException, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SandboxBroken(f"the server ran nothing ({error})") from None

@@ -91,7 +91,7 @@ def _run_program(code: str) -> None:
 
 
 def _load_solution(code: str, stub: str, helpers: str, entry: str, is_contest: bool) -> None:
-    _ACTIONS.update(getattr=getattr, setattr=setattr, name=_names.__getitem__)
+    _ACTIONS.update(getattr=getattr, setattr=setattr, name=lambda name: eval(name, _names))
     _names.update(_IMPORTED if is_contest else {})
     _define(helpers, entry)
     _names.pop(entry, None)

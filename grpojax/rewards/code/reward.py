@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -76,7 +78,10 @@ class CodeReward(Reward):
         """Refuse a row whose tests cannot be read, and a host that has no sandbox."""
         for row in rows:
             try:
-                read_tests(row)
+                tests = read_tests(row)
+                for name in () if self._settings.url else tests.packages():
+                    if name != "solution" and name not in sys.modules and not find_spec(name):
+                        raise ValueError(f"they import {name}, which is not installed")
             except ValueError as problem:
                 raise Refusal(
                     f"{row.origin}: the {self.name} reward cannot read the row's tests: {problem}. "
