@@ -266,7 +266,7 @@ class Reward:
         if any(episode.instance is not None for _, episode in items):
             offered["environments"] = [episode.instance for _, episode in items]
         if self._takes_any or "completion_ids" in self._accepted:  # Lists of ids are costly.
-            offered["completion_ids"] = [episode.ids.tolist() for _, episode in items]
+            offered["completion_ids"] = [episode.last_branch.ids.tolist() for _, episode in items]
         return offered
 
 

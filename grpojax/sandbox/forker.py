@@ -67,10 +67,10 @@ class Forker:
         gc.freeze()  # A collection in a fork would copy every page.
         try:
             while True:
-                ready, _, _ = select.select([self._control, self._questions], [], [])
+                ready, _, _ = select.select([self._control.fileno(), self._questions], [], [])
                 if self._questions in ready:
                     self._answer()
-                if self._control in ready:
+                if self._control.fileno() in ready:
                     order, files, _, _ = socket.recv_fds(self._control, 1024, 3)
                     if not order:
                         return

@@ -161,7 +161,7 @@ class _Forker:
         with far_end:
             running = subprocess.Popen(
                 command,
-                stdin=far_end,
+                stdin=far_end.fileno(),
                 stdout=log,
                 stderr=log,
                 cwd="/",

@@ -39,28 +39,28 @@ class Grader:
 
     async def grade(self, code: str, tests: Tests) -> Verdict:
         """Give the share of tests passed, or 1 or 0. A broken sandbox's error passes through."""
-        faults: list[str] = []
-        pair: list[AnyProcess] = []
+        passed, first_fault, count = 0, "", len(tests.cases)
+        loaded: list[AnyProcess] = []
         with ExitStack() as running:
             for number, case in enumerate(tests.cases, 1):
                 try:
                     if isinstance(case, Program):
                         await self._program(code, case)
-                        continue
-                    if not (pair and self.shares_processes):
-                        running.close()
-                        pair = []
-                        pair = await self._loaded(code, tests, running)
-                    await (self._call if isinstance(case, Call) else self._test)(case, *pair)
+                    else:
+                        loaded = loaded or await self._loaded(code, tests, running)
+                        await (self._call if isinstance(case, Call) else self._test)(case, *loaded)
+                    passed, can_be_kept = passed + 1, self.shares_processes
                 except (_Failed, Stopped) as fault:
-                    faults.append(f"In test {number} of {len(tests.cases)}, it {fault}.")
-                    if not self.is_partial or not (pair or isinstance(case, Program)):
-                        passed = number - len(faults) if self.is_partial else 0
-                        return Verdict(passed / len(tests.cases), faults[0])
-                    if isinstance(fault, Stopped):
-                        pair = []
-        share = (len(tests.cases) - len(faults)) / len(tests.cases)
-        return Verdict(share, faults[0] if faults else "It passed.")
+                    first_fault = first_fault or f"In test {number} of {count}, it {fault}."
+                    if not self.is_partial:
+                        return Verdict(0.0, first_fault)
+                    if not (loaded or isinstance(case, Program)):  # It would never load.
+                        break
+                    can_be_kept = self.shares_processes and isinstance(fault, _Failed)
+                if not can_be_kept:
+                    running.close()
+                    loaded = []
+        return Verdict(passed / count, first_fault or "It passed.")
 
     async def _program(self, code: str, case: Program) -> None:
         limits = replace(self.limits, output_mb=self.limits.output_mb + (len(case.expected) >> 20))
@@ -74,12 +74,12 @@ class Grader:
         """Give the solution's process, and for tests in Python a process for those."""
         shared = {"helpers": tests.helpers, "entry": tests.entry}
         is_contest = not isinstance(tests.cases[0], str)
-        solution = running.enter_context(await self.start(self.limits, b""))
+        running.push(solution := await self.start(self.limits, b""))
         order = {"order": "solution", "code": code, "stub": tests.stub, "is_contest": is_contest}
         _result(await solution.exchange(order | shared, self.seconds))
         if is_contest:
             return [solution]
-        tester = running.enter_context(await self.start(self.limits, b""))
+        running.push(tester := await self.start(self.limits, b""))
         sources = [] if tests.entry else [tests.setup, *tests.cases]
         _result(await tester.exchange({"order": "tests", "sources": sources, **shared}, 60))
         await self._test(tests.setup, solution, tester)
