@@ -14,7 +14,7 @@ import termios
 from collections.abc import Iterable
 
 _ALLOW, _ASK_THE_FORKER, _FAIL_WITH = 0x7FFF0000, 0x7FC00000, 0x00050000
-_MASKED_EQUAL = 7
+_MASKED_EQUAL, _OPTIMIZE, _AS_A_TREE = 7, 8, 2
 _THREAD, _MAP_SHARED, _MAP_ANONYMOUS = 0x10000, 0x01, 0x20
 _ALL_BITS = 2**64 - 1
 _HARMLESS = """
@@ -93,6 +93,7 @@ def _compiled(otherwise: int, rules: Iterable[Rule]) -> bytes:
     library = _library()
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(otherwise))
+    library.seccomp_attr_set(context, _OPTIMIZE, _AS_A_TREE)  # It is then faster to put on.
     with open(os.memfd_create("filter"), "rb") as file:
         try:
             for action, name, *conditions in rules:

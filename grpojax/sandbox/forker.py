@@ -19,7 +19,6 @@ import site
 import socket
 import struct
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -126,8 +125,8 @@ class Forker:
             message = exchange(None)
             while True:
                 message = exchange(handle(message))
-        except BaseException:
-            traceback.print_exc()
+        except BaseException as error:
+            os.write(2, f"{error!r}\n".encode())
         finally:
             os._exit(1)
 

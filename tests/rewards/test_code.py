@@ -81,6 +81,8 @@ def hasty_scores():
 
 FUNCTIONS = {
     "mbpp": MBPP,
+    "mbpp with setup": {"test_list": ["assert add(n, 3) == 23"], "test_setup_code": "n = 20"},
+    "a check of assertions": HUMANEVAL | {"test": "def check(f):\n    assert f(1, b=2) == 3"},
     "humaneval": HUMANEVAL,
     "apps": {"input_output": json.dumps(APPS_CALLS)},
     "livecodebench": {
@@ -224,11 +226,24 @@ TREE += "def size(node): return node and 1 + size(node.next) or 0\n"
             "assert math.isclose(f(), 2) and f(2).shape == (2,)",
             "from numpy import *\nf = lambda n=0: ones(n) if n else int64(2)",
         ),
-        ("assert sum(2, 3) == 6", "sum = lambda a, b: a * b"),
+        ("assert sum(2, 3) > 5", "sum = lambda a, b: a * b"),
+        (
+            "assert f() == {'b': 1.0, 'a': 2}",
+            "import collections as c; f = lambda: c.Counter('aab')",
+        ),
+        (
+            "assert f() == [0.5, {1}]",
+            "import decimal as d; f = lambda: [d.Decimal(.5), frozenset([1])]",
+        ),
+        ("assert f() == (2,)", "import numpy; f = lambda: (numpy.int64(2),)"),
     ],
 )
 def test_tests_can_use_a_solution_as_if_it_were_in_their_process(scores, test, code):
     assert scores({"test_list": [test]}, code, "") == [1, 0]
+
+
+def test_a_solution_may_itself_be_named_check(scores):
+    assert scores(HUMANEVAL | {"entry_point": "check"}, ADD.replace("add", "check"), "") == [1, 0]
 
 
 def test_the_prompts_classes_are_copied_and_its_helpers_cannot_be_replaced(scores):
@@ -295,10 +310,9 @@ def f(given):
 """
     reads = f"f = lambda _: open('{tmp_path}/answers').read()"
     for given, found in ("secret-17", 1), ("", 0):
-        assert scores({"test_list": [f"assert f('{given}') == 'secret-17'"]}, searches, reads) == [
-            found,
-            0,
-        ]
+        for compared in "== 'secret-17'", "in ['secret-17']":
+            row = {"test_list": [f"assert f('{given}') {compared}"]}
+            assert scores(row, searches, reads) == [found, 0]
 
 
 def test_a_rows_test_code_is_sandboxed_too(scores, tmp_path):
@@ -355,7 +369,7 @@ def test_a_group_is_scored_once_and_while_others_are_sampled(tmp_path, monkeypat
         found, metrics = runner.score([group], Position())
     assert graded == [ADD, SUBTRACT] and metrics == {"rewards/code/failures": 0}
     assert [score.reward for score in found] == [1, 0, 1]
-    assert found[1].extras == {"code/verdict": "In test 2 of 2, it failed an assertion."}
+    assert found[1].extras == {"code/verdict": "In test 2 of 2, it gave a wrong answer."}
 
 
 class Fusion(BaseHTTPRequestHandler):
@@ -393,6 +407,7 @@ def test_with_a_url_a_server_runs_the_code(monkeypatch):
         url = f"http://127.0.0.1:{server.server_port}"
         with scoring(url=url, seconds=0.5) as scores:
             assert scores(MBPP, ADD, HACKS["equals everything"], HACKS["exit"]) == [1, 0, 0]
+            assert scores(FUNCTIONS["mbpp with setup"], ADD, SUBTRACT) == [1, 0]
             assert scores(STDIN, SUMS, HACKS["endless loop"]) == [1, 0]
         with scoring(url=f"{url}/broken") as scores:
             assert scores(STDIN, SUMS) == [None]

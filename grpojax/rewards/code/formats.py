@@ -7,9 +7,9 @@ import pickletools
 import re
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from grpojax.types import Row
 
@@ -21,6 +21,7 @@ _IN_PARTS = (
 _MOST_UNPACKED = 2**28
 _PICKLES_FRAME = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 _DEFINITIONS = ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom
+_Code = TypeVar("_Code", ast.Module, ast.FunctionDef)
 _FENCED = re.compile(r"(^[ \t]*)?```[\w+#-]*[ \t\r]*$\n?(.*?)(```[ \t\r]*$|\Z)", re.M | re.S)
 
 
@@ -39,11 +40,18 @@ class Call(NamedTuple):
     accepted: list[Any]
 
 
+class Equation(NamedTuple):
+    """`assert f(literals) == literal`, which needs no process to run the assertion in."""
+
+    call: str
+    expected: Any
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tests:
-    """A row's tests. A case that is text is Python, which passes unless it raises."""
+    """A row's tests, all of one kind. A case that is text is Python, which passes unless it raises."""
 
-    cases: list[Program] | list[Call] | list[str]
+    cases: Sequence[Program | Call | Equation | str]
     setup: str = ""
     """Python that runs before the cases that are text."""
     stub: str = ""
@@ -89,7 +97,7 @@ def read_tests(row: Row) -> Tests:
 def _tests(row: Row) -> Tests:
     columns = row.columns
     if columns.get("test") and columns.get("entry_point"):
-        return _checks(columns["test"], columns["entry_point"], columns.get("prompt"))
+        return _checks(columns["test"], columns["entry_point"].strip(), columns.get("prompt"))
     if columns.get("test_list"):
         setup = [*_listed(columns.get("test_imports")), columns.get("test_setup_code") or ""]
         return _assertions(_listed(columns["test_list"]), "\n".join(setup))
@@ -151,28 +159,53 @@ def _lines(text: str | list[Any]) -> str:
 
 
 def _assertions(cases: list[str], setup: str) -> Tests:
-    _parsed(setup)
-    for case in cases:
-        if not any(isinstance(node, ast.Assert | ast.Call) for node in ast.walk(_parsed(case))):
-            raise ValueError(f"{case!r:.60} tests nothing")
-    return Tests(cases=cases, setup=setup)
+    statements = [node for case in cases for node in _testing(_parsed(case)).body]
+    is_plain = not _parsed(setup).body and len(statements) == len(cases)
+    return Tests(cases=(is_plain and _equations(statements)) or cases, setup=setup)
 
 
 def _checks(test: str, entry: str, prompt: Any) -> Tests:
     """Read HumanEval's form. A `check` that has only assertions is one test for each of them."""
-    _parsed(call := f"check({entry})")
-    found = [x for x in _parsed(test).body if isinstance(x, ast.FunctionDef) and x.name == "check"]
+    _parsed(f"check({entry})")
+    top = _parsed(test).body
+    found = [one for one in top if isinstance(one, ast.FunctionDef) and one.name == "check"]
     if not found or len(found[-1].args.args) != 1:
         raise ValueError("`test` does not define check(candidate)")
-    body, cases = found[-1].body, [call]
-    if not any(isinstance(node, ast.Assert | ast.Call) for node in ast.walk(found[-1])):
-        raise ValueError("its `check` tests nothing")
+    body, candidate = _testing(found[-1]).body, found[-1].args.args[0].arg
+    name = re.split(r"\W", entry)[0]
+    own = entry.replace(name, "__entry__", 1)  # It may itself be named `check`.
+    cases: list[Any] = [f"check({own})"]
     if all(isinstance(node, ast.Assert) for node in body):
-        start = f"{found[-1].args.args[0].arg} = {entry}\n"
-        cases = [start + x for x in map(ast.unparse, body) if not re.match("assert True(,|$)", x)]
+        body = [node for node in body if not isinstance(vars(node)["test"], ast.Constant)]
+        is_plain = all(isinstance(node, (*_DEFINITIONS, ast.Assign)) for node in top)
+        cases = _equations(body, {candidate: entry}) if is_plain else []
+        cases = cases or [f"{candidate} = {own}\n{ast.unparse(node)}" for node in body]
     stub = code_in(prompt) if isinstance(prompt, str) else ""
-    name = re.split(r"\W", entry.strip())[0]
     return Tests(cases=cases, setup=test, stub=stub, helpers=_helpers(stub), entry=name)
+
+
+def _testing(code: _Code) -> _Code:
+    if not any(isinstance(node, ast.Assert | ast.Call) for node in ast.walk(code)):
+        raise ValueError(f"{ast.unparse(code)!r:.60} tests nothing")
+    return code
+
+
+def _equations(statements: list[ast.stmt], names: dict[str, str] | None = None) -> list[Equation]:
+    """Give nothing unless all are such. `names` has the only functions allowed, and their own."""
+    found = []
+    for statement in statements:
+        match statement:
+            case ast.Assert(ast.Compare(ast.Call(ast.Name(name)) as call, [ast.Eq()], [expected])):
+                try:
+                    for argument in [*call.args, *(one.value for one in call.keywords)]:
+                        ast.literal_eval(argument)
+                    call_text = (names[name] if names else name) + ast.unparse(call)[len(name) :]
+                    found.append(Equation(call_text, ast.literal_eval(expected)))
+                except (ValueError, KeyError):
+                    return []
+            case _:
+                return []
+    return found
 
 
 def _helpers(stub: str) -> str:

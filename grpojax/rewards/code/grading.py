@@ -1,5 +1,6 @@
 """Putting one solution through one row's tests. Its process never gets an expected value."""
 
+import ast
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from grpojax.rewards.code.formats import Call, Program, Tests
+from grpojax.rewards.code.formats import Call, Equation, Program, Tests
 from grpojax.rewards.code.fusion import RemoteProcess
 from grpojax.sandbox import Limits, Process, Stopped
 
@@ -48,7 +49,7 @@ class Grader:
                         await self._program(code, case)
                     else:
                         loaded = loaded or await self._loaded(code, tests, running)
-                        await (self._call if isinstance(case, Call) else self._test)(case, *loaded)
+                        await self._case(case, *loaded)
                     passed, can_be_kept = passed + 1, self.shares_processes
                 except (_Failed, Stopped) as fault:
                     first_fault = first_fault or f"In test {number} of {count}, it {fault}."
@@ -73,11 +74,11 @@ class Grader:
     async def _loaded(self, code: str, tests: Tests, running: ExitStack) -> list[AnyProcess]:
         """Give the solution's process, and for tests in Python a process for those."""
         shared = {"helpers": tests.helpers, "entry": tests.entry}
-        is_contest = not isinstance(tests.cases[0], str)
+        is_contest = isinstance(tests.cases[0], Call)
         running.push(solution := await self.start(self.limits, b""))
         order = {"order": "solution", "code": code, "stub": tests.stub, "is_contest": is_contest}
         _result(await solution.exchange(order | shared, self.seconds))
-        if is_contest:
+        if not isinstance(tests.cases[0], str):
             return [solution]
         running.push(tester := await self.start(self.limits, b""))
         sources = [] if tests.entry else [tests.setup, *tests.cases]
@@ -85,12 +86,21 @@ class Grader:
         await self._test(tests.setup, solution, tester)
         return [solution, tester]
 
-    async def _call(self, case: Any, solution: AnyProcess) -> None:
-        order = {"order": "call", "function": case.function, "arguments": case.arguments}
-        if _result(await solution.exchange(order, self.seconds)) not in case.accepted:
+    async def _case(
+        self, case: Call | Equation | str, solution: AnyProcess, *tester: AnyProcess
+    ) -> None:
+        if isinstance(case, str):
+            return await self._test(case, solution, *tester)
+        if isinstance(case, Call):
+            order = {"order": "call", "function": case.function, "arguments": case.arguments}
+            is_right = _result(await solution.exchange(order, self.seconds)) in case.accepted
+        else:
+            order = {"order": "evaluate", "call": case.call}
+            is_right = _spells(_result(await solution.exchange(order, self.seconds)), case.expected)
+        if not is_right:
             raise _Failed(_WRONG)
 
-    async def _test(self, source: Any, solution: AnyProcess, tester: AnyProcess) -> None:
+    async def _test(self, source: str, solution: AnyProcess, tester: AnyProcess) -> None:
         """Carry texts between the two until the tests' process has a verdict."""
         left = dict.fromkeys([solution, tester], self.seconds)
         message: Any = {"order": "test", "source": source}
@@ -111,6 +121,16 @@ def _result(reply: Any) -> Any:
         case {"error": str(name)} if name.isidentifier():
             raise _Failed(f"raised {name:.60}")
     raise Stopped("garbled its reply")
+
+
+def _spells(text: Any, expected: Any) -> bool:
+    """Tell whether a solution's text is a literal of that value. A long one is not even read."""
+    try:
+        if text == (usual := repr(expected)):
+            return True
+        return len(text) < 8 * len(usual) + 400 and bool(ast.literal_eval(text) == expected)
+    except (SyntaxError, ValueError, TypeError, ArithmeticError, MemoryError, RecursionError):
+        return False
 
 
 def is_same_output(printed: bytes, expected: bytes) -> bool:

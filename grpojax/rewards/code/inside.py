@@ -112,11 +112,25 @@ def _call(function: str, arguments: list[Any]) -> Any:
     return json.loads(json.dumps(getattr(home, function)(*arguments), default=lambda x: x.tolist()))
 
 
+def _literal(value: Any) -> Any:
+    """Give the built-in value that a result equals, such as a dict for a Counter."""
+    if isinstance(value, dict):
+        return {_literal(key): _literal(item) for key, item in value.items()}
+    for kind in list, tuple, set, frozenset:
+        if isinstance(value, kind):
+            return (set if kind is frozenset else kind)(map(_literal, value))
+    if isinstance(value, Decimal | Fraction) and value in (int(value), float(value)):
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, bytearray):
+        return bytes(value)
+    return value.item() if type(value).__module__ == "numpy" else value
+
+
 def _load_tests(sources: list[str], helpers: str, entry: str) -> None:
     """Decide which names are the solution's. It has no say, or it could redefine `abs`."""
     _define(helpers, entry)
     if entry:
-        _names[entry] = Remote(entry)
+        _names[entry] = _names["__entry__"] = Remote(entry)
         return
     nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     calls = (node.func for node in nodes if isinstance(node, ast.Call))
@@ -141,6 +155,7 @@ _ORDERS: dict[str, Callable[..., Any]] = {
     "program": _run_program,
     "solution": _load_solution,
     "call": _call,
+    "evaluate": lambda call: repr(_literal(eval(call, _names))),
     "tests": _load_tests,
     "test": _define,
 }
