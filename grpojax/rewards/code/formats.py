@@ -49,7 +49,7 @@ class Equation(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Tests:
-    """A row's tests, all of one kind. A case that is text is Python, which passes unless it raises."""
+    """A row's tests, all of one kind. One that is text is Python, and passes unless it raises."""
 
     cases: Sequence[Program | Call | Equation | str]
     setup: str = ""
