@@ -36,7 +36,7 @@ def test_log_probabilities_and_two_updates_match_on_a_mesh(family, models):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.extra] * ("moe" not in name)) for name in SETTINGS],
+    [pytest.param(name, marks=[pytest.mark.extra] * (name == "qwen3_5_text")) for name in SETTINGS],
 )
 def test_ppo_with_adapters_samples_its_own_policy_and_exports_it(family, models, tmp_path):
     folder = model_of(models, family)
