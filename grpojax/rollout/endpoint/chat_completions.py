@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from grpojax.chat.asking import Ask, BadAsk, Reply
 from grpojax.rollout.endpoint import query
-from grpojax.rollout.endpoint.query import Json, Query, only, take
+from grpojax.rollout.endpoint.query import Json, Objects, Query, only, take
 
 
 class ChatCompletion(Query):
@@ -22,13 +22,13 @@ class ChatCompletion(Query):
         if isinstance(choice, dict):
             name = take(take(choice, "function", Json, {}), "name", str, None)
             choice = take(choice, "type", str)
-        messages = list(map(_message, take(body, "messages", list[Json])))
-        stop = take(body, "stop", list[str] | str, [])
+        messages = list(map(_message, take(body, "messages", Objects)))
+        stop = take(body, "stop", query.Stops | str, [])
         effort = take(body, "reasoning_effort", str, None)
         self._sends_usage = take(body, "stream_options", Json, {}).get("include_usage")
         return Ask(
             messages=query.instructed(messages, take(body, "response_format", Json, {})),
-            tools=query.shown_tools(take(body, "tools", list[Json], []), choice, name),
+            tools=query.shown_tools(take(body, "tools", Objects, []), choice, name),
             max_tokens=query.token_limit(body, "max_completion_tokens", "max_tokens"),
             stop=[stop] if isinstance(stop, str) else stop,
             template_args=query.template_args(body, effort and effort != "none"),
@@ -80,7 +80,7 @@ def _choice(finish_reason: str | None, **said: Json) -> Json:
 def _message(sent: Json) -> Json:
     message = {"role": take(sent, "role", str), "content": ""}
     message |= only(sent, "content", "name", "tool_call_id", "reasoning_content", "reasoning")
-    if calls := take(sent, "tool_calls", list[Json], []):
+    if calls := take(sent, "tool_calls", Objects, []):
         message["tool_calls"] = [
             only(call, "id") | only(take(call, "function", Json), "name", "arguments")
             for call in calls

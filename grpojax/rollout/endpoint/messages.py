@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from grpojax.chat.asking import Ask, ContextFull, Reply
 from grpojax.chat.messages import text_of
 from grpojax.rollout.endpoint import query
-from grpojax.rollout.endpoint.query import Failure, Json, Query, event, only, take
+from grpojax.rollout.endpoint.query import Failure, Json, Objects, Query, event, only, take
 
 # Claude Code's differs in every request, so that no history would extend an earlier one.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -25,11 +25,11 @@ class Message(Query):
 
     def read(self) -> Ask:
         body = self.body
-        blocks = take(body, "system", list[Json] | str, [])
+        blocks = take(body, "system", Objects | str, [])
         blocks = [blocks] if isinstance(blocks, str) else blocks
         texts = (_BILLING_LINE.sub("", text_of(block, "`system`")) for block in blocks)
         messages = [{"role": "system", "content": text} for text in texts if text]
-        messages += map(_message, take(body, "messages", list[Json]))
+        messages += map(_message, take(body, "messages", Objects))
         form = take(take(body, "output_config", Json, {}), "format", Json, None)
         choice = take(body, "tool_choice", Json, {"type": "auto"})
         kind, name = take(choice, "type", str), take(choice, "name", str, None)
@@ -37,9 +37,9 @@ class Message(Query):
         self._thinks = thinking and thinking != "disabled"
         return Ask(
             messages=query.instructed(messages, form or take(body, "output_format", Json, {})),
-            tools=query.shown_tools(take(body, "tools", list[Json], []), kind, name),
+            tools=query.shown_tools(take(body, "tools", Objects, []), kind, name),
             max_tokens=query.token_limit(body, "max_tokens"),
-            stop=take(body, "stop_sequences", list[str], []),
+            stop=take(body, "stop_sequences", query.Stops, []),
             template_args=query.template_args(body, self._thinks),
         )
 
@@ -101,7 +101,7 @@ class Message(Query):
 
 
 def _message(sent: Json) -> Json:
-    content = take(sent, "content", list[Json] | str)
+    content = take(sent, "content", Objects | str)
     if isinstance(content, list):
         content = [_block(one) for one in content if one.get("type") != "redacted_thinking"]
     return {"role": take(sent, "role", str), "content": content}

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 
 from grpojax.chat.asking import Ask, BadAsk, ContextFull, OutOfTurns, Reply
 from grpojax.chat.messages import text_of
 from grpojax.types import Messages
 
 Json = dict[str, Any]
+Objects = Annotated[list[Json], Field(fail_fast=True)]
+Stops = Annotated[list[str], Field(fail_fast=True, max_length=64)]
 log = logging.getLogger(__name__)
 _adapter = cache(TypeAdapter)
 _INSTRUCTING = "system", "developer"
@@ -148,8 +150,9 @@ def instructed(messages: Messages, form: Json) -> Messages:
 
 
 def arguments_text(call: Json) -> str:
-    """Write a call's arguments as OpenAI's APIs carry them."""
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    """Write a call's arguments as OpenAI's APIs carry them. A lone surrogate stays an escape."""
+    text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def event(kind: str, **fields: Any) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from grpojax.chat.asking import Ask, BadAsk, Reply
 from grpojax.chat.messages import text_of
 from grpojax.rollout.endpoint import query
-from grpojax.rollout.endpoint.query import Failure, Json, Query, only, take
+from grpojax.rollout.endpoint.query import Failure, Json, Objects, Query, only, take
 from grpojax.types import Messages
 
 KEPT_RESPONSES = 256
@@ -25,7 +25,7 @@ class Response(Query):
         if earlier and earlier not in self.stored:
             problem = f"Previous response with id {earlier!r:.80} not found."
             raise Failure(400, problem, "previous_response_not_found")
-        items = take(body, "input", list[Json] | str, [])
+        items = take(body, "input", Objects | str, [])
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
         self._history = [*self.stored.get(earlier, ()), *_messages(items)]
         instructions = take(body, "instructions", str, "")
@@ -35,7 +35,7 @@ class Response(Query):
             choice, name = take(choice, "type", str), take(choice, "name", str, None)
         form = take(take(body, "text", Json, {}), "format", Json, {})
         effort = take(take(body, "reasoning", Json, {}), "effort", str, None)
-        tools = take(body, "tools", list[Json], [])
+        tools = take(body, "tools", Objects, [])
         functions = [tool for tool in tools if tool.get("type") == "function"]
         if len(functions) < len(tools):  # Codex adds some to every request.
             query.warn_once("An agent offers tools that are not functions. Those are left out.")
@@ -85,7 +85,8 @@ class Response(Query):
         for index, item in enumerate(answer["output"]):
             place = {"output_index": index, "item_id": item["id"]}
             is_call = item["type"] == "function_call"
-            empty = {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
+            empty: Json = {"arguments": ""} if is_call else {"content": []}
+            empty["status"] = "in_progress"
             yield event("output_item.added", output_index=index, item=item | empty)
             if is_call:
                 whole = only(item, "name", "arguments")
@@ -142,7 +143,7 @@ def _messages(items: list[Json]) -> Messages:
 
 
 def _text(item: Json, field: str) -> str:
-    parts = take(item, field, list[Json] | str, "")
+    parts = take(item, field, Objects | str, "")
     if isinstance(parts, str):
         return parts
     return text_of([part.get("text", part) for part in parts], f"an item's `{field}`")

@@ -139,6 +139,19 @@ def test_every_field_that_the_clients_types_require_is_there(episode, streams):
     assert len(episode.speaker.asks) == 3
 
 
+@pytest.mark.parametrize("agent", [ChatAgent, ResponsesAgent])
+def test_half_a_character_in_a_calls_arguments_can_be_sent_back(episode, agent):
+    call = CALLS[0] | {"function": {"name": "weather", "arguments": {"city": "\ud83e"}}}
+    turn = say("assistant", "Wait.", tool_calls=[call])
+    episode.speaker.reply, client = (
+        replace(episode.speaker.reply, message=turn),
+        agent(episode.access),
+    )
+    client.say()
+    client.say()
+    assert episode.speaker.asks[1].messages[2] == turn
+
+
 def test_limits_and_stop_strings_hold(episode):
     speaker, (chat, response, message) = episode.speaker, [x(episode.access) for x in AGENTS]
     speaker.reply = replace(speaker.reply, finish_reason="length")
@@ -278,6 +291,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
         ("chat/completions", {"messages": [say("user", [{"type": "image_url"}])]}, "only text"),
         ("chat/completions", {"max_tokens": 0}, "greater than 0"),
         ("chat/completions", {"stop": [1]}, "`stop`"),
+        ("chat/completions", {"stop": ["a"] * 65}, "at most 64"),
         ("chat/completions", {"stream": "yes"}, "`stream`"),
         ("chat/completions", {"tools": [{"function": {}}]}, "`name`"),
         ("chat/completions", {"tool_choice": {"type": "allowed_tools"}}, "`tool_choice`"),
