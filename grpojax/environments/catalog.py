@@ -92,12 +92,6 @@ class Catalog:
         """Give all that a row's episodes open, in order. Its environment is the last."""
         return list(filter(None, [*self._shared, self.kind(row)]))
 
-    def most_episodes(self, wanted: int) -> int:
-        """Give how many of the `wanted` episodes can be live at once."""
-        if self.config.openenv:
-            return _waited_for(openenv.capacity(self.config, wanted))
-        return wanted
-
     def tools(self, row: Row) -> dict[str, Tool]:
         """Give the tools that a row's episodes can call."""
         kind, chosen = self.kind(row), self.has_call_rewards and verl_tools.selection(row)

@@ -1,31 +1,32 @@
-"""The other side of one episode: its tools, and its instance of the user's class."""
+"""The other side of one episode: its tools, and its object of each `Kind`."""
 
 import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from grpojax.chat.messages import read_prompt, text_of
+from grpojax.environments.adapters import openenv
 from grpojax.environments.adapters.verl_tools import VerlTool, agent_data
 from grpojax.environments.call_log import CallLog
 from grpojax.environments.calling import Caller, Overdue
 from grpojax.environments.catalog import Catalog
 from grpojax.environments.environment import Environment
+from grpojax.environments.kinds import Kind, when_there_is_room
 from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import RunFailure
 from grpojax.runtime.masking import masked
 from grpojax.types import CALL_REWARDS, Messages, Row, as_json, copied
 
-_STATE_METHODS = "get_state", "set_state"
-
 
 class Instance:
     """A tool's failure becomes its result. Any other method's is an EnvironmentFailed.
 
-    `own` is the user's object. `warn` gets what failed, and how.
+    `own` is the environment's object. `warn` gets what failed, and how. While the episode waits
+    for room on a server it is within `aside()`, so that the others need not wait for it.
 
     Results go into the `log`, which after a resume answers in place of a plain function. It does so
     for an object only if `set_state` brings that back. Otherwise the calls are made again.
@@ -38,36 +39,48 @@ class Instance:
         call: Caller,
         warn: Callable[[str, str], None],
         log: CallLog,
+        aside: Callable[[], Any] = nullcontext,
     ) -> None:
         self._log, self._opening, self._is_restored = log, "", False
-        self.own: Any = None
         self.calls = self.failed_calls = 0
         self.call_rewards: list[float] = []
         self._catalog, self._row, self._call, self._warn = catalog, row, call, warn
         self._kind, self._tools = catalog.kind(row), catalog.tools(row)
-        self._making: asyncio.Future[Any] | None = None
+        self._aside = aside
+        self._objects: dict[Kind, Any] = {}
+        self._making: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
         self._agent_data = agent_data(row)
 
+    @property
+    def own(self) -> Any:
+        """The factory's object or the OpenEnv session, once it is made."""
+        return self._objects.get(self._kind) if self._kind else None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether a call has ended the episode."""
+        return isinstance(self.own, openenv.Session) and self.own.is_over
+
     async def reset(self) -> str:
-        """Make the user's object, and give the text that it adds to the prompt."""
-        if not (kind := self._kind):
-            return ""
-        # Shielded, so that an object which is made while the run stops is still closed.
-        self._making = asyncio.ensure_future(self._checked("The factory", kind.make, lambda x: x))
-        self.own = await asyncio.shield(self._making)
-        keywords = copied(self._catalog.reset_keywords(self._row, kind))
-        self._opening = masked(str(await self._method("reset", _opening, **keywords)))
-        if stored := self._log.take("state"):
+        """Make and reset the objects, and give the text that the environment adds to the prompt."""
+        for kind in self._catalog.kinds(self._row):
+            # Shielded, so that an object which is made while the run stops is still closed.
+            self._making = asyncio.ensure_future(self._make(kind))
+            await asyncio.shield(self._making)
+            keywords = copied(self._catalog.reset_keywords(self._row, kind))
+            reset = partial(self._method, kind, "reset", _opening, **keywords)
+            self._opening += masked(await when_there_is_room(reset, self._aside))
+        if self._kind and (stored := self._log.take("state")):
             (self._opening, state), self._is_restored = stored, True
-            await self._method("set_state", lambda _: None, copied(state))
+            await self._method(self._kind, "set_state", lambda _: None, copied(state))
         return self._opening
 
     async def save(self) -> None:
-        """Log the object's state. If that fails, a resume makes its calls again."""
-        if all(hasattr(self.own, name) and name not in self._tools for name in _STATE_METHODS):
+        """Log the state of an episode's only object. Without it, a resume makes the calls again."""
+        if self._kind and self._kind.has_state and list(self._objects) == [self._kind]:
             try:
-                state = await self._method("get_state", _plain)
+                state = await self._method(self._kind, "get_state", _plain)
                 self._log.put("state", [self._opening, state])
             except EnvironmentFailed as failure:
                 self._warn("get_state", str(failure))
@@ -92,9 +105,9 @@ class Instance:
 
     async def step(self, message: dict[str, Any]) -> Messages | None:
         """Give the environment's answer. Without `step`, a turn that calls no tool is the last."""
-        if not isinstance(self.own, Environment):
+        if not (self._kind and isinstance(self.own, Environment)):
             return None
-        work = partial(self._method, "step", _reply, copied(message))
+        work = partial(self._method, self._kind, "step", _reply, copied(message))
         reply: Messages | None = await self._log.call("step", work, again=not self._is_restored)
         return masked(reply)
 
@@ -102,7 +115,7 @@ class Instance:
         """Give what the episode has earned from the environment and from its calls."""
         found: dict[str, float | None] = {}
         if self._kind and self._kind.reward:
-            found[self._kind.name] = await self._method(self._kind.reward, read_reward)
+            found[self._kind.name] = await self._method(self._kind, self._kind.reward, read_reward)
         if self._catalog.has_call_rewards:
             found[CALL_REWARDS] = float(sum(self.call_rewards))
         return found
@@ -112,18 +125,27 @@ class Instance:
         return dict(as_json(self._agent_data.extra_fields))
 
     async def close(self) -> None:
-        """Close the user's object, if it was made and can be closed. That happens once."""
+        """Close the objects that were made, the last first. That happens once."""
         self._closing = self._closing or asyncio.ensure_future(self._close())
         await asyncio.shield(self._closing)
 
+    async def _make(self, kind: Kind) -> None:
+        if kind.is_adapter:
+            self._objects[kind] = kind.make()
+        else:
+            self._objects[kind] = await self._checked("The factory", kind.make, lambda x: x)
+
     async def _close(self) -> None:
         with suppress(EnvironmentFailed, RunFailure):
-            self.own = await self._making if self._making else None
+            if self._making:
+                await self._making
         try:
-            if self._kind and self._kind.closes and self.own is not None:
-                await self._method("close", lambda _: None)
-        except EnvironmentFailed as failure:
-            self._warn("close", str(failure))
+            for kind in reversed(self._objects):
+                try:
+                    if kind.closes:
+                        await self._method(kind, "close", lambda _: None)
+                except EnvironmentFailed as failure:
+                    self._warn("close", str(failure))
         finally:
             self._call.close()
 
@@ -139,14 +161,22 @@ class Instance:
             if self._catalog.has_call_rewards:
                 return f"Unknown function '{name}'. Available tools: {list(self._tools)}", 0.0, True
             return str({"error": f"Tool {name} not found."}), None, True
-        what, function = f"The tool {name}", self._tools[name].function
+        what, function, kind = (
+            f"The tool {name}",
+            self._tools[name].function,
+            self._tools[name].kind,
+        )
         try:
             if isinstance(function, VerlTool):
                 work = _then(function.read, function.work(copied(arguments), self._agent_data))
                 text, reward = await self._call(what, work, is_method=False)
                 return text, checked_result(what, read_reward, reward), False
-            work = _then(_text, partial(function or getattr(self.own, name), **copied(arguments)))
-            return await self._call(what, work, is_method=not function), None, False
+            if kind:
+                work = _then(_text, kind.tool(self._objects[kind], name, copied(arguments)))
+                return await self._call(what, work, is_timed=not kind.is_adapter), None, False
+            assert function
+            work = _then(_text, partial(function, **copied(arguments)))
+            return await self._call(what, work, is_method=False), None, False
         except CallFailed as failure:
             self._warn(name, f"{what} failed, as the model is told: {failure.detail}")
             if isinstance(function, VerlTool):
@@ -154,14 +184,16 @@ class Instance:
             return str({"error": str(failure)}), None, True
 
     async def _method(
-        self, name: str, read: Callable[[Any], Any], /, *given: Any, **named: Any
+        self, kind: Kind, name: str, read: Callable[[Any], Any], /, *given: Any, **named: Any
     ) -> Any:
-        work = partial(getattr(self.own, name), *given, **named)
-        return await self._checked(f"{type(self.own).__name__}.{name}", work, read)
+        work = partial(getattr(self._objects[kind], name), *given, **named)
+        return await self._checked(f"{kind.name}.{name}", work, read, not kind.is_adapter)
 
-    async def _checked(self, what: str, work: Callable[[], Any], read: Callable[[Any], Any]) -> Any:
+    async def _checked(
+        self, what: str, work: Callable[[], Any], read: Callable[[Any], Any], is_timed: bool = True
+    ) -> Any:
         try:
-            return checked_result(what, read, await self._call(what, work))
+            return checked_result(what, read, await self._call(what, work, is_timed=is_timed))
         except CallFailed as failure:
             is_starved = isinstance(failure, Overdue) and what.endswith((".reset", "factory"))
             hint = (

@@ -49,6 +49,7 @@ class Kind:
     reset: inspect.Signature = inspect.Signature()  # noqa: RUF009
     reward: str | None = None
     closes: bool = True
+    has_state: bool = False
     is_adapter: bool = True
 
     def tool(self, made: Any, name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
@@ -86,7 +87,7 @@ async def of_factory(factory: Callable[..., Any], config: EnvironmentConfig) -> 
         try:
             return _kind_of(make, instance)
         finally:
-            if _closes(instance):
+            if _takes(instance, "close"):
                 await call("close", instance.close)
     except CallFailed as failure:
         raise Refusal(
@@ -98,13 +99,16 @@ async def of_factory(factory: Callable[..., Any], config: EnvironmentConfig) -> 
 
 def _kind_of(factory: Callable[[], Any], instance: Any) -> Kind:
     """In TRL's kind of class every other public method is a tool, in alphabetical order."""
-    name, closes = type(instance).__name__, _closes(instance)
+    name, closes = type(instance).__name__, _takes(instance, "close")
     is_ours = isinstance(instance, Environment)
     if not callable(getattr(instance, "reset", None)):
         raise Refusal(f"{FACTORY_KEY}: {name} needs a method `reset`.")
     rewards = ("reward", "get_reward") if is_ours else ("get_reward",)
     reward = next((method for method in rewards if callable(getattr(instance, method, None))), None)
+    has_state = _takes(instance, "get_state") and _takes(instance, "set_state", "state")
     no_tools = {"reset", reward, "close"} if closes else {"reset", reward}
+    if has_state:
+        no_tools |= {"get_state", "set_state"}
     schemas = [
         schema_of(getattr(instance, method), FACTORY_KEY)
         for method, _ in inspect.getmembers(type(instance), inspect.isfunction)
@@ -117,14 +121,15 @@ def _kind_of(factory: Callable[[], Any], instance: Any) -> Kind:
         reset=inspect.signature(instance.reset),
         reward=reward,
         closes=closes,
+        has_state=has_state,
         is_adapter=False,
     )
 
 
-def _closes(instance: Any) -> bool:
-    """A `close` that needs an argument, such as a door's name, is a tool like any other."""
+def _takes(instance: Any, method: str, *arguments: Any) -> bool:
+    """Tell whether it can be called so. A `close` that needs a door's name is a tool."""
     try:
-        inspect.signature(instance.close).bind()
+        inspect.signature(getattr(instance, method)).bind(*arguments)
     except (AttributeError, TypeError, ValueError):
         return False
     return True

@@ -141,7 +141,8 @@ class ToolLoop:
         if is_last:
             return None
         turns = self._chat.tokenizer.template.turns(self.prompt.row)
-        return self._fitted(before, await self._instance.results([*turns, *self._messages]), most)
+        results = await self._instance.results([*turns, *self._messages])
+        return None if self._instance.is_over else self._fitted(before, results, most)
 
     def _fitted(self, before: ModelInput, results: Messages, most: int) -> _Answer:
         """Cut results that leave the model no room, until they take half of what is left."""

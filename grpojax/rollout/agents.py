@@ -18,10 +18,12 @@ from typing import Any
 from grpojax.chat.requests import Requests
 from grpojax.engines.engine import SamplingSettings
 from grpojax.environments import children
+from grpojax.environments.adapters import openenv
 from grpojax.environments.calling import Caller, Calls
 from grpojax.environments.instance import Instance
 from grpojax.environments.own_agent import OwnAgent
 from grpojax.environments.tool_loop import Chat, ToolLoop
+from grpojax.errors import Refusal
 from grpojax.rollout.client import Client, Service
 from grpojax.rollout.players import NewPlayer, OwnPlayer, Player
 from grpojax.rollout.sampler import Sampler
@@ -131,13 +133,24 @@ class Agents:
 
     def _tool_loop(self, client: Client, prompt: Prompt) -> Player:
         catalog, caller = self._chat.catalog, Caller(self._calls)
-        instance = Instance(catalog, prompt.row, caller, self._say_once, client.log)
+        instance = Instance(catalog, prompt.row, caller, self._say_once, client.log, client.aside)
         return ToolLoop(self._chat, instance, client, prompt)
 
     def _most_live(self) -> tuple[int, bool]:
         """Also tell whether that is a limit of the user's or a server's, and no guess of ours."""
-        if (most := self._config.max_episodes) == "auto":
-            return _auto_episodes(self._settings.gpus), False
+        config, settings = self._config, self._settings
+        wanted = config.max_episodes
+        wanted = _auto_episodes(settings.gpus, len(config.mcp)) if wanted == "auto" else wanted
+        if not config.openenv:
+            return wanted, config.max_episodes != "auto"
+        most = begun(openenv.capacity(config, wanted), "episodes").result()
+        if most < wanted:
+            log.info("The OpenEnv server has room for %d episodes at once.", most)
+        if most == 1 and settings.validates_between_slices:
+            raise Refusal(
+                "environment.openenv: an episode keeps its session from slice to slice, so "
+                "validation needs a second. Raise the server's max_concurrent_envs."
+            )
         return most, True
 
     def _play(
@@ -238,8 +251,9 @@ class Agents:
         self._warned.add(what)
 
 
-def _auto_episodes(gpus: int) -> int:
+def _auto_episodes(gpus: int, servers: int = 0) -> int:
     """Give enough to keep the engines full, as far as each can then open a few files."""
     wanted = max(_LEAST_AUTO, _AUTO_FOR_A_GPU * gpus)
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return wanted if files == resource.RLIM_INFINITY else min(wanted, files // _FILES_AN_EPISODE)
+    each = _FILES_AN_EPISODE * (1 + servers)
+    return wanted if files == resource.RLIM_INFINITY else min(wanted, files // each)
