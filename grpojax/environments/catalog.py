@@ -59,6 +59,7 @@ class Catalog:
                 references.append(entry)
         for server in config.mcp:
             self._share(_waited_for(mcp_servers.kind(server, config.timeout_seconds)))
+            self.files += [Path(word) for word in server if word.endswith(".py")]
         self._kinds = {
             name: _waited_for(of_factory(load_function(reference, FACTORY_KEY), config))
             for name, reference in config.factories.items()
