@@ -5,7 +5,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -70,6 +70,14 @@ def source_file(reference: str) -> Path | None:
     place = reference.rpartition(":")[0]
     file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
     return Path(file) if file else None
+
+
+def script_files(command: Sequence[str]) -> list[Path]:
+    """Find the words of a command that are files of source code."""
+    scripts = (
+        Path(word) for word in command if word.endswith((".py", ".sh", ".js", ".mjs", ".ts"))
+    )
+    return list(filter(Path.is_file, scripts))
 
 
 def _import(module: str) -> ModuleType:

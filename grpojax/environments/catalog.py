@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from grpojax.chat.schemas import Schema, name_of, row_schemas, schema_of
 from grpojax.config.environment import EnvironmentConfig
-from grpojax.config.functions import load_function, source_file
+from grpojax.config.functions import load_function, script_files, source_file
 from grpojax.environments import children
 from grpojax.environments.adapters import mcp_servers, openenv, python_tool, verl_tools
 from grpojax.environments.adapters.verl_tools import VerlTool
@@ -59,7 +59,7 @@ class Catalog:
                 references.append(entry)
         for server in config.mcp:
             self._share(_waited_for(mcp_servers.kind(server, config.timeout_seconds)))
-            self.files += [Path(word) for word in server if word.endswith(".py")]
+            self.files += script_files(server) if isinstance(server, list) else []
         self._kinds = {
             name: _waited_for(of_factory(load_function(reference, FACTORY_KEY), config))
             for name, reference in config.factories.items()

@@ -5,6 +5,7 @@ could miss one in the library's next version, so all run in the sandbox, in a fo
 """
 
 import asyncio
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ from grpojax.sandbox import Sandbox, SandboxBroken, Stopped
 from grpojax.types import Row, as_json
 
 _SECONDS = 10
+log = logging.getLogger(__name__)
 
 
 class GymReward(Reward):
@@ -29,7 +31,7 @@ class GymReward(Reward):
     is_needed = True
 
     def __init__(self, config: RewardConfig) -> None:
-        super().__init__(config, lambda: None)
+        super().__init__(config.model_copy(update={"workers": "auto"}), lambda: None)
         if not find_spec("reasoning_gym"):
             raise Refusal("rewards: reasoning_gym needs the `reasoning-gym` extra.")
         self._sandbox = Sandbox(Path(__file__).with_name("gym_inside.py").read_text())
@@ -54,6 +56,8 @@ class GymReward(Reward):
     def __call__(self, items: Sequence[Item], position: Position) -> RewardOutput:
         """Score each completion's final answer."""
         scores = awaited([self._score(row, episode.last_turn) for row, episode in items])
+        if lost := scores.count(None):
+            log.warning("%s: the sandbox broke, so %d answers have no score.", self.name, lost)
         return RewardOutput(scores, [{} for _ in items])
 
     def close(self) -> None:
@@ -73,7 +77,7 @@ class GymReward(Reward):
             async with self._cores:
                 with await self._sandbox.start() as process:
                     order = {"entry": as_json(row.columns), "answer": answer}
-                    return await process.exchange(order, _SECONDS) or 0.0
+                    return await process.exchange(order, _SECONDS) or 0.0  # Never None.
         except Stopped:
             return 0.0
         except SandboxBroken:

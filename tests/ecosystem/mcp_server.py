@@ -1,4 +1,4 @@
-"""A real MCP server with a counter. It speaks on standard input, or on the port that it is given."""
+"""A real MCP server with a counter. It speaks on standard input, or on a given port."""
 
 import os
 import sys

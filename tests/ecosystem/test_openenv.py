@@ -42,7 +42,7 @@ def test_a_message_is_the_action_and_more_episodes_play_than_the_server_holds(
     opening = r"Game (\d+)\.\n\nReply with only the number\. A digit\.<"
     seeds = [re.search(opening, one["prompt"])[1] for one in samples]
     assert seeds[::2] == seeds[1::2] and len(set(seeds)) == 4
-    assert job.run().records("metrics.jsonl")[0]["rewards/openenv"] == 0.875
+    assert job.run().records("metrics.jsonl")[0]["rewards/openenv/mean"] == 0.875
 
 
 def test_args_and_then_a_rows_columns_go_to_reset(job, monkeypatch, url):

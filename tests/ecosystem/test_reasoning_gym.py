@@ -49,12 +49,12 @@ def test_a_task_trains_from_a_config_and_its_samples_score_again(job, monkeypatc
     source = {"source": task("chain_sum", rows=20, args=args)}
     job.edit(data={"train": [source]}, rewards=["reasoning_gym"])
     right = f"<think><answer>99</answer></think>So <answer> {entry['answer']} </answer>"
-    monkeypatch.setattr("grpojax.data.dataset.prompt_at", lambda rows, *_: rows[0])
     samples = play(monkeypatch, job, [right], ["<answer>99</answer>"])
     assert entry["question"] in samples[0]["prompt"] and samples[0]["source"] == "chain_sum"
     assert [one["reward"] for one in samples] == [1, 0]
     capsys.readouterr()
-    assert main(["score", "reasoning_gym", str(job.folder / "run/samples/step_000001.jsonl")]) == 0
+    file = job.folder / "run/samples/step_000001.jsonl"
+    assert main(["score", str(file), "--reward", "reasoning_gym"]) == 0
     assert capsys.readouterr().out.splitlines() == ['{"reward": 1.0}', '{"reward": 0.0}']
 
 
@@ -87,7 +87,7 @@ def test_every_dataset_scores_as_in_the_library(reward):
         reward.check([row])
         gym_rows.random.seed(0)
         entry = (dataset := reasoning_gym.create_dataset(name, size=1, seed=0))[0]
-        answer = entry["answer"] or "1"
+        answer = entry["answer"] or "[]"
         assert scores(reward, row, answer) == [dataset.score_answer(answer.strip(), entry)], name
 
 

@@ -77,7 +77,7 @@ class Session(Environment):
     async def reset(self, /, **columns: Any) -> str:
         """Begin with a seed that the row decides, so that a group's episodes get one task."""
         seed = int(digest(as_json(columns))[:8], 16) // 2
-        columns.pop("prompt", None)
+        columns = {k: v for k, v in columns.items() if k != "prompt" and v is not None}
         try:
             reply = await self.ask("reset", as_json({"seed": seed, **self._config.args, **columns}))
         except ValueError as error:
