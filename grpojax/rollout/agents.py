@@ -103,7 +103,9 @@ class Agents:
             """Play when the result is asked for, or at once where that overlaps with training."""
             play = partial(self._play, table, groups, steps_done, slice_tokens)
             if self._settings.overlaps:
-                return partial(self._result, self._thread.submit(self._hosts.apart(play)))
+                # An episode's error must reach all hosts, so it is the other thread's to raise.
+                playing = self._thread.submit(self._hosts.apart(play))
+                return partial(self._result, playing, self._check_stop)
             return play
 
         return start
@@ -240,9 +242,9 @@ class Agents:
             if table.error:
                 raise table.error
 
-    def _result(self, future: futures.Future[Any]) -> Any:
+    def _result(self, future: futures.Future[Any], check: Callable[[], None] | None = None) -> Any:
         while not futures.wait([future], _POLL_SECONDS).done:
-            self._check()
+            (check or self._check)()
         return future.result()
 
     def _say_once(self, what: str, message: str, level: int = logging.WARNING) -> None:
