@@ -22,6 +22,10 @@ class Game:
         """Mark."""
         self.marks += 1
         return self.marks
+    def get_state(self):
+        return self.marks
+    def set_state(self, state):
+        self.marks = state
     def get_reward(self):
         return self.marks
 '''

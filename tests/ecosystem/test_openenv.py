@@ -13,6 +13,7 @@ from grpojax.config import yaml_text
 from tests.agents import call
 from tests.conftest import ROOT, unavailable
 from tests.ecosystem.playing import free_port, play, serving, told
+from tests.numpy_learner import stand_ins  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +92,27 @@ def test_what_is_no_openenv_server_is_refused(job, url):
     for address, reason in (url, "404"), (f"http://127.0.0.1:{free_port()}", "refused"):
         with pytest.raises(Refusal, match=f"does not answer as an OpenEnv server: .*{reason}"):
             job.train(environment__openenv=address)
+
+
+@pytest.mark.usefixtures("stand_ins")
+def test_sessions_last_through_slices_validation_and_a_resume(job, url):
+    job.edit(
+        environment={"openenv": f"{url}/guess", "max_turns": 4},
+        data={"validation": 2},
+        rewards=["length"],
+        rollout={
+            "max_new_tokens": 600,
+            "slice_tokens": 5,
+            "max_staleness": 119,
+            "prompts_per_step": 2,
+        },
+        validation={"every_steps": 1},
+        train={"steps": 3},
+    )
+    job.train("other")
+    for stop in (1, 2, None):
+        job.train(run__stop_after=stop)
+    assert job.difference() is None
+    assert any(len(set(one["token_versions"])) > 1 for n in (2, 3) for one in job.samples(n))
+    with pytest.raises(Refusal, match="validation needs a second"):
+        job.train("third", environment__openenv=f"{url}/walk")
