@@ -48,15 +48,7 @@ class AgentClient:
             is_due.set_result(True)
             return await asyncio.wrap_future(result)
 
-        async def recorded() -> Any:
-            try:
-                return await self._speaker.call(name, work)
-            finally:
-                if not is_due.done():
-                    is_due.set_result(False)
-
         async def in_a_loop() -> Any:
-            stored = asyncio.run_coroutine_threadsafe(recorded(), self._episodes)
             try:
                 if await asyncio.shield(asyncio.wrap_future(is_due)):
                     found = function()
@@ -65,9 +57,10 @@ class AgentClient:
             finally:
                 stored.cancel()
 
+        stored = asyncio.run_coroutine_threadsafe(self._speaker.call(name, work), self._episodes)
+        stored.add_done_callback(lambda _: is_due.done() or is_due.set_result(False))
         if _is_in_a_loop():
             return in_a_loop()
-        stored = asyncio.run_coroutine_threadsafe(recorded(), self._episodes)
         try:
             if is_due.result():
                 result.set_result(function())

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import subprocess
@@ -46,12 +47,13 @@ class Command(Runner):
         self.output = ""
         self._words, self._base_url, self._api_key = words, base_url, api_key
         self.task: asyncio.Task[Any] | None = None
-        self._pid = 0
+        self._process: subprocess.Popen[bytes] | None = None
+        self._queued = 0.0
 
     async def run(self, columns: Mapping[str, Any]) -> float | None:
         """Give the number on its last line, if any. However this ends, its processes are killed."""
-        process = self._start(columns)
-        self._pid, printed, errors, pipes = process.pid, _Tail(), _Tail(), []
+        self._process = process = self._start(columns)
+        printed, errors, pipes = _Tail(), _Tail(), []
         try:
             for tail, pipe in ((printed, process.stdout), (errors, process.stderr)):
                 connect = asyncio.get_running_loop().connect_read_pipe
@@ -85,7 +87,11 @@ class Command(Runner):
 
     def queued_seconds(self) -> float:
         """Give the longest that it, or a descendant, has waited for a core."""
-        return max(map(children.queued_seconds, children.threads_under(self._pid)), default=0)
+        if not self._process or self._process.returncode is not None:
+            return math.inf  # Before its start and after its exit, the time is ours.
+        threads = children.threads_under(self._process.pid)
+        self._queued = max([self._queued, *map(children.queued_seconds, threads)])
+        return self._queued
 
     def _start(self, columns: Mapping[str, Any]) -> subprocess.Popen[bytes]:
         variables = {name: x for name, x in os.environ.items() if not _REAL_KEY.fullmatch(name)}

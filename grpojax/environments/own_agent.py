@@ -3,16 +3,14 @@
 import asyncio
 import inspect
 import logging
-import os
 import shutil
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpojax.chat.asking import Speaker
 from grpojax.config.environment import EnvironmentConfig
-from grpojax.config.functions import load_function, source_file
+from grpojax.config.functions import load_function, script_files, source_file
 from grpojax.environments.agent_client import AgentClient
 from grpojax.environments.calling import Caller, Calls, Overdue
 from grpojax.environments.command import Command
@@ -23,7 +21,6 @@ from grpojax.runtime.masking import masked
 from grpojax.types import Row, as_json, copied
 
 _KEY = "environment.agent"
-_SCRIPTS = ".py", ".sh", ".js", ".mjs", ".ts"
 log = logging.getLogger(__name__)
 
 
@@ -44,8 +41,7 @@ class OwnAgent:
             self._function = _checked_function(config.agent, config.args)
             self.files = list(filter(None, [source_file(config.agent)]))
         elif shutil.which(self._words[0]):
-            scripts = (word for word in self._words if word.endswith(_SCRIPTS))
-            self.files = [Path(word) for word in scripts if os.path.isfile(word)]
+            self.files = script_files(self._words)
         else:
             raise Refusal(f"{_KEY}: {self._words[0]!r} is no program that can be run.")
 
