@@ -77,7 +77,9 @@ def by_episode(lines: Iterable[Line]) -> list[tuple[int, list[Line]]]:
     return episodes
 
 
-def _texts(branch: Branch, episode: Episode, prompt: Prompt, tokenizer: Tokenizer) -> Line:
+def _texts(
+    branch: Branch, episode: Episode, prompt: Prompt, tokenizer: Tokenizer
+) -> dict[str, Any]:
     """Give a branch's own texts, where they are not its episode's.
 
     One of several also has its `pieces`, with special tokens: [false, "shown"], [true, "sampled"].

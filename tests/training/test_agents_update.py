@@ -11,13 +11,14 @@ from itertools import groupby
 import jax
 import numpy as np
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from grpojax.config.loading import load
 from grpojax.models.unloading import named
 from grpojax.planning.plan import make_plan
 from grpojax.types import Branch, Episode, Group, Score
 from tests import naive, tiny
+from tests.families import SETTINGS
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +44,10 @@ async def agent(client, row):
         await say(second, "it says " + found)
     said = "".join(call["reply"] for call in calls)
     return {"score": sum(map(ord, said)) % 10 / 10, "calls": json.dumps(calls)}
+
+
+def own_loss(logprobs, old_logprobs, advantages, mask):
+    return -jax.numpy.exp(logprobs - old_logprobs) * advantages * mask
 
 
 def sampled_turns(line):
@@ -86,7 +91,30 @@ def as_called(lines, tokenizer):
     ],
     ids=lambda keys: next(iter(keys.values())),
 )
-def test_two_updates_match_pytorch(job, models, keys):
+def test_two_updates_match_pytorch(models, tmp_path, keys):
+    assert_matches_pytorch(models(), tmp_path, keys)
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+def test_so_do_replayed_experts_and_recurrent_layers(models, tmp_path, family):
+    assert_matches_pytorch(models(family, **SETTINGS[family]), tmp_path, {})
+
+
+@pytest.mark.extra
+def test_so_does_a_users_loss_over_whole_sequences(models, tmp_path):
+    assert_matches_pytorch(models(), tmp_path, {"algorithm.loss": f"{__file__}:own_loss"})
+
+
+@pytest.mark.extra
+def test_so_does_distillation(models, tmp_path):
+    keys = {"algorithm.name": "distill", "algorithm.teacher": str(models(seed=1))}
+    keys |= {"data.validation": 2}
+    assert_matches_pytorch(models(), tmp_path, keys, naive.load(models(seed=1)))
+
+
+def assert_matches_pytorch(model, folder, keys, teacher=None):
+    job = tiny.Job(model, folder)
     job.edit(
         data={"max_prompt_tokens": 32},
         rewards=[],
@@ -96,11 +124,9 @@ def test_two_updates_match_pytorch(job, models, keys):
     keys = keys | {"environment.agent": f"{__file__}:agent"}
     metrics = job.train(**keys).metrics
 
-    config, tokenizer = (
-        load(job.folder / "run/config.yaml"),
-        AutoTokenizer.from_pretrained(models()),
-    )
-    reference = naive.Trainer(naive.load(models()), config)
+    config = load(folder / "run/config.yaml")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    reference = naive.Trainer(naive.load(model), config, teacher)
     for step, logged in enumerate(metrics, 1):
         lines = job.samples(step)
         episodes = [
@@ -118,4 +144,6 @@ def test_two_updates_match_pytorch(job, models, keys):
     arrays = jax.device_put(job.arrays(), jax.NamedSharding(tiny.mesh_of(1, 1), jax.P()))
     for part, name, tolerance in (("params", "params", 1e-4), ("adam/mu", "exp_avg", 5e-4)):
         own = {k.removeprefix(f"{part}/"): x for k, x in arrays.items() if k.startswith(part)}
-        tiny.assert_close(dict(named(architecture, own)), reference.state(name), tolerance)
+        found = dict(named(architecture, own))
+        wanted = {k: x.reshape(found[k].shape) for k, x in reference.state(name).items()}
+        tiny.assert_close(found, wanted, tolerance)
