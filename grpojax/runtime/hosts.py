@@ -1,17 +1,23 @@
 """The trainer's processes, one for each host, and how they agree.
 
 They talk through the key-value store of `jax.distributed`'s coordinator. That takes no device, so
-one thread can agree with the other hosts while another trains.
+one thread can agree with the other hosts while another trains. Whoever reaches its port can write
+to that store, so nothing is unpickled unless a host has signed it.
 """
 
+import hmac
 import itertools
 import pickle
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 from unittest.mock import patch
+
+import numpy as np
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.runtime.masking import describe
@@ -21,6 +27,7 @@ T = TypeVar("T")
 WAITING = "waiting for the other hosts"
 _PIECE_BYTES = 2**22
 """Larger messages are slower for each byte, and none may pass 2 GiB."""
+_SIGNATURE_BYTES = 32
 _FOR_EVER_MS = 2**40
 """A dead host is found by its missing heartbeat, on which JAX ends the other processes."""
 _MAIN_KEYS = map("grpojax/{}".format, itertools.count())
@@ -54,7 +61,7 @@ class Hosts:
             # The phase is the main thread's, and the watchdog rests during this one.
             with phase(WAITING, is_announced=False) if is_main else nullcontext():
                 payloads = self._exchange(sent)
-        except RuntimeError as error:
+        except (ValueError, RuntimeError) as error:  # JAX raises either for a broken connection.
             raise RunFailure(
                 f"Process {self.index} lost another host: {error!s:.300}\nSee the others' logs, "
                 "and start all again to go on from the last checkpoint."
@@ -76,6 +83,7 @@ class Hosts:
         """
         if self.count == 1:
             return work
+        _secret()  # Its first use takes the devices.
         keys = map(f"{next(_keys.get())}.{{}}".format, itertools.count())
 
         def run() -> T:
@@ -125,15 +133,35 @@ def _store() -> Any:
     return global_state.client
 
 
+@cache
+def _secret() -> bytes:
+    """Have the leader's random bytes sent by way of the devices, once."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return bytes(process_allgather(np.frombuffer(secrets.token_bytes(32), np.uint8))[0])
+
+
+def _signature(key: str, piece: bytes) -> bytes:
+    """The key is signed too, so that no piece can be moved to another call."""
+    return hmac.digest(hmac.digest(_secret(), key.encode(), "sha256"), piece, "sha256")
+
+
 def _write(key: str, payload: bytes) -> None:
     """Store it in pieces, of which only the last is short, or even empty."""
     for start in range(0, len(payload) + 1, _PIECE_BYTES):
-        _store().key_value_set_bytes(f"{key}/{start}", payload[start : start + _PIECE_BYTES])
+        name, piece = f"{key}/{start}", payload[start : start + _PIECE_BYTES]
+        _store().key_value_set_bytes(name, _signature(name, piece) + piece)
 
 
 def _read(key: str) -> bytes:
     pieces: list[bytes] = []
     while not pieces or len(pieces[-1]) == _PIECE_BYTES:
         name = f"{key}/{len(pieces) * _PIECE_BYTES}"
-        pieces.append(_store().blocking_key_value_get_bytes(name, _FOR_EVER_MS))
+        signed = _store().blocking_key_value_get_bytes(name, _FOR_EVER_MS)
+        pieces.append(signed[_SIGNATURE_BYTES:])
+        if not hmac.compare_digest(signed[:_SIGNATURE_BYTES], _signature(name, pieces[-1])):
+            raise RunFailure(
+                "The coordinator holds a message that no host of this run has signed. Keep its "
+                "port on a private network."
+            )
     return b"".join(pieces)

@@ -9,6 +9,7 @@ from tests.tiny import Job, assert_close, finish, grpojax_command, start_pair, t
 
 pytestmark = pytest.mark.slow
 BEFORE = "fingerprints/before.json"
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 AGREEING = """
 import pickle, sys, time
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,15 @@ module._store().wait_at_barrier("seen", 60_000)
 with pytest.raises(ZeroDivisionError if me else RunFailure, match="division"):
     thread.submit(hosts.apart(lambda: hosts.lead(int) if me == 0 else 1 / 0)).result()
 assert hosts.gather(lambda: me) == [0, 1]
+
+# In place of the second host's part, the store gets a value that is signed for another call.
+if me == 1:
+    value = pickle.dumps("wrong")
+    signed = module._signature("grpojax/0/1/0", value) + value
+    module._store().key_value_set_bytes(f"{next(module._MAIN_KEYS)}/1/0", signed)
+else:
+    with pytest.raises(RunFailure, match="no host of this run has signed"):
+        hosts.gather(int)
 """
 
 
@@ -62,7 +72,7 @@ def test_two_threads_agree_side_by_side_on_values_of_any_size_and_on_a_failure()
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    pair = [grpojax_command(address, n, program=["-c", AGREEING]) for n in (0, 1)]
+    pair = [grpojax_command(address, n, program=["-c", AGREEING], env=ON_LOOPBACK) for n in (0, 1)]
     try:
         for process in pair:
             finish(process)
