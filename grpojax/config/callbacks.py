@@ -1,4 +1,4 @@
-"""Callbacks, and what they have decided: to stop the run, or to reweight its sources."""
+"""Callbacks, and what they have decided: to stop or save the run, or to reweight its sources."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ class Control:
 
     weights: dict[str, float]
     should_stop: bool = False
+    should_save: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ class CallbackState:
 
     `weights` is empty until one has set them. `states` has each callback's own dict. `seen` has
     the last step of each event, so that a resume can make up for a call that was cut off.
+    `save_step` is this step, if one wants it saved.
     """
 
     should_stop: bool = False
     weights: Mapping[str, float] = field(default_factory=dict)
     states: Sequence[Mapping[str, Any]] = ()
     seen: Mapping[str, int] = field(default_factory=dict)
+    save_step: int | None = None
 
 
 class Callbacks:
@@ -47,8 +50,9 @@ class Callbacks:
         self, event: str, metrics: Mapping[str, float], before: CallbackState
     ) -> CallbackState:
         """Call each in turn. If one fails, none has had any effect."""
-        control = Control(dict(before.weights or self._weights), before.should_stop)
         step, states = int(metrics["step"]), []
+        decided = before.should_stop, before.save_step == step
+        control = Control(dict(before.weights or self._weights), *decided)
         for number, function in enumerate(self.functions):
             state = json.loads(json.dumps(before.states[number])) if before.states else {}
             try:
@@ -58,15 +62,14 @@ class Callbacks:
                 if result is not None and result is not control:
                     raise ValueError(f"it returned {result!r:.60}, but decides through `control`")
                 self._check(control)
-                states.append(json.loads(json.dumps(state, default=_plain, allow_nan=False)))
+                states.append(as_stored(state))
             except (Exception, SystemExit) as error:
                 raise RunFailure(
                     f"The callback {function.name} failed: {describe(error)}"
                 ) from error
         weights = {name: float(control.weights[name]) for name in self._weights}
-        return CallbackState(
-            bool(control.should_stop), weights, states, {**before.seen, event: step}
-        )
+        seen, save_step = {**before.seen, event: step}, step if control.should_save else None
+        return CallbackState(bool(control.should_stop), weights, states, seen, save_step)
 
     def _check(self, control: Control) -> None:
         if set(control.weights) != set(self._weights):
@@ -76,6 +79,11 @@ class Callbacks:
             )
         if self._weights:
             check_weights(control.weights)
+
+
+def as_stored(state: Any) -> Any:
+    """Copy a user's state as a checkpoint gives it back, or raise TypeError or ValueError."""
+    return json.loads(json.dumps(state, default=_plain, allow_nan=False))
 
 
 def _plain(value: Any) -> Any:

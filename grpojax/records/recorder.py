@@ -155,12 +155,14 @@ class Recorder:
             self.progress = replace(self.progress, steering=self._lead(call))
 
     def wants_save(self) -> bool:
-        """Tell whether a period is over, or this step's validation is among the best."""
+        """Tell whether a period is over, a callback asks, or the validation is among the best."""
         config, step = self._plan.config.checkpoint, self.progress.step
 
         def decide(journal: Journal) -> bool:
             minutes = (time.monotonic() - self._saved_at) / 60
             if _is_due(step, config.every_steps) or minutes > (config.every_minutes or math.inf):
+                return True
+            if self.progress.steering.save_step == step:
                 return True
             if not (config.keep_best and journal.validated == step):
                 return False

@@ -8,11 +8,11 @@ from grpojax.learner.sample import TrainingSample
 from grpojax.learner.totals import Totals
 from grpojax.planning.plan import Plan
 from grpojax.records.recorder import Recorder
-from grpojax.training.build.trainer import Trainer
+from grpojax.training.build.trainer import TrainerParts
 from grpojax.training.stopping import Stopping
 
 
-def run_steps(plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping) -> None:
+def run_steps(plan: Plan, trainer: TrainerParts, run: Recorder, stopping: Stopping) -> None:
     """Train from the last step on record. A step is recorded whole, or not at all."""
     follow_up(plan, trainer, run)
     for step in range(run.progress.step + 1, plan.last_step + 1):
@@ -26,7 +26,9 @@ def run_steps(plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping) -
                 run.save()
 
 
-def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping) -> None:
+def take_step(
+    step: int, plan: Plan, trainer: TrainerParts, run: Recorder, stopping: Stopping
+) -> None:
     """Publish, sample, give credit, update, record."""
     rate, began = learning_rate(plan.config.train, step, plan.steps), time.perf_counter()
     trainer.source.publish(trainer.learner.policy, version=step - 1)
@@ -40,7 +42,9 @@ def take_step(step: int, plan: Plan, trainer: Trainer, run: Recorder, stopping: 
     run.record(trainer.progress_after(run.progress, is_useful), batch, credit.advantages, metrics)
 
 
-def update(trainer: Trainer, samples: list[TrainingSample], rate: float, stop: Stopping) -> Totals:
+def update(
+    trainer: TrainerParts, samples: list[TrainingSample], rate: float, stop: Stopping
+) -> Totals:
     """Make a step's optimizer updates. Until the first, the step can be abandoned."""
     learner, totals = trainer.learner, Totals()
     loss = replace(trainer.loss, kl_coef=trainer.algorithm.kl_coef)
@@ -55,7 +59,7 @@ def update(trainer: Trainer, samples: list[TrainingSample], rate: float, stop: S
     return totals
 
 
-def follow_up(plan: Plan, trainer: Trainer, run: Recorder) -> None:
+def follow_up(plan: Plan, trainer: TrainerParts, run: Recorder) -> None:
     """Call back and validate, as far as that is due and has not been done for the last step."""
     run.call_back(plan.callbacks, "step")
     if run.wants_validation():

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -23,12 +22,14 @@ from grpojax.planning.plan import Plan, find_hosts, make_plan
 from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import console, files, retention
 from grpojax.records.folder import RunFolder
+from grpojax.records.journal import Journal
 from grpojax.records.progress import Progress
 from grpojax.records.recorder import Planned, Recorder
 from grpojax.records.status import Heartbeat
+from grpojax.runtime.masking import describe
 from grpojax.runtime.phases import phase
 from grpojax.training import resuming
-from grpojax.training.build.trainer import Trainer
+from grpojax.training.build.trainer import TrainerParts
 from grpojax.training.identity import check_hosts_agree, describe_start
 from grpojax.training.loop import run_steps
 from grpojax.training.metric_check import check_metrics
@@ -63,21 +64,10 @@ class Result:
 
 def start(config: Config, given: PythonObjects, started: float) -> Result:
     """Check, lock, resume and train. `started` is when the time limit began to run."""
-    with ExitStack() as stack:
-        hosts, folder = find_hosts(config), RunFolder(Path(config.run.dir))
-        stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
-        if hosts.index == 0:
-            stack.enter_context(console.naming_phases())
-        stack.enter_context(standing_for(given.others))
-        with phase("checking the config, the data and the rewards", is_announced=False):
-            with explaining_refused_rows(folder):
-                plan = make_plan(config, given, hosts)
-            check_metrics(plan)
-        with phase("finding the model's weights", is_announced=False):
-            source = _take_weights_devices_and_folder(plan, folder, stack)
-            entry = describe_start(plan, source, given) if hosts.index == 0 else {}
-        origin = hosts.lead(lambda: resuming.find_origin(folder, entry))
-        if hosts.lead(lambda: resuming.is_done(folder, origin, plan.last_step, plan.steps)):
+    with standing_for(given.others), ExitStack() as stack:
+        this = Start(config, given, started, stack)
+        plan, folder, origin = this.plan, this.folder, this.origin
+        if this.hosts.lead(lambda: resuming.is_done(folder, origin, plan.last_step, plan.steps)):
             result = Result(folder.path, _status(origin.step, plan), origin.step)
             log.info(
                 "Nothing to do: this run has already %s, at step %d (%s).",
@@ -86,10 +76,129 @@ def start(config: Config, given: PythonObjects, started: float) -> Result:
                 folder.path,
             )
             return result
+        stack.enter_context(this.stopping.listening())
+        this.begin()
+        stack.enter_context(this.watching())
+        try:
+            trainer, run = this.load()
+            with phase("recording the step", is_announced=False):
+                run_steps(plan, trainer, run, this.stopping)
+        except Interrupted as stop:
+            return this.end(stop)
+        except Exception as error:
+            this.end(error)
+            raise
+        return this.end(None)
+
+
+class Start:
+    """What surrounds the steps of any loop. All hosts call `begin`, `load` and at last `end`.
+
+    Making one checks the config, takes the devices and the folder, and finds the checkpoint to go
+    on from. `stack` gives all that back. Phases are named on the terminal until `narration` closes.
+    """
+
+    def __init__(
+        self, config: Config, given: PythonObjects, started: float, stack: ExitStack
+    ) -> None:
+        self.hosts, self.folder = hosts, folder = (
+            find_hosts(config),
+            RunFolder(Path(config.run.dir)),
+        )
+        stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
+        self._stack, self.narration = stack, stack.enter_context(ExitStack())
+        if hosts.index == 0:
+            self.narration.enter_context(console.naming_phases())
+        with phase("checking the config, the data and the rewards", is_announced=False):
+            with explaining_refused_rows(folder):
+                self.plan = plan = make_plan(config, given, hosts)
+            check_metrics(plan)
+        with phase("finding the model's weights", is_announced=False):
+            self._source = _take_weights_devices_and_folder(plan, folder, stack)
+            self._entry = describe_start(plan, self._source, given) if hosts.index == 0 else {}
+        self.origin = hosts.lead(lambda: resuming.find_origin(folder, self._entry))
         updates = config.train.passes * config.train.minibatches
-        stopping = Stopping(config.run.time_limit_minutes, updates, hosts, started)
-        stack.enter_context(stopping.listening())
-        return _train(plan, source, folder, origin, entry, stopping, stack)
+        self.stopping = Stopping(config.run.time_limit_minutes, updates, hosts, started)
+        self._journal: Journal | None = None
+        self._heartbeat: Heartbeat | None = None
+        self._run: Recorder | None = None
+        self._before: Mapping[str, str] = {}
+        self._ending = "failed", "The run ended unexpectedly."
+
+    def begin(self) -> None:
+        """Put this start on record. Until now the folder has not changed."""
+        plan, folder, origin, logs = self.plan, self.folder, self.origin, self.folder.path / "logs"
+
+        def as_the_leader() -> None:
+            self._journal = resuming.begin(folder, origin, self._entry)
+            counts = {"step": origin.step, "planned_steps": plan.steps}
+            self._heartbeat = heartbeat = Heartbeat(folder, self._journal.is_in_place, **counts)
+            self._stack.callback(lambda: heartbeat.end(*self._ending))
+
+        self.hosts.lead(as_the_leader)
+        with files.writing(logs):
+            logs.mkdir(exist_ok=True)
+            log_file = console.log_file(logs / f"trainer_{self.hosts.index}.log")
+        self._stack.enter_context(console.logging_to(log_file))
+        self._stack.enter_context(console.orbax_logging_to(log_file))
+        what = algorithm_in_words(plan.config), plan.memory_plan.placement, plan.config.model.dtype
+        log.info("%s: %s; %s, %s.", folder.path, *what)
+        if origin.checkpoint:
+            log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)
+
+    def watching(self) -> AbstractContextManager[None]:
+        """End the process if this thread's wait for the devices stalls meanwhile."""
+        report = partial(self._heartbeat.end, "failed") if self._heartbeat else None
+        return self.stopping.watching(self.plan.config.run.stall_minutes, report)
+
+    def load(self) -> tuple[TrainerParts, Recorder]:
+        """Build the parts, in the state of the origin."""
+        plan, folder, stack, heartbeat = self.plan, self.folder, self._stack, self._heartbeat
+        with phase("loading the model"):
+            logs, check_stop = folder.path / "logs", self.stopping.check_stop
+            trainer = TrainerParts(plan, self._source, logs, check_stop, stack)
+            progress, self._before = _restore(plan, trainer, folder, self.origin)
+        if heartbeat and trainer.rollout:
+            heartbeat.worker_pids = trainer.rollout.engine.pids
+        rows = len(plan.train), len(plan.validation)
+        planned = Planned(plan.config, plan.steps, *rows, self.hosts, plan.tokenizer)
+        parts = self._journal, heartbeat, trainer.learner
+        self._run = Recorder(planned, folder, *parts, progress, stack)
+        return trainer, self._run
+
+    def end(self, cause: BaseException | None) -> Result:
+        """Save and write the proof, after the last step or whatever has cut the loop short."""
+        plan, run, stop = self.plan, self._run, cause if isinstance(cause, Interrupted) else None
+        step = run.progress.step if run else self.origin.step
+        status = "interrupted" if stop else "failed" if cause else _status(step, plan)
+        result = Result(self.folder.path, status, step, stop.exit_status if stop else 0)
+        try:
+            if run:
+                run.finish(status, self._before)
+            if run and isinstance(cause, jax.errors.JaxRuntimeError):
+                raise RunFailure(
+                    f"A device failed: {cause!s:.500}\nIf it ran out of memory, lower "
+                    "train.microbatch_tokens or set train.rematerialize=true, and run the command "
+                    "again."
+                ) from cause
+        except (RunFailure, Refusal) as failure:
+            self.note_failure(failure)
+            raise
+        if cause and not stop:
+            self.note_failure(cause)
+            return result
+        by_callback = run and run.progress.steering.should_stop and step < plan.steps
+        why = f" by {stop.reason}" if stop else " by a callback" if by_callback else ""
+        planned = f" of {plan.steps}" if plan.steps else ""
+        self._ending = status, f"{status.capitalize()}{why} after step {step}{planned}."
+        _summarize(result, self._ending[1])
+        return result
+
+    def note_failure(self, error: BaseException) -> None:
+        """Have `status` and the log say why the run failed."""
+        is_ours = isinstance(error, RunFailure | Refusal)
+        self._ending = "failed", str(error) if is_ours else describe(error)
+        log.debug("%s", error, exc_info=error)
 
 
 def _take_weights_devices_and_folder(plan: Plan, folder: RunFolder, stack: ExitStack) -> ModelFiles:
@@ -111,87 +220,8 @@ def _take_weights_devices_and_folder(plan: Plan, folder: RunFolder, stack: ExitS
     return frozen_files.find_all(config) if stages_due else source
 
 
-def _train(
-    plan: Plan,
-    source: ModelFiles,
-    folder: RunFolder,
-    origin: resuming.Origin,
-    entry: Mapping[str, Any],
-    stopping: Stopping,
-    stack: ExitStack,
-) -> Result:
-    hosts, logs = plan.hardware.hosts, folder.path / "logs"
-    journals = []
-    hosts.lead(lambda: journals.append(resuming.begin(folder, origin, entry)))
-    journal = journals[0] if journals else None
-    counts = {"step": origin.step, "planned_steps": plan.steps}
-    heartbeat = Heartbeat(folder, journal.is_in_place, **counts) if journal else None
-    ending = "failed", "The run ended unexpectedly."
-    if heartbeat:
-        stack.callback(lambda: heartbeat.end(*ending))
-    with files.writing(logs):
-        logs.mkdir(exist_ok=True)
-        log_file = console.log_file(logs / f"trainer_{hosts.index}.log")
-    stack.enter_context(console.logging_to(log_file))
-    stack.enter_context(console.orbax_logging_to(log_file))
-    report = partial(heartbeat.end, "failed") if heartbeat else None
-    stack.enter_context(stopping.watching(plan.config.run.stall_minutes, report))
-    what = algorithm_in_words(plan.config), plan.memory_plan.placement, plan.config.model.dtype
-    log.info("%s: %s; %s, %s.", folder.path, *what)
-    if origin.checkpoint:
-        log.info("Resuming after step %d, from %s.", origin.step, origin.checkpoint)
-
-    try:
-        with phase("loading the model"):
-            trainer = Trainer(plan, source, logs, stopping.check_stop, stack)
-            progress, before = _restore(plan, trainer, folder, origin)
-        if heartbeat and trainer.rollout:
-            heartbeat.worker_pids = trainer.rollout.engine.pids
-        rows = len(plan.train), len(plan.validation)
-        planned = Planned(plan.config, plan.steps, *rows, hosts, plan.tokenizer)
-        run = Recorder(planned, folder, journal, heartbeat, trainer.learner, progress, stack)
-        stop = _run_to_the_proof(plan, trainer, run, stopping, before)
-        step, by_callback = run.progress.step, run.progress.steering.should_stop
-    except Interrupted as before_any_step:
-        stop, step, by_callback = before_any_step, origin.step, False
-    except (RunFailure, Refusal) as failure:
-        ending = "failed", str(failure)
-        log.debug("%s", failure, exc_info=True)
-        raise
-    status = "interrupted" if stop else _status(step, plan)
-    cause = " by a callback" if by_callback and step < plan.steps else ""
-    cause = f" by {stop.reason}" if stop else cause
-    ending = status, f"{status.capitalize()}{cause} after step {step} of {plan.steps}."
-    result = Result(folder.path, status, step, stop.exit_status if stop else 0)
-    _summarize(result, ending[1])
-    return result
-
-
-def _run_to_the_proof(
-    plan: Plan, trainer: Trainer, run: Recorder, stopping: Stopping, before: Mapping[str, str]
-) -> Interrupted | None:
-    """Train, then save and write the proof, however it ends. Give any interruption."""
-    try:
-        with phase("recording the step", is_announced=False):
-            run_steps(plan, trainer, run, stopping)
-    except Interrupted as stop:
-        run.finish("interrupted", before)
-        return stop
-    except Exception as error:
-        run.finish("failed", before)
-        if isinstance(error, jax.errors.JaxRuntimeError):
-            raise RunFailure(
-                f"A device failed: {error!s:.500}\nIf it ran out of memory, lower "
-                "train.microbatch_tokens or set train.rematerialize=true, and run the command "
-                "again."
-            ) from error
-        raise
-    run.finish(_status(run.progress.step, plan), before)
-    return None
-
-
 def _restore(
-    plan: Plan, trainer: Trainer, folder: RunFolder, origin: resuming.Origin
+    plan: Plan, trainer: TrainerParts, folder: RunFolder, origin: resuming.Origin
 ) -> tuple[Progress, dict[str, str]]:
     """Load the origin's state. Also give the fingerprints of this folder's first weights."""
     hosts, name = plan.hardware.hosts, "fingerprints/before.json"

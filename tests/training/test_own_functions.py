@@ -5,12 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import grpojax
 from grpojax import Refusal, RunFailure
 from grpojax.cli.main import main
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes, pack
 from grpojax.learner.sample import TrainingSample
 from tests import tiny
+from tests.numpy_learner import stand_ins  # noqa: F401
 
 pytestmark = pytest.mark.slow
 OWN = """
@@ -129,3 +131,12 @@ def test_an_advantage_sees_lengths_rewards_and_rows_and_can_go_by_token(job):
 def test_an_advantage_of_the_wrong_shape_stops_the_run(job):
     with pytest.raises(RunFailure, match="one number for each reward"):
         job.train(algorithm__advantage=lambda rewards: rewards[1:])
+
+
+def test_a_callback_has_a_step_saved(job, stand_ins):  # noqa: F811
+    def at_the_second(step, control):
+        control.should_save = step == 2
+
+    overrides = {"train.steps": 4, "checkpoint.keep_latest": 4}
+    grpojax.train(job.file, callbacks=[at_the_second], overrides=overrides)
+    assert job.run().saved_steps() == [2, 4]

@@ -24,7 +24,7 @@ from grpojax.training.dataset_source import BatchSource, DatasetSource, validate
 from grpojax.types import Group, SourceState
 
 
-class Trainer:
+class TrainerParts:
     """Starts any engine and loads the initial model. `stack` ends whatever is started here."""
 
     def __init__(
