@@ -19,10 +19,11 @@ def test_state_lasts_for_an_episode_and_no_other_sees_it(job, monkeypatch):
         "import sys\nprint(1)\nprint(2, file=sys.stderr)\nprint(3)\nx + 1, open('note').read()",
         "import dataclasses, pickle\n@dataclasses.dataclass\nclass A: n: int",
         "pickle.loads(pickle.dumps(A(x)))",
+        "open('own.py', 'w').write('n = 4')\nimport own\nown.n",
     )
     second = cells("import os\nos.listdir()", "'x' in dir()")
     one, other = play(monkeypatch, job, first, second, environment__tools=["python"])
-    assert told(one)[1:] == ["1\n2\n3\n(21, 'hi')", "(no output)", "A(n=20)"]
+    assert told(one)[1:] == ["1\n2\n3\n(21, 'hi')", "(no output)", "A(n=20)", "4"]
     assert told(other) == ["[]", "False"]
 
 

@@ -8,6 +8,7 @@ import traceback
 from types import ModuleType
 
 _main, _cells = ModuleType("__main__"), itertools.count(1)
+sys.path.append("")  # For the modules that the code writes.
 
 
 def handle(code: str) -> None:
