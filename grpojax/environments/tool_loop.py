@@ -15,12 +15,12 @@ from grpojax.environments.instance import Instance
 from grpojax.environments.runners import EnvironmentFailed
 from grpojax.errors import Refusal
 from grpojax.model_input import ModelInput
+from grpojax.runtime.text import ends_of
 from grpojax.types import Messages, Prompt, Transcript, with_thinking_opened
 
 if TYPE_CHECKING:
     from grpojax.rollout.client import Client
 
-_CUT = "\n[…]\n"
 _LONGEST_TOKEN = 64
 """More characters than this for each token of room are not worth encoding."""
 
@@ -170,12 +170,9 @@ class ToolLoop:
 
 
 def _shortened(messages: Messages, most: int) -> Messages:
-    """Keep `most` characters of each longer text: its beginning and its end."""
-
-    def ends(text: str) -> str:
-        return text[: most - most // 2] + _CUT + text[len(text) - most // 2 :]
-
     return [
-        {**one, "content": ends(one["content"])} if len(one.get("content", "")) > most else one
+        {**one, "content": ends_of(one["content"], most)}
+        if len(one.get("content", "")) > most
+        else one
         for one in messages
     ]

@@ -41,6 +41,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def ends_of(text: str, most: int) -> str:
+    """Keep `most` characters of a longer text: its beginning and its end."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most - most // 2]}\n[…]\n{text[len(text) - most // 2 :]}"
+
+
 def clock(seconds: float) -> str:
     """Write a duration as hours:minutes:seconds."""
     minutes, rest = divmod(round(seconds), 60)

@@ -7,6 +7,7 @@ from typing import Any
 from grpojax.chat.schemas import tool_schema
 from grpojax.environments.kinds import Kind
 from grpojax.environments.runners import EnvironmentFailed
+from grpojax.runtime.text import ends_of
 from grpojax.sandbox import Process, Sandbox, SandboxBroken, Stopped
 
 NAME = "python"
@@ -63,5 +64,4 @@ class PythonSession:
 
 
 def _output(process: Process) -> str:
-    text, half = process.output().decode(errors="replace").rstrip("\n"), _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
+    return ends_of(process.output().decode(errors="replace").rstrip("\n"), _MOST_CHARACTERS)
