@@ -152,7 +152,8 @@ class Forker:
         ):
             hard = resource.getrlimit(name)[1]
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(name, (limit, limit))
+            # Contestants' code raises the stack's limit, and the address space bounds it anyway.
+            resource.setrlimit(name, (limit, hard if name == resource.RLIMIT_STACK else limit))
         header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITIES_V3, 0), bytes(24)
         _checked(_libc.capset(header, nothing), "capset")
         _checked(_libc.prctl(_SET_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0), "the death signal")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import select
 import signal
 import socket
 import struct
@@ -79,6 +80,7 @@ class Process:
 
     async def exchange(self, message: Any, seconds: float) -> Any:
         """Send JSON data, and give the reply. After an exception the process is dead."""
+        self._our_turn = select.POLLIN | select.POLLOUT
         talk, afterwards = asyncio.ensure_future(self._talk(message)), signal.SIGKILL
         try:
             self._signal(signal.SIGCONT)
@@ -123,6 +125,7 @@ class Process:
         loop, line = asyncio.get_running_loop(), bytearray()
         with suppress(ConnectionError):
             await loop.sock_sendall(self._channel, json.dumps(message).encode() + b"\n")
+            self._our_turn = select.POLLIN
             while part := await loop.sock_recv(self._channel, 1 << 16):
                 line += part
                 if len(line) > self._most_bytes:
@@ -135,8 +138,9 @@ class Process:
         clock = ~self._pid << 3 | 2  # What C's `clock_getcpuclockid` gives.
         before, asleep = time.clock_gettime(clock), 0.0
         while not talk.done():
-            await asyncio.wait([talk], timeout=_LOOK_SECONDS)
-            if not talk.done() and self._is_asleep():
+            # The looks keep the clock's beat, so that many short exchanges get their share too.
+            await asyncio.wait([talk], timeout=-time.monotonic() % _LOOK_SECONDS)
+            if not talk.done() and self._is_asleep() and not self._waits_for_us():
                 asleep += _LOOK_SECONDS
             self.spent = time.clock_gettime(clock) - before + asleep
             if self.spent > seconds:
@@ -149,6 +153,11 @@ class Process:
                 if _status(f"/proc/{self._pid}/task/{thread}")[0] in b"RD":
                     return False
         return True
+
+    def _waits_for_us(self) -> bool:
+        """Tell whether it is the trainer that lags, in sending or in reading."""
+        (poll := select.poll()).register(self._channel, self._our_turn)
+        return bool(poll.poll(0))
 
     def _signal(self, number: int) -> None:
         with suppress(OSError):

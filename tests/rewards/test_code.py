@@ -24,8 +24,10 @@ from grpojax.rewards.code.formats import code_in
 from grpojax.rewards.code.reward import CodeReward
 from grpojax.rewards.conventions import Position
 from grpojax.rewards.runner import RewardRunner
+from grpojax.runtime.awaiting import event_loop
 from grpojax.sandbox import SandboxBroken, sandbox
 from grpojax.types import Branch, Episode, Group, Prompt
+from tests.numpy_learner import stand_ins  # noqa: F401
 
 ADD, SUBTRACT = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 SUMS = "a, b = map(int, input().split())\nprint(a + b)\nprint(a)"
@@ -81,6 +83,7 @@ def hasty_scores():
 
 FUNCTIONS = {
     "mbpp": MBPP,
+    "mbpp with imports": {"test_list": ["from math import pi", "assert add(pi, 1) == pi + 1"]},
     "mbpp with setup": {"test_list": ["assert add(n, 3) == 23"], "test_setup_code": "n = 20"},
     "a check of assertions": HUMANEVAL | {"test": "def check(f):\n    assert f(1, b=2) == 3"},
     "humaneval": HUMANEVAL,
@@ -188,6 +191,7 @@ def test_a_completion_may_be_a_body_or_a_whole_function_after_thinking(scores):
         f"import threading, time\ndef main(): time.sleep(0.02); exec({SUMS!r})\n"
         "threading.stack_size(1 << 27); threading.Thread(target=main).start()",
         f"if __name__ == '__main__': print('noise', file=sys.stderr); exec({SUMS!r})",
+        f"from resource import *; setrlimit(RLIMIT_STACK, (1 << 29, -1))\n{SUMS}",
         f"@cache\ndef down(n): return n and down(n - 1)\ndown(400)\n{SUMS}",
     ],
 )
@@ -332,6 +336,24 @@ def test_partial_gives_the_share_and_goes_on_after_a_stop():
         assert scores(STDIN, SUMS.replace("+", "-")) == [0.5]
 
 
+def test_short_sleeps_add_up_but_a_lagging_trainer_does_not(hasty_scores):
+    row = {"test_list": ["for _ in range(30): assert add(1, 2) == 3"]}
+    naps = "import time\ndef add(a, b): time.sleep(0.03); return a + b"
+    assert hasty_scores(row, naps) == [0]
+    loop, is_over = event_loop("the sandbox"), threading.Event()
+
+    def lag():
+        if not is_over.wait(0.06):
+            loop.call_soon(lag)
+
+    loop.call_soon_threadsafe(lag)
+    try:
+        row = {"test_list": ["assert len(f()) == 5_000_000"]}
+        assert hasty_scores(row, "f = lambda: 'x' * 5_000_000") == [1]
+    finally:
+        is_over.set()
+
+
 def test_a_killed_sandbox_is_started_again_and_one_that_stays_broken_gives_no_score(monkeypatch):
     def refuse(*_):
         raise SandboxBroken("no more")
@@ -426,6 +448,18 @@ def test_the_cpu_recipes_tasks_differ_and_can_be_solved(scores):
     assert len({row.prompt for row in rows}) == len(rows)
     [row] = [row for row in rows if row.prompt.endswith("the larger of x and 7.")]
     assert scores(row.columns, "f = lambda x: max(x, 7)", "f = lambda x: max(x, 8)") == [1, 0]
+
+
+def test_a_run_on_rows_without_answers_resumes_as_if_unbroken(job, stand_ins):  # noqa: F811
+    prints_nothing = {"input_output": {"inputs": [""], "outputs": [""]}}
+    rows = (json.dumps({"prompt": f"{n}?"} | prints_nothing) for n in range(6))
+    (job.folder / "rows.jsonl").write_text("\n".join(rows))
+    job.edit(rewards=["code"])
+    job.train()
+    job.train("other", train__steps=1)
+    job.train("other")
+    assert job.difference() is None
+    assert {line["reward"] for step in (1, 2, 3) for line in job.samples(step)} == {0, 1}
 
 
 @pytest.mark.slow

@@ -159,6 +159,8 @@ def _lines(text: str | list[Any]) -> str:
 
 
 def _assertions(cases: list[str], setup: str) -> Tests:
+    imports = [case for case in cases if re.fullmatch(r"(import|from) [^;\n]*\n?", case)]
+    cases, setup = [case for case in cases if case not in imports], "\n".join([*imports, setup])
     statements = [node for case in cases for node in _testing(_parsed(case)).body]
     is_plain = not _parsed(setup).body and len(statements) == len(cases)
     return Tests(cases=(is_plain and _equations(statements)) or cases, setup=setup)
