@@ -23,6 +23,7 @@ from grpojax.placement.compiling import compile_gradient
 
 LONG = {"dapo_8gpu": "8xH100", "qwen3_5_8gpu": "8xH100", "qwen3_moe_16gpu": "2x8xH100"}
 RECIPES = LONG | {
+    "code_8gpu": "8xH100",
     "qwen3_moe_lora_8gpu": "8xH100",
     "qwen3_calculator_8gpu": "8xH100",
     "qwen3_distill_8gpu": "8xH100",

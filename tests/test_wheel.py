@@ -52,6 +52,7 @@ def model_of(recipe, folder):
 
 
 COMPILED = {
+    ("code_8gpu", "8xH100"): (58.1, 42.5),
     ("dapo_8gpu", "8xH100"): (61.5, 42.5),
     ("dapo_8gpu", "4x8xH100"): (61.5, 42.5),  # A replica's program has one host's devices.
     ("gsm8k_lora_1gpu", "1xH100"): (12.9, 0),
@@ -71,7 +72,14 @@ COMPILED = {
 
 
 def test_every_gpu_recipe_is_compiled_for_h100s():
-    on_cpus = {"quickstart", "gsm8k_smollm2_cpu", "calculator_sft", "calculator_rl", "distill_cpu"}
+    on_cpus = {
+        "quickstart",
+        "code_cpu",
+        "gsm8k_smollm2_cpu",
+        "calculator_sft",
+        "calculator_rl",
+        "distill_cpu",
+    }
     compiled = {recipe for recipe, devices in COMPILED if devices.endswith("H100")}
     assert compiled == {path.stem for path in RECIPES.glob("*.yaml")} - on_cpus
 

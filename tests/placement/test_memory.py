@@ -77,6 +77,8 @@ def test_more_loops_cost_only_their_saved_layer_inputs():
 
 RECIPE_HOSTS = {
     "quickstart": "1x16GB",
+    "code_cpu": "1x16GB",
+    "code_8gpu": "8x80GB",
     "gsm8k_smollm2_cpu": "1x16GB",
     "calculator_sft": "1x16GB",
     "calculator_rl": "1x16GB",
