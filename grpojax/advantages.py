@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-__all__ = ["gae", "group_advantages", "informative", "leave_one_out_advantages"]
+__all__ = [
+    "decoupled_advantages", "gae", "group_advantages", "informative", "leave_one_out_advantages"
+]  # fmt: skip
 _ROUNDING = 2.0**-22
 """As a share of a float32's size, this is two to four of its last places."""
 _CANCELLED = 1e-12
@@ -135,6 +137,32 @@ def leave_one_out_advantages(
     others_vary_N = jnp.where(index_N == farthest_N, rest.varied, group.varied & (group.size > 2))
     deviation_N = _deviation(squares_N, group.size - 1)
     return advantages_N / jnp.where(others_vary_N & scale, deviation_N + epsilon, 1)
+
+
+@jax.jit
+def decoupled_advantages(
+    rewards: ArrayLike,
+    group_ids: ArrayLike,
+    valid: ArrayLike | None = None,
+    *,
+    weights: ArrayLike = 1.0,
+    epsilon: float = 1e-6,
+) -> jax.Array:
+    """Normalize each reward function by itself, as in GDPO (arXiv 2601.05242).
+
+    `rewards` has a column for each function, with NaN where it gave none. Each column becomes
+    `group_advantages` among the samples that it scored. Their sum by `weights` is whitened over the
+    batch. So a reward of 0 or 1 counts as much as one of 0 to 100.
+    """
+    rewards_NF = jnp.asarray(rewards, float)
+    if rewards_NF.ndim != 2:
+        raise ValueError(f"rewards must have a column for each function, not {rewards_NF.shape}")
+    valid_N = _inputs(rewards_NF[:, 0], group_ids, valid)[2]
+    scored_NF = valid_N[:, None] & ~jnp.isnan(rewards_NF)
+    each = jax.vmap(partial(group_advantages, epsilon=epsilon), (1, None, 1), 1)
+    summed_N = (each(rewards_NF, group_ids, scored_NF) * jnp.asarray(weights)).sum(axis=1)
+    # The mean is 0 already. Taking its rounding away would spoil the exact 0 of a tie.
+    return summed_N / (_deviation((summed_N**2).sum(), scored_NF.any(axis=1).sum()) + epsilon)
 
 
 @jax.jit

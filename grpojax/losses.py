@@ -48,12 +48,22 @@ def clipped(
     return -bounded_T * advantages_T
 
 
+@partial(jax.jit, static_argnames="mean")
+def over_sequence(
+    values_T: jax.Array, sequence_T: jax.Array, mask_T: jax.Array, mean: bool
+) -> jax.Array:
+    """Give each token the sum, or the mean, of its sequence's values within the mask."""
+    total = partial(jax.ops.segment_sum, segment_ids=sequence_T, num_segments=len(sequence_T))
+    found_S = total(jnp.where(mask_T, values_T, 0))
+    if mean:
+        found_S /= jnp.maximum(total(mask_T * 1.0), 1)
+    return found_S[sequence_T]
+
+
 @jax.jit
 def sequence_ratio(log_ratio_T: jax.Array, sequence_T: jax.Array, mask_T: jax.Array) -> jax.Array:
     """GSPO's ratio: exp of the mean log-ratio over each token's sequence (arXiv 2507.18071)."""
-    total = partial(jax.ops.segment_sum, segment_ids=sequence_T, num_segments=len(sequence_T))
-    mean_S = total(jnp.where(mask_T, log_ratio_T, 0)) / jnp.maximum(total(mask_T * 1.0), 1)
-    return jnp.exp(mean_S[sequence_T])
+    return jnp.exp(over_sequence(log_ratio_T, sequence_T, mask_T, mean=True))
 
 
 @jax.jit
@@ -62,6 +72,37 @@ def cispo(
 ) -> jax.Array:
     """CISPO's loss: −stop_gradient(min(ρ, 1 + high)) A log p (arXiv 2506.13585)."""
     return -jax.lax.stop_gradient(jnp.minimum(ratio_T, 1 + high)) * advantages_T * logprobs_T
+
+
+@jax.jit
+def dppo_dropped(
+    logprobs_T: jax.Array, engine_T: jax.Array, advantages_T: jax.Array, low: float, high: float
+) -> tuple[jax.Array, jax.Array]:
+    """The tokens that DPPO drops: q − p > low where A < 0, and p − q > high where A > 0.
+
+    p is the policy's probability and q the engine's (arXiv 2602.04879). A token may thus go from
+    0.001 to 0.1, which PPO would stop at 0.0012, but not from 0.9 to 0.6.
+    """
+    change_T = jnp.exp(logprobs_T) - jnp.exp(engine_T)
+    return (change_T < -low) & (advantages_T < 0), (change_T > high) & (advantages_T > 0)
+
+
+@jax.jit
+def dppo(ratio_T: jax.Array, advantages_T: jax.Array, dropped_T: jax.Array) -> jax.Array:
+    """DPPO's loss: −ρA, or 0 where `dppo_dropped`. Times its importance weight, ρ is p / q."""
+    return jnp.where(dropped_T, 0, -ratio_T * advantages_T)
+
+
+@jax.jit
+def sapo(
+    ratio_T: jax.Array, advantages_T: jax.Array, positive: float, negative: float
+) -> jax.Array:
+    """SAPO's loss: −A (4 / τ) sigmoid(τ (ρ − 1)), a smooth clip (arXiv 2511.20347).
+
+    τ is `positive` where A > 0, and otherwise `negative`. At ρ = 1 the gradient is PPO's.
+    """
+    temperature_T = jnp.where(advantages_T > 0, positive, negative)
+    return -advantages_T * 4 / temperature_T * jax.nn.sigmoid(temperature_T * (ratio_T - 1))
 
 
 @jax.jit
@@ -82,12 +123,12 @@ def exit_distribution(gates_KT: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def importance_weights(learner_T: jax.Array, engine_T: jax.Array, cap: float) -> jax.Array:
-    """Truncated importance sampling: min(p_learner / p_engine, cap), without gradient.
+def importance_weights(log_weight_T: jax.Array, cap: float) -> jax.Array:
+    """Truncated importance sampling: min(w, cap) for w = p_learner / p_engine, without gradient.
 
-    It is the truncation of V-trace (arXiv 1802.01561), applied to each token alone.
+    It is the truncation of V-trace (arXiv 1802.01561).
     """
-    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(learner_T - engine_T), cap))
+    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_weight_T), cap))
 
 
 @jax.jit

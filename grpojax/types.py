@@ -232,12 +232,13 @@ class Branch:
 class Score:
     """What an episode earned. `reward` is the weighted sum of `rewards`, if any is a number.
 
-    `extras` holds whatever else the reward functions reported.
+    `weights` are those of the sum, and `extras` whatever else the reward functions reported.
     """
 
     reward: float | None = None
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     extras: Mapping[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     def figure(self, name: str) -> float | None:
         """Look up `reward`, one function's reward, or an extra number."""

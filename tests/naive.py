@@ -99,7 +99,22 @@ def logprobs(model, pairs, temperature=1.0):
         )
 
 
+def decoupled_advantages(groups):
+    found = []
+    for group in groups:
+        scores, sums = [c.score for c in group.episodes], np.zeros(len(group.episodes))
+        for name, weight in scores[0].weights.items():
+            own = np.array([score.rewards[name] for score in scores], float)
+            sums += weight * np.nan_to_num(
+                (own - np.nanmean(own)) / (np.nanstd(own, ddof=1) + 1e-6)
+            )
+        found += list(sums)
+    return [(x - np.mean(found)) / (np.std(found, ddof=1) + 1e-6) for x in found]
+
+
 def outcome_advantages(groups, a, limit):
+    if a.scale == "each_reward":
+        return decoupled_advantages(groups)
     buffer, found = limit // 5 if a.overlong_buffer == "auto" else a.overlong_buffer, []
     for group in groups:
         rewards = [
@@ -122,8 +137,27 @@ def outcome_advantages(groups, a, limit):
     return [x / (statistics.stdev(found) + 1e-6) for x in found] if a.scale == "batch" else found
 
 
-def policy_loss(a, log_p, old, advantage, gates):
+def importance_weights(a, log_w):
+    w = {"token": log_w, "geometric": log_w.mean(), "sequence": log_w.sum()}[
+        a.importance_level
+    ].exp()
+    low, high = a.importance_mask or (0, torch.inf)
+    return w.clamp(max=a.importance_cap or torch.inf) * ((low <= w) & (w <= high))
+
+
+def policy_loss(a, log_p, old, engine, advantage, gates):
     ratio = (log_p[-1] - old).exp()
+    if a.objective == "dppo":
+        p, q = log_p[-1].exp(), engine.exp()
+        return (
+            -advantage
+            * p
+            / q
+            * torch.where(advantage > 0, p - q <= a.clip_high, q - p <= a.clip_low)
+        )
+    if a.objective == "sapo":
+        tau = torch.where(advantage > 0, *a.sapo_temperatures)
+        return -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1))
     if a.objective == "rltt":
         weights = torch.arange(1.0, len(log_p) + 1)[:, None] ** (
             a.loop_alpha * (a.loop_weights == "progressive")
@@ -219,10 +253,10 @@ class Trainer:
     def token_losses(self, sample):
         a = self.config.algorithm
         log_p, entropy, hidden, gates = self.run(self.model, sample)
-        loss = policy_loss(a, log_p, sample["old"], sample["A"], gates)
-        if a.importance_cap:
-            engine = np.concatenate([b.logprobs[b.sampled] for b in sample["c"].branches])
-            loss = loss * (sample["old"] - torch.tensor(engine)).exp().clamp(max=a.importance_cap)
+        engine = torch.cat([torch.tensor(b.logprobs[b.sampled]) for b in sample["c"].branches])
+        loss = policy_loss(a, log_p, sample["old"], engine, sample["A"], gates)
+        if a.importance_cap or a.importance_mask:
+            loss = loss * importance_weights(a, sample["old"] - engine)
         if a.baseline == "value":
             values = self.value(hidden)
             near = sample["V"] + (values - sample["V"]).clamp(-a.value_clip, a.value_clip)

@@ -54,7 +54,7 @@ def make_algorithm(
 ):
     config, architecture, weights = open_model(folder, **overrides)
     devices, algorithm = mesh_of(*mesh), config.algorithm
-    flags = rematerialize, algorithm.objective == "rltt", algorithm.entropy_coef > 0
+    flags = rematerialize, algorithm.objective == "rltt", algorithm.rewards_entropy
     forward = ForwardPass(
         architecture,
         devices,
@@ -92,7 +92,7 @@ def train_on(algorithm, groups, rate, max_gap=math.inf):
         source=SimpleNamespace(catch_up=lambda: None),
     )
     credit = algorithm.credit(groups)
-    totals = loop.update(trainer, credit.samples, rate, SimpleNamespace())
+    totals = loop.update(trainer, credit.samples, 1, rate, SimpleNamespace())
     return algorithm.observe(credit, totals.metrics(rate))
 
 

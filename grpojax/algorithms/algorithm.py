@@ -1,4 +1,4 @@
-"""What all algorithms share: shaped rewards, the scoring passes, and the control of KL."""
+"""What all algorithms share: shaped rewards, the scoring passes, and the adaptive weights."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -8,8 +8,10 @@ from itertools import groupby
 
 import numpy as np
 
+from grpojax.algorithms.entropy_bonus import EntropyBonus
 from grpojax.algorithms.settings import needs_reference
 from grpojax.config.schema import Config
+from grpojax.learner.loss import Loss
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import Forward, Model, TokenScores
 from grpojax.types import Episode, Group
@@ -85,11 +87,13 @@ class Algorithm(ABC):
         self.config, self._forward = config, forward
         self._needs_reference = needs_reference(config)
         self.kl_coef = config.algorithm.kl_coef
+        self._bonus = EntropyBonus(config.algorithm) if config.algorithm.entropy_target else None
 
     @classmethod
     def metric_names(cls, config: Config) -> list[str]:
         """List what `credit` and `observe` report."""
-        return ["kl", "kl_coef", "kl_per_completion"] if config.algorithm.kl_coef else []
+        names = ["kl", "kl_coef", "kl_per_completion"] if config.algorithm.kl_coef else []
+        return [*names, "entropy_coef"] if config.algorithm.entropy_target else names
 
     @abstractmethod
     def assign(self, samples: list[TrainingSample], outcomes: Outcomes) -> Credit:
@@ -105,7 +109,7 @@ class Algorithm(ABC):
         for n, (number, episode) in enumerate(members):
             group_N[n], valid_N[n] = number, episode.reward is not None
             if episode.reward is not None:
-                rewards_N[n] = episode.reward - self._overlong_penalty(episode)
+                rewards_N[n] = episode.reward - self.overlong_penalty(episode)
             samples += self._samples(number, n, episode)
         credit = self.assign(samples, Outcomes(rewards_N, group_N, valid_N, groups))
         algorithm = self.config.algorithm
@@ -137,12 +141,20 @@ class Algorithm(ABC):
                 samples[n] = replace(samples[n], old_logprobs=logprobs, old_values=values)
         return samples
 
-    def observe(self, credit: Credit, learned: Mapping[str, float]) -> dict[str, float]:
-        """Join the update's metrics with this algorithm's, and adapt the KL coefficient.
+    def adapted(self, loss: Loss, step: int) -> Loss:
+        """Give the loss the numbers that change from step to step."""
+        bonus = self._bonus.applied if self._bonus else 0.0
+        return replace(loss, kl_coef=self.kl_coef, entropy_coef=bonus, step=step)
 
-        The controller is that of Ziegler et al. (arXiv 1909.08593, section 2.2).
+    def observe(self, credit: Credit, learned: Mapping[str, float]) -> dict[str, float]:
+        """Join the update's metrics with this algorithm's, and adapt the coefficients.
+
+        KL's controller is that of Ziegler et al. (arXiv 1909.08593, section 2.2).
         """
         algorithm, metrics = self.config.algorithm, {**learned, **credit.metrics}
+        if self._bonus:
+            metrics["entropy_coef"] = self._bonus.applied
+            self._bonus.observe(metrics["entropy"])
         if not algorithm.kl_coef:
             return metrics
         lengths = [int(np.count_nonzero(sample.trained)) for sample in credit.samples]
@@ -156,13 +168,15 @@ class Algorithm(ABC):
 
     def state(self) -> dict[str, float]:
         """Give the numbers that a checkpoint must hold."""
-        return {"kl_coef": self.kl_coef}
+        return {"kl_coef": self.kl_coef, **(self._bonus.state if self._bonus else {})}
 
     def restore(self, state: Mapping[str, float]) -> None:
         """Undo `state`. A number that it lacks stays as the config sets it."""
         self.kl_coef = state.get("kl_coef", self.kl_coef)
+        if self._bonus:
+            self._bonus.state = {name: state.get(name, x) for name, x in self._bonus.state.items()}
 
-    def _overlong_penalty(self, episode: Episode) -> float:
+    def overlong_penalty(self, episode: Episode) -> float:
         """DAPO's soft penalty, which grows over the last tokens (arXiv 2503.14476, eq. 13).
 
         The limit holds for each branch, so the longest one counts.

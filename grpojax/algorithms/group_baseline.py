@@ -1,7 +1,8 @@
 """One advantage for each episode, from its group's rewards.
 
 This is GRPO (arXiv 2402.03300) with the group's mean as the baseline, and RLOO (arXiv 2402.14740)
-with the mean of the others. REINFORCE++ (arXiv 2501.03262) also whitens over the batch.
+with the mean of the others. REINFORCE++ (arXiv 2501.03262) also whitens over the batch, and GDPO
+(arXiv 2601.05242) first normalizes each reward function by itself.
 """
 
 from dataclasses import replace
@@ -37,7 +38,7 @@ class GroupBaseline(Algorithm):
         mixed_N = np.asarray(advantages.informative(*outcomes.arrays))
         wanted = [n for n, sample in enumerate(samples) if not sample.skipped]
         has_signal = bool(mixed_N[[places[n][0] for n in wanted]].any())
-        if self._custom:  # It may go by more than the rewards.
+        if self._custom or self.config.algorithm.scale == "each_reward":  # These go by more.
             has_signal |= any(by_token[n].any() for n in wanted)
         if self._follows_advantage:
             # If all are zero, one group is computed even so, to keep the check on the engine alive.
@@ -52,6 +53,8 @@ class GroupBaseline(Algorithm):
 
     def _built_in(self, outcomes: Outcomes) -> np.ndarray:
         algorithm = self.config.algorithm
+        if algorithm.scale == "each_reward":
+            return self._decoupled(outcomes)
         found_N = np.asarray(
             advantages.group_advantages(*outcomes.arrays, scale=algorithm.scale == "group")
         )
@@ -65,3 +68,16 @@ class GroupBaseline(Algorithm):
             # Each group's mean is 0 already, and whitening must not turn an exact 0 into rounding.
             found_N = np.where(found_N == 0, 0, advantages.whiten(found_N, outcomes.valid_N))
         return found_N.astype(np.float32)
+
+    def _decoupled(self, outcomes: Outcomes) -> np.ndarray:
+        """Overlong shaping is one more reward, whose weight is the penalty."""
+        episodes = outcomes.episodes
+        weights = {name: x for episode in episodes for name, x in episode.score.weights.items()}
+        rewards_NF = np.full((len(outcomes.valid_N), len(weights) + 1), np.nan, np.float32)
+        rewards_NF[: len(episodes)] = [
+            [*map(episode.score.rewards.get, weights), -self.overlong_penalty(episode)]
+            for episode in episodes
+        ]
+        weights_F = np.array([*weights.values(), self.config.algorithm.overlong_penalty])
+        groups = outcomes.group_N, outcomes.valid_N
+        return np.asarray(advantages.decoupled_advantages(rewards_NF, *groups, weights=weights_F))

@@ -16,7 +16,7 @@ def own_loss_of(config: Config) -> OwnLoss | None:
     """Load any loss of the user's, and trace it. That takes no device."""
     if not config.algorithm.loss:
         return None
-    function = OwnFunction(config.algorithm.loss, "algorithm.loss", USUAL, COSTLY)
+    function = OwnFunction(config.algorithm.loss, "algorithm.loss", USUAL, (*COSTLY, "step"))
     rollout, wants = config.rollout, frozenset(filter(function.wants, (*USUAL, *COSTLY)))
     groups = math.ceil(rollout.prompts_per_step / config.train.minibatches)
     loss = OwnLoss(function, wants, rollout.max_new_tokens, groups * rollout.group_size)
@@ -39,7 +39,8 @@ def check_elementwise(loss: OwnLoss | None) -> None:
     inputs["entropy"] = -inputs["entropy"]
 
     def with_gradient(arrays: dict[str, jax.Array]) -> list[jax.Array]:
-        value, backward = jax.vjp(lambda x: loss.apply(x)[0].astype(np.float32), arrays)
+        step = jax.numpy.asarray(1)
+        value, backward = jax.vjp(lambda x: loss.apply(step, x)[0].astype(np.float32), arrays)
         return [value, backward(jax.numpy.ones_like(value))[0]["logprobs"]]
 
     singly = {name: x.reshape(-1, 1, 1) for name, x in inputs.items()}

@@ -1,11 +1,12 @@
 """What the learner is told of a config: its loss, its updates and each step's learning rate."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
-from grpojax.config.sections import TrainConfig
+from grpojax.config.sections import AlgorithmConfig, TrainConfig
 from grpojax.learner import terms
 from grpojax.learner.learner import LearnerSettings
 from grpojax.learner.loss import Loss, Term
@@ -24,17 +25,19 @@ def loss_of(config: Config) -> Loss:
         if algorithm.objective == "sequence_clip":
             listed.append(terms.token_gradients())
     listed.append(_policy_loss(config))
-    if algorithm.importance_cap:
-        listed.append(terms.importance_weighted(float(algorithm.importance_cap)))
     if has_ratio:
-        low = math.inf if algorithm.objective == "cispo" else algorithm.clip_low
-        listed += [terms.log_clipping(low, algorithm.clip_high), terms.log_gap()]
+        listed += _importance(algorithm)
+        if not algorithm.is_dppo:
+            low = math.inf if algorithm.objective == "cispo" else algorithm.clip_low
+            listed.append(terms.log_clipping(low, algorithm.clip_high))
+        listed += [terms.log_gap(), terms.log_weights()]
         if config.rollout.max_staleness:
             listed.append(terms.log_fresh_gap())
     if algorithm.kl_coef:
         listed.append(terms.kl_penalty(algorithm.kl_estimator, has_critic))
-    if algorithm.entropy_coef:
-        listed.append(terms.entropy_bonus(algorithm.entropy_coef))
+    if algorithm.rewards_entropy:
+        fixed = None if algorithm.entropy_target else algorithm.entropy_coef
+        listed.append(terms.entropy_bonus(fixed))
     if has_critic:
         listed.append(terms.value_loss(algorithm.value_coef, algorithm.value_clip))
     moves = train.passes * train.minibatches > 1 and (has_ratio or bool(algorithm.loss))
@@ -52,7 +55,23 @@ def _policy_loss(config: Config) -> Term:
         return terms.rltt(powers[algorithm.loop_weights])
     if algorithm.objective == "cispo":
         return terms.cispo(algorithm.clip_high)
+    if algorithm.objective == "dppo":
+        return terms.dppo(algorithm.clip_low, algorithm.clip_high)
+    if algorithm.objective == "sapo":
+        return terms.sapo(*algorithm.sapo_temperatures)
     return terms.clipped(algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip)
+
+
+def _importance(algorithm: AlgorithmConfig) -> Iterator[Term]:
+    if algorithm.importance_level == "sequence":
+        yield terms.sequence_weight()
+    elif algorithm.importance_level == "geometric":
+        yield terms.geometric_weight()
+    low, high = algorithm.importance_mask or (0, math.inf)
+    if algorithm.is_weighted:  # A masked weight must be finite too, or its gradient would be NaN.
+        yield terms.importance_weighted(min(float(algorithm.importance_cap or math.inf), high))
+    if algorithm.importance_mask:
+        yield terms.importance_masked(low, high)
 
 
 def needs_reference(config: Config) -> bool:
@@ -64,7 +83,7 @@ def needs_reference(config: Config) -> bool:
 def follows_advantage(config: Config) -> bool:
     """Tell whether a token with an advantage of zero is known to have no loss."""
     algorithm = config.algorithm
-    others = algorithm.kl_coef, algorithm.entropy_coef, algorithm.loss, algorithm.teacher
+    others = algorithm.kl_coef, algorithm.rewards_entropy, algorithm.loss, algorithm.teacher
     return algorithm.uses_rewards and algorithm.baseline != "value" and not any(others)
 
 

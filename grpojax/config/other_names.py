@@ -70,10 +70,20 @@ NAMES = [
         "actor.loss_agg_mode",
         "TRL's losses dapo, grpo and dr_grpo have token_mean, sequence_mean and constant",
     ),
-    Names("algorithm.scale", "scale_rewards", "algorithm.norm_adv_by_std_in_grpo"),
+    Names(
+        "algorithm.scale",
+        "scale_rewards multi_objective_aggregation",
+        "algorithm.norm_adv_by_std_in_grpo",
+        "TRL's normalize_then_sum is each_reward",
+    ),
     Names("algorithm.clip_low", "epsilon", "actor.clip_ratio_low actor.clip_ratio"),
     Names("algorithm.clip_high", "epsilon_high", "actor.clip_ratio_high"),
     Names("algorithm.dual_clip", "delta", "actor.clip_ratio_c"),
+    Names(
+        "algorithm.sapo_temperatures",
+        "sapo_temperature_pos sapo_temperature_neg",
+        "actor.tau_pos actor.tau_neg",
+    ),
     Names(
         "algorithm.kl_coef",
         "beta",
@@ -87,11 +97,26 @@ NAMES = [
     Names("algorithm.teacher", "", "distillation.teacher_models", "One teacher for all rows"),
     Names("algorithm.teacher_coef", "", "distillation.distillation_loss_coef"),
     Names("algorithm.entropy_coef", "entropy_coef", "actor.entropy_coeff"),
+    Names("algorithm.entropy_target", "entropy_target use_adaptive_entropy", "", "null is off"),
+    Names("algorithm.entropy_coef_delta", "entropy_coef_delta", "", "For a step, not an update"),
+    Names("algorithm.entropy_coef_max", "entropy_coef_max", ""),
     Names(
         "algorithm.importance_cap",
         "vllm_importance_sampling_clip_max vllm_importance_sampling_correction",
         "algorithm.rollout_correction.rollout_is_threshold",
-        "Truncates by token, as TRL's token_truncate. null turns it off",
+        "As in TRL's modes that truncate. null turns it off",
+    ),
+    Names(
+        "algorithm.importance_level",
+        "vllm_importance_sampling_mode",
+        "algorithm.rollout_correction.rollout_is algorithm.rollout_correction.rollout_rs",
+        "TRL's default is sequence, with an importance_mask of [0, 3]",
+    ),
+    Names(
+        "algorithm.importance_mask",
+        "vllm_importance_sampling_clip_min",
+        "algorithm.rollout_correction.rollout_rs_threshold",
+        "Both bounds, as in TRL's modes that mask",
     ),
     Names("algorithm.router_aux_coef", "router_aux_loss_coef", "", "0 by default"),
     Names("algorithm.mask_truncated", "mask_truncated_completions", ""),
@@ -151,13 +176,11 @@ NAMES = [
 
 
 UNSUPPORTED = {
-    "vllm_importance_sampling_mode vllm_importance_sampling_clip_min off_policy_mask_threshold": (
-        "algorithm.importance_cap truncates each token's ratio, and nothing is masked"
+    "off_policy_mask_threshold": (
+        "algorithm.importance_level: geometric with a mask drops episodes of either advantage"
     ),
     "top_entropy_quantile": "Every sampled token is trained on",
-    "use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target": (
-        "algorithm.entropy_coef is fixed"
-    ),
+    "entropy_coef_min": "Under algorithm.entropy_target, the bonus's weight may fall to 0",
     "sync_ref_model ref_model_sync_steps ref_model_mixup_alpha": (
         "The reference is the initial model. A new stage, with model.name=RUN, takes a new one"
     ),

@@ -16,6 +16,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         }
     },
     "cispo": {"algorithm": {"objective": "cispo", "clip_high": 4.0}},
+    "dppo": {"algorithm": {"objective": "dppo"}},
+    "sapo": {"algorithm": {"objective": "sapo", "aggregation": "sequence_mean"}},
+    "gdpo": {"algorithm": {"scale": "each_reward"}},
     "reinforce_pp": {"algorithm": {"scale": "batch"}},
     "ppo": {
         "algorithm": {

@@ -13,6 +13,8 @@ from grpojax.config.sections import (
     TrainConfig,
 )
 
+_CLIPPED = "clip", "sequence_clip"
+
 
 def of_the_rest(
     model: ModelConfig, rollout: RolloutConfig, train: TrainConfig, cluster: ClusterConfig
@@ -122,6 +124,8 @@ def of_algorithm(
         yield (
             "algorithm.scale: group does not apply to a value head's advantages. Use batch or none."
         )
+    if algorithm.scale == "each_reward" and algorithm.baseline != "group_mean":
+        yield "algorithm.scale: each_reward needs algorithm.baseline: group_mean."
     if has_critic and algorithm.advantage:
         yield "algorithm.advantage replaces the baseline, so algorithm.baseline cannot be value."
     if has_critic and algorithm.objective == "sequence_clip":
@@ -133,7 +137,7 @@ def of_algorithm(
             "algorithm.kl_estimator: k1 belongs only in rewards (algorithm.baseline: value); as a "
             "loss its expected gradient is zero. Use k2 or k3."
         )
-    if algorithm.dual_clip and (algorithm.loss or algorithm.objective in ("cispo", "rltt")):
+    if algorithm.dual_clip and (algorithm.loss or algorithm.objective not in _CLIPPED):
         yield "algorithm.dual_clip applies only to the objectives clip and sequence_clip."
     if algorithm.objective == "rltt" and train.passes * train.minibatches > 1:
         yield (
@@ -142,10 +146,22 @@ def of_algorithm(
         )
     if algorithm.overlong_buffer != "auto" and algorithm.overlong_buffer > rollout.max_new_tokens:
         yield "algorithm.overlong_buffer cannot exceed rollout.max_new_tokens."
-    if rollout.max_staleness and algorithm.importance_cap is None:
+    if algorithm.entropy_target and algorithm.entropy_coef > algorithm.entropy_coef_max:
+        yield "algorithm.entropy_coef cannot start above algorithm.entropy_coef_max."
+    yield from _of_importance(algorithm, rollout)
+
+
+def _of_importance(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> Iterator[str]:
+    mask, level = algorithm.importance_mask, algorithm.importance_level
+    if mask and mask[0] >= mask[1]:
+        yield "algorithm.importance_mask is [low, high], so its first number must be the smaller."
+    if level != "token" and not (algorithm.importance_cap or mask or algorithm.is_supervised):
+        yield f"algorithm.importance_level: {level} needs algorithm.importance_cap or its mask."
+    # A user's loss may make its own weights, of `engine_logprobs`.
+    is_uncorrected = not (algorithm.is_weighted or algorithm.loss or algorithm.is_supervised)
+    if rollout.max_staleness and is_uncorrected:
         yield (
             "rollout.max_staleness needs importance correction; leave algorithm.importance_cap on."
         )
-    is_uncorrected = algorithm.importance_cap is None and not algorithm.is_supervised
     if rollout.kv_cache == "fp8" and is_uncorrected:
         yield "rollout.kv_cache: fp8 needs importance weights; leave algorithm.importance_cap on."

@@ -29,6 +29,7 @@ Projection = Literal[
     "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
     "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
 ]  # fmt: skip
+Objective = Literal["clip", "sequence_clip", "cispo", "dppo", "sapo", "rltt", "cross_entropy"]
 
 
 class Section(BaseModel):
@@ -60,6 +61,8 @@ class RunConfig(Section):
     """Groups of each step written to `samples/`."""
     loggers: list[Literal["tensorboard", "wandb"]] = []
     """Where metrics go besides `metrics.jsonl`."""
+    own_loop: bool = False
+    """`grpojax.Trainer` sets this, and `grpojax train` refuses such a run."""
 
 
 class LoraConfig(Section):
@@ -187,16 +190,21 @@ class AlgorithmConfig(Section):
     """The preset. The keys below override it."""
     baseline: Literal["group_mean", "leave_one_out", "value", "none", "teacher"] = "group_mean"
     """What a reward is compared with. Under `none` (sft) and `teacher` (distill), none counts."""
-    scale: Literal["group", "batch", "none"] = "group"
-    """Divide advantages by the whole group's deviation, whiten them over the batch, or neither."""
-    objective: Literal["clip", "sequence_clip", "cispo", "rltt", "cross_entropy"] = "clip"
+    scale: Literal["group", "batch", "each_reward", "none"] = "group"
+    """Divide advantages by the whole group's deviation, whiten them over the batch, or neither.
+
+    `each_reward` normalizes each function's rewards in the group, and whitens their weighted sum.
+    """
+    objective: Objective = "clip"
     """The policy loss."""
     clip_low: Share = 0.2
-    """The ratio's lower bound is 1 − this."""
+    """The ratio's lower bound is 1 − this. Under `dppo`, how far a probability may fall."""
     clip_high: NonNegative = 0.2
-    """The ratio's upper bound is 1 + this."""
+    """The ratio's upper bound is 1 + this. Under `dppo`, how far a probability may rise."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Also bound the ratio from above where the advantage is negative; 3 is usual."""
+    sapo_temperatures: tuple[Positive, Positive] = (1.0, 1.05)
+    """SAPO's τ for positive and for negative advantages. The higher, the sooner a token fades."""
     aggregation: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
     """Average over tokens, over sequences, or over completions × `max_new_tokens`."""
     kl_coef: NonNegative = 0.0
@@ -216,9 +224,22 @@ class AlgorithmConfig(Section):
     teacher_quantize: Literal["nf4"] | None = None
     """Hold the teacher's projections in 4 bits."""
     entropy_coef: NonNegative = 0.0
-    """The weight of an entropy bonus."""
+    """The weight of an entropy bonus. With `entropy_target`, where that weight starts."""
+    entropy_target: Positive | None = None
+    """Give the bonus only after a step with at most this entropy, and adapt its weight."""
+    entropy_coef_delta: Positive = 0.005
+    """How far that weight rises after such a step, and falls after any other."""
+    entropy_coef_max: Positive = 1.0
+    """The most that it rises to."""
     importance_cap: Positive | Auto | None = "auto"
-    """Caps p_learner / p_engine. `auto` is 2 with vLLM or stale samples, else off (null)."""
+    """Caps the importance weight, p_learner / p_engine. With no cap and no mask there is none.
+
+    `auto` is 2 with vLLM, stale samples or an episode's weight, unless a mask or DPPO bounds it.
+    """
+    importance_level: Literal["token", "geometric", "sequence"] = "token"
+    """Weigh each token by its own ratio, or by its episode's geometric mean or product."""
+    importance_mask: tuple[NonNegative, Positive] | None = None
+    """`[low, high]`: the policy loss is 0 where the importance weight lies outside."""
     mask_truncated: bool = False
     """Leave completions that hit the length limit out of the loss."""
     overlong_buffer: Natural | Auto = 0
@@ -258,6 +279,21 @@ class AlgorithmConfig(Section):
     def is_supervised(self) -> bool:
         """Whether the rows hold the completions, so that nothing is sampled."""
         return self.baseline == "none"
+
+    @property
+    def is_dppo(self) -> bool:
+        """Whether the policy loss is DPPO's, whose ratio is to the engine."""
+        return self.objective == "dppo" and not self.loss
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the policy loss is multiplied by importance weights."""
+        return bool(self.importance_cap or self.importance_mask or self.is_dppo)
+
+    @property
+    def rewards_entropy(self) -> bool:
+        """Whether there is an entropy bonus, now or at some later step."""
+        return bool(self.entropy_coef or self.entropy_target)
 
     @property
     def uses_rewards(self) -> bool:

@@ -33,6 +33,8 @@ class Targets(NamedTuple):
     fresh: Any = None
     teacher: Any = None
     episode_log_ratio: Any = None
+    episode_log_weight: Any = None
+    episode_mean_log_weight: Any = None
 
 
 _READERS: dict[str, Callable[[TrainingSample], Any]] = {
@@ -48,6 +50,8 @@ _READERS: dict[str, Callable[[TrainingSample], Any]] = {
     "fresh": lambda s: np.arange(len(s.ids)) >= s.stale_tokens,
     "teacher": lambda s: s.teacher_logprobs,
     "episode_log_ratio": lambda s: s.episode_log_ratio,
+    "episode_log_weight": lambda s: np.sum(s.episode_log_weights),
+    "episode_mean_log_weight": lambda s: np.mean(s.episode_log_weights),
 }
 
 
@@ -55,18 +59,21 @@ class TokenInputs(NamedTuple):
     """What each term is given, and gives to the next. Log-probabilities are 0 outside the mask.
 
     `ratio` is to the learner's own policy before the step, and so 1 in a step of one update.
-    `loss` is each token's so far.
+    `log_weight` is log(p_old / p_engine), and `loss` is each token's so far.
     """
 
     scores: Scores
     targets: Targets
     sequence: jax.Array
     kl_coef: Any
+    entropy_coef: Any
+    step: Any
     logprobs: jax.Array
     old: jax.Array
     engine: jax.Array
     reference: jax.Array
     ratio: jax.Array
+    log_weight: jax.Array
     advantage: jax.Array
     loss: Any
 
@@ -93,13 +100,15 @@ class Loss:
 
         Loss((clipped(0.2, 0.2, None), importance_weighted(2.0), kl_penalty("k3")), kl_coef=0.04)
 
-    Losses with equal terms are compiled once, as `kl_coef` is an argument of the program. Unless
-    it `reads_old`, the old policy is taken to be the current one.
+    Losses with equal terms are compiled once, as the coefficients and `step` are arguments of the
+    program. Unless it `reads_old`, the old policy is taken to be the current one.
     """
 
     terms: tuple[Term, ...] = field(metadata={"static": True})
     reads_old: bool = field(default=False, metadata={"static": True})
     kl_coef: float = field(default=0.0, compare=False)
+    entropy_coef: float = field(default=0.0, compare=False)
+    step: int = field(default=1, compare=False)
 
     @property
     def reads(self) -> set[str]:
@@ -110,7 +119,12 @@ class Loss:
     @property
     def by_token(self) -> bool:
         """Whether each token's term is known to depend on no other token."""
-        return not self.reads & {"used", "episode_log_ratio"}
+        return not (self.weighs_episodes or self.reads & {"used", "episode_log_ratio"})
+
+    @property
+    def weighs_episodes(self) -> bool:
+        """Whether all tokens of an episode have one importance weight."""
+        return bool(self.reads & {"episode_log_weight", "episode_mean_log_weight"})
 
     def targets(self, rows: Sequence[PackedRow], shape: tuple[int, ...]) -> Targets:
         """Lay out what it needs of a micro-batch's samples."""
@@ -130,17 +144,20 @@ class Loss:
         old = jax.lax.stop_gradient(logprobs)
         if targets.old is not None:
             old = jnp.where(jnp.isnan(targets.old), old, targets.old)
-        old = jnp.where(mask, old, 0)
+        old, engine = jnp.where(mask, old, 0), jnp.where(mask, targets.engine, 0)
         x = TokenInputs(
             scores=scores,
             targets=targets,
             sequence=sequence_RT,
             kl_coef=self.kl_coef,
+            entropy_coef=self.entropy_coef,
+            step=self.step,
             logprobs=logprobs,
             old=old,
-            engine=jnp.where(mask, targets.engine, 0),
+            engine=engine,
             reference=old if targets.reference is None else jnp.where(mask, targets.reference, 0),
             ratio=jnp.exp(logprobs - old),
+            log_weight=old - engine,
             advantage=targets.advantage,
             loss=0.0,
         )

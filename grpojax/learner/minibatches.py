@@ -42,6 +42,8 @@ class Minibatches:
             pairs = zip(wanted, forward(wanted), strict=True)
             scored = {s: replace(s, old_logprobs=logprobs) for s, (logprobs, _) in pairs}
             parts = [[scored.get(sample, sample) for sample in part] for part in parts]
+        if loss.weighs_episodes:
+            parts = [_with_episode_weights(part, forward) for part in parts]
         return parts * self.passes
 
     def _weighed(self, samples: Sequence[TrainingSample]) -> list[TrainingSample]:
@@ -67,6 +69,21 @@ def token_weights(lengths: np.ndarray, aggregation: str, max_tokens: int) -> np.
         "constant": episodes * max_tokens,
     }[aggregation]
     return np.asarray((lengths > 0) / np.maximum(denominator, 1), np.float32)
+
+
+def _with_episode_weights(samples: list[TrainingSample], forward: Forward) -> list[TrainingSample]:
+    """Tell the branches of each episode all of its log-weights, for which some take a pass."""
+    counts = Counter(s.episode_key for s in samples)
+    computed = {s.episode_key for s in samples if counts[s.episode_key] > 1 and not s.skipped}
+    branches = [sample for sample in samples if sample.episode_key in computed]
+    unscored = [sample for sample in branches if sample.old_logprobs is None]
+    scores = dict(zip(unscored, forward(unscored) if unscored else (), strict=True))
+    parts = defaultdict(list)
+    for s in branches:
+        old = scores[s].logprobs if s.old_logprobs is None else s.old_logprobs
+        parts[s.episode_key].append((old - s.engine_logprobs)[s.trained])
+    joined = {key: np.concatenate(own) for key, own in parts.items()}
+    return [replace(s, episode_log_weights=joined.get(s.episode_key, np.nan)) for s in samples]
 
 
 def with_episode_ratios(samples: list[TrainingSample], forward: Forward) -> list[TrainingSample]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 USUAL = "logprobs", "old_logprobs", "advantages"
-COSTLY = "entropy", "reference_logprobs", "mask"
+COSTLY = "entropy", "reference_logprobs", "engine_logprobs", "mask"
 _MOST_ENTRIES = 2**22
 Figures = dict[str, jax.Array]
 
@@ -43,20 +43,21 @@ class OwnLoss:
         """What it logs. Finding out traces the function, which raises its errors."""
         inputs = dict.fromkeys([*USUAL, *COSTLY], jax.ShapeDtypeStruct((2, 3), jnp.float32))
         inputs["mask"], sequence = (jax.ShapeDtypeStruct((2, 3), t) for t in (bool, jnp.int32))
-        return list(jax.eval_shape(self, inputs, sequence, inputs["mask"])[1])
+        return list(jax.eval_shape(self, inputs, sequence, inputs["mask"], 1)[1])
 
     def __call__(
-        self, inputs: Mapping[str, jax.Array], sequence_RT: jax.Array, used_RT: jax.Array
+        self, inputs: Mapping[str, jax.Array], sequence_RT: Any, used_RT: Any, step: Any = 1
     ) -> tuple[jax.Array, Figures]:
         """Give the loss and the metrics of each slot."""
         if "mask" not in self.wants:
-            return self.apply(inputs)
-        results: tuple[jax.Array, Figures] = jax.vmap(self._row)(inputs, sequence_RT, used_RT)
+            return self.apply(step, inputs)
+        each_row = jax.vmap(partial(self._row, step))
+        results: tuple[jax.Array, Figures] = each_row(inputs, sequence_RT, used_RT)
         return results
 
-    def apply(self, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, Figures]:
+    def apply(self, step: Any, inputs: Mapping[str, jax.Array]) -> tuple[jax.Array, Figures]:
         """Call the function on arrays of one shape, and give its results that shape."""
-        shape, result = inputs["logprobs"].shape, self.function(**inputs)
+        shape, result = inputs["logprobs"].shape, self.function(**inputs, step=step)
         loss, metrics = result if isinstance(result, tuple) else (result, {})
         of_a_sequence = ((), (1,), (1, 1)) if "mask" in self.wants else ()
         if jnp.shape(loss) not in (shape, *of_a_sequence):
@@ -70,7 +71,7 @@ class OwnLoss:
         return jnp.broadcast_to(loss, shape), named
 
     def _row(
-        self, inputs: Mapping[str, jax.Array], sequence_T: jax.Array, used_T: jax.Array
+        self, step: Any, inputs: Mapping[str, jax.Array], sequence_T: jax.Array, used_T: jax.Array
     ) -> Any:
         slots, count = len(sequence_T), self.sequences_a_row or 0
         ordered_T = jnp.where(used_T, sequence_T, count)
@@ -84,6 +85,6 @@ class OwnLoss:
         # A mean over an empty sequence would be NaN, and so would its gradient, though unused.
         is_empty_S1 = ~spread["mask"].any(axis=1, keepdims=True)
         spread["mask"] |= is_empty_S1
-        results = jax.vmap(self.apply)({name: x[:, None] for name, x in spread.items()})
+        results = jax.vmap(partial(self.apply, step))({n: x[:, None] for n, x in spread.items()})
         token_T = jnp.where(used_T, jnp.arange(slots) - edges[sequence_T], 0)
         return jax.tree.map(lambda x: x[sequence_T, 0, token_T], results)

@@ -1,6 +1,7 @@
 """The terms of a `Loss`. Their formulas and papers are in `grpojax.losses`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from grpojax import losses
 from grpojax.learner.loss import Applied, Term, TokenInputs
 from grpojax.learner.own_loss import OwnLoss
+
+_CLIP_RATIOS = "clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"
 
 
 def term(
@@ -34,6 +37,12 @@ def sequence_ratio(x: TokenInputs) -> Applied:
 def token_gradients(x: TokenInputs) -> Applied:
     """GSPO-token: a sequence's tokens may differ in advantage, so each keeps its own gradient."""
     return x._replace(ratio=_by_token(x.ratio, x.logprobs)), ()
+
+
+@term()
+def ratio_to_engine(x: TokenInputs) -> Applied:
+    """Take the ratio to the log-probabilities that came with the samples."""
+    return x._replace(ratio=jnp.exp(x.logprobs - x.engine)), ()
 
 
 @term(reads=("teacher",), logs=("teacher_kl",))
@@ -65,6 +74,20 @@ def cispo(x: TokenInputs, high: float) -> Applied:
     return x._replace(loss=losses.cispo(x.ratio, x.advantage, x.logprobs, high)), ()
 
 
+@term(logs=_CLIP_RATIOS)
+def dppo(x: TokenInputs, low: float, high: float) -> Applied:
+    """DPPO's policy loss, which `importance_weighted` must follow. It logs the dropped tokens."""
+    below, above = losses.dppo_dropped(x.logprobs, x.engine, x.advantage, low, high)
+    loss = losses.dppo(x.ratio, x.advantage, below | above)
+    return x._replace(loss=loss), (below, above, below | above)
+
+
+@term()
+def sapo(x: TokenInputs, positive: float, negative: float) -> Applied:
+    """SAPO's policy loss."""
+    return x._replace(loss=losses.sapo(x.ratio, x.advantage, positive, negative)), ()
+
+
 @term()
 def rltt(x: TokenInputs, power: float | None) -> Applied:
     """RLTT's policy loss. Loop k counts as k to the `power`, or without one by its exit gate."""
@@ -83,16 +106,42 @@ def own(loss: OwnLoss) -> Term:
     return Term(_own, (loss,), reads, tuple(loss.metric_names))
 
 
+@term(reads=("episode_log_weight",))
+def sequence_weight(x: TokenInputs) -> Applied:
+    """Give all of an episode's tokens the product of their importance weights."""
+    return _one_weight(x, x.targets.episode_log_weight, mean=False), ()
+
+
+@term(reads=("episode_mean_log_weight",))
+def geometric_weight(x: TokenInputs) -> Applied:
+    """Give all of an episode's tokens the geometric mean of their importance weights."""
+    return _one_weight(x, x.targets.episode_mean_log_weight, mean=True), ()
+
+
 @term()
 def importance_weighted(x: TokenInputs, cap: float) -> Applied:
     """Correct the loss for the engine's other probabilities.
 
     Nothing else corrects for stale tokens, which is AReaL's decoupled loss (arXiv 2505.24298).
     """
-    return x._replace(loss=x.loss * losses.importance_weights(x.old, x.engine, cap)), ()
+    return x._replace(loss=x.loss * losses.importance_weights(x.log_weight, cap)), ()
 
 
-@term(logs=("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"))
+@term(logs=("sampling/masked",))
+def importance_masked(x: TokenInputs, low: float, high: float) -> Applied:
+    """Drop the loss where the importance weight is outside the bounds."""
+    is_outside = (jnp.exp(x.log_weight) < low) | (jnp.exp(x.log_weight) > high)
+    return x._replace(loss=jnp.where(is_outside, 0, x.loss)), (is_outside,)
+
+
+@term(logs=("sampling/ratio_tail", "sampling/effective_sample_size", "squared_weights"))
+def log_weights(x: TokenInputs) -> Applied:
+    """Log the importance weights outside [1/2, 2], and sums for the effective sample size."""
+    weight = jnp.exp(jnp.clip(x.log_weight, -30, 30))  # So that the squares' sum is finite.
+    return x, ((weight < 0.5) | (weight > 2), weight, weight**2)
+
+
+@term(logs=_CLIP_RATIOS)
 def log_clipping(x: TokenInputs, low: float, high: float) -> Applied:
     """Log where the ratio is past a bound, on the side that the advantage pushes it to."""
     below, above = (x.ratio < 1 - low) & (x.advantage < 0), (x.ratio > 1 + high) & (x.advantage > 0)
@@ -119,9 +168,10 @@ def kl_penalty(x: TokenInputs, estimator: str, is_in_rewards: bool = False) -> A
 
 
 @term()
-def entropy_bonus(x: TokenInputs, coef: float) -> Applied:
-    """Reward entropy."""
-    return x._replace(loss=x.loss - coef * x.scores.entropy_RT), ()
+def entropy_bonus(x: TokenInputs, coef: float | None) -> Applied:
+    """Reward entropy. Without a fixed `coef`, the `Loss` brings one for each step."""
+    bonus = (x.entropy_coef if coef is None else coef) * x.scores.entropy_RT
+    return x._replace(loss=x.loss - bonus), ()
 
 
 @term(reads=("old_value", "returns"), logs=("value/loss", "value/clip_ratio"))
@@ -136,9 +186,16 @@ def _own(x: TokenInputs, function: OwnLoss) -> Applied:
     mask = x.targets.mask
     inputs = {"logprobs": x.logprobs, "old_logprobs": x.old, "advantages": x.advantage}
     inputs |= {"entropy": jnp.where(mask, x.scores.entropy_RT, 0), "mask": mask}
-    inputs["reference_logprobs"] = x.reference
-    loss, figures = function(inputs, x.sequence, x.targets.used)
+    inputs |= {"reference_logprobs": x.reference, "engine_logprobs": x.engine}
+    loss, figures = function(inputs, x.sequence, x.targets.used, x.step)
     return x._replace(loss=loss), tuple(figures[name] for name in function.metric_names)
+
+
+def _one_weight(x: TokenInputs, given: jax.Array, mean: bool) -> TokenInputs:
+    """The branches of an episode may lie in other micro-batches, so theirs is `given`."""
+    combined = jax.vmap(partial(losses.over_sequence, mean=mean))
+    own = combined(x.log_weight, x.sequence, x.targets.mask)
+    return x._replace(log_weight=jnp.where(jnp.isnan(given), own, given))
 
 
 def _by_token(ratio: Any, logprobs: jax.Array) -> Any:

@@ -8,12 +8,15 @@ from grpojax.learner.expert_metrics import MISMATCH
 from grpojax.learner.loss import Loss
 
 _GAP = "sampling/logprob_gap"
+_SAMPLE_SIZE = "sampling/effective_sample_size"
 _ENOUGH_TOKENS = 64
+_HIDDEN = "fresh_", "squared_weights"
+"""Sums of the loss that only go into other metrics."""
 
 
 def metric_names(loss: Loss) -> list[str]:
     """List what `Totals.metrics` reports, apart from a mixture's figures."""
-    logged = [name for term in loss.terms for name in term.logs if not name.startswith("fresh_")]
+    logged = [name for term in loss.terms for name in term.logs if not name.startswith(_HIDDEN)]
     return [*logged, "entropy", "loss", "grad_norm", "learning_rate", "tokens/computed"]
 
 
@@ -34,11 +37,14 @@ class Totals(Counter[str]):
 
     def metrics(self, rate: float) -> dict[str, float]:
         """Average the loss and the norm over the updates, and the rest over the trained tokens."""
-        apart = "fresh_", "skipped_", "replayed", "replaced", "tokens", "operations", "updates"
+        apart = *_HIDDEN, "skipped_", "replayed", "replaced", "tokens", "operations", "updates"
         tokens = max(self["tokens"], 1)
         metrics = {name: x / tokens for name, x in self.items() if not name.startswith(apart)}
         if self["replayed"]:
             metrics[MISMATCH] = self["replaced"] / self["replayed"]
+        if _SAMPLE_SIZE in self:  # (Σw)² / (n Σw²). With no token, none is lost.
+            squares = self["squared_weights"]
+            metrics[_SAMPLE_SIZE] = self[_SAMPLE_SIZE] ** 2 / (tokens * squares) if squares else 1.0
         with_skipped = max(self["tokens"] + self["skipped_tokens"], 1)
         metrics["entropy"] = (self["entropy"] + self["skipped_entropy"]) / with_skipped
         if (gap := self._engines_gap()) is not None:

@@ -153,9 +153,13 @@ def fit(
     if rollout.max_logprob_gap == "auto":
         coarsest = "fp8" if rollout.kv_cache == "fp8" else config.model.dtype
         config = config.changed("rollout", max_logprob_gap=_LOGPROB_GAPS[coarsest])
-    if config.algorithm.importance_cap == "auto":
+    if (algorithm := config.algorithm).importance_cap == "auto":
         is_off_policy = placement.engine == "vllm" or rollout.max_staleness
-        config = config.changed("algorithm", importance_cap=2.0 if is_off_policy else None)
+        is_needed = (
+            is_off_policy and not algorithm.is_dppo
+        ) or algorithm.importance_level != "token"
+        cap = 2.0 if is_needed and not algorithm.importance_mask else None
+        config = config.changed("algorithm", importance_cap=cap)
     return replace(memory_plan, config=config)
 
 

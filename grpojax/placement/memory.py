@@ -126,7 +126,7 @@ class MemoryPlan:
             kernels,
             rematerialize=self.choose()[1],
             every_loop=algorithm.objective == "rltt",
-            entropy_gradient=algorithm.entropy_coef > 0 or bool(own and "entropy" in own.wants),
+            entropy_gradient=algorithm.rewards_entropy or bool(own and "entropy" in own.wants),
             block=least_block(self.longest),
             router_aux_coef=algorithm.router_aux_coef,
             spared=tuple(self.spared(*self.choose())),
@@ -258,7 +258,12 @@ class MemoryPlan:
         state = self._weight_bytes + (2 * self._trained_bytes if self.trains else 0)
         if self.placement.offloads:
             state = sum(plan.weight_bytes for plan in self._reward_models)
-        return state + self._reward_pass_bytes
+        return state + self._reward_pass_bytes + self._waiting_gradient_bytes
+
+    @property
+    def _waiting_gradient_bytes(self) -> int:
+        """A user's own loop may sample in the middle of a step."""
+        return self._trained_bytes if self.config.run.own_loop and self.trains else 0
 
     def _shard(self, tensor: Tensor) -> int:
         return shard_bytes(self.architecture, tensor, self.placement.sizes)
@@ -271,7 +276,7 @@ class MemoryPlan:
 
     def trainer_peak(self, memory: Memory) -> int:
         """Give the most that the trainer holds on a device, in an update or while it samples."""
-        sampling = memory.weights + self._reward_pass_bytes
+        sampling = memory.weights + self._reward_pass_bytes + self._waiting_gradient_bytes
         if self.placement.layout == "inline":
             sampling += memory.engine
         return max(memory.trainer, sampling + memory.optimizer) if self.trains else sampling

@@ -120,17 +120,16 @@ class RewardRunner:
         for pool in self._pools.values():
             pool.forget()
 
+        weights = {name: one.config.weight for name, one in self._rewards.items() if one.is_summed}
+
         def combined(index: int) -> Score:
             scores = {name: output.scores[index] for name, output in outputs.items()}
-            terms = [
-                self._rewards[name].config.weight * score
-                for name, score in scores.items()
-                if score is not None and self._rewards[name].is_summed
-            ]
+            terms = [weights[n] * x for n, x in scores.items() if x is not None and n in weights]
             extras = {k: v for output in outputs.values() for k, v in output.extras[index].items()}
             missing = (self._rewards[name] for name, score in scores.items() if score is None)
             is_void = any(one.is_needed and one.applies_to(rows[index]) for one in missing)
-            return Score(math.fsum(terms) if terms and not is_void else None, scores, extras)
+            total = math.fsum(terms) if terms and not is_void else None
+            return Score(total, scores, extras, weights)
 
         logged = means(pair for output in outputs.values() for pair in output.metrics)
         for name, output in outputs.items():

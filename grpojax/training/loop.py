@@ -1,7 +1,6 @@
 """The training loop. Every algorithm, engine and layout runs through it."""
 
 import time
-from dataclasses import replace
 
 from grpojax.algorithms.settings import learning_rate
 from grpojax.learner.sample import TrainingSample
@@ -35,7 +34,7 @@ def take_step(
     batch = trainer.source.next_batch(step, run.progress.steering.weights)
     with trainer.meters("train"):
         credit = trainer.algorithm.credit(batch.groups)
-        totals = update(trainer, credit.samples, rate, stopping)
+        totals = update(trainer, credit.samples, step, rate, stopping)
     metrics = {**batch.metrics, **trainer.algorithm.observe(credit, totals.metrics(rate))}
     metrics |= trainer.meters.read(began, batch.tokens, totals["operations"])
     is_useful = credit.has_signal and metrics["grad_norm"] > 0
@@ -43,11 +42,11 @@ def take_step(
 
 
 def update(
-    trainer: TrainerParts, samples: list[TrainingSample], rate: float, stop: Stopping
+    trainer: TrainerParts, samples: list[TrainingSample], step: int, rate: float, stop: Stopping
 ) -> Totals:
     """Make a step's optimizer updates. Until the first, the step can be abandoned."""
     learner, totals = trainer.learner, Totals()
-    loss = replace(trainer.loss, kl_coef=trainer.algorithm.kl_coef)
+    loss = trainer.algorithm.adapted(trainer.loss, step)
     minibatches = trainer.minibatches.of(samples, loss, learner.forward)
     for number, minibatch in enumerate(minibatches, 1):
         totals.update(learner.forward_backward(minibatch, loss))

@@ -195,4 +195,6 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[RunFolder, dict[str, An
         stored["steering"] = {}
     if Change.KL in changes:
         del stored["algorithm"]["kl_coef"]
+    if Change.ENTROPY in changes:
+        stored["algorithm"] = {k: x for k, x in stored["algorithm"].items() if "entropy" not in k}
     return parent, stored
