@@ -53,10 +53,10 @@ _names = vars(_module)
 _lent: list[Any] = []
 _copied: dict[str, type] = {}
 """The row's own classes, such as a tree's nodes, whose instances are copied field by field."""
-_ACTIONS: dict[str, Any] = {
-    x.__name__: x for x in (operator.call, operator.getitem, bool, len, iter)
+_ACTIONS: dict[str, Callable[..., Any]] = {
+    **{one.__name__: one for one in (operator.call, operator.getitem, bool, len, iter)},
+    "next": lambda iterator: list(islice(iterator, 1)),
 }
-_ACTIONS["next"] = lambda iterator: list(islice(iterator, 1))
 """What either process does for the other. Only a solution's also shows names and attributes."""
 
 
