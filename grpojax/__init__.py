@@ -12,16 +12,30 @@ if TYPE_CHECKING:
     from grpojax.errors import Refusal, RunFailure
     from grpojax.training.api import Result, train
     from grpojax.training.evaluation import evaluate
+    from grpojax.training.own_loop.datum import Datum
+    from grpojax.training.own_loop.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Environment", "Refusal", "Result", "RunFailure", "evaluate", "train"]
+__all__ = [
+    "Config",
+    "Datum",
+    "Environment",
+    "Refusal",
+    "Result",
+    "RunFailure",
+    "Trainer",
+    "evaluate",
+    "train",
+]
 
 _HOMES = {
     "Config": "config.schema",
+    "Datum": "training.own_loop.datum",
     "Environment": "environments.environment",
     "Refusal": "errors",
     "Result": "training.api",
     "RunFailure": "errors",
+    "Trainer": "training.own_loop.trainer",
     "evaluate": "training.evaluation",
     "train": "training.api",
 }

@@ -1,7 +1,7 @@
 """The manual's `bash` and `python` blocks run, in order, on a small model.
 
 A block whose first line names a file becomes that file. A config is laid over the small job's,
-and the tutorial's keeps that job's model and sizes.
+and on the pages that are `SIZED` it keeps that job's model and sizes.
 """
 
 import re
@@ -17,7 +17,8 @@ from grpojax.config.loading import load, schema_keys
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = "agents", "examples", "teachers", "tutorial"
+SLOW = "agents", "examples", "own_agents", "own_loop", "teachers", "tutorial"
+SIZED = "own_loop", "tutorial"
 
 
 def blocks(page):
@@ -40,7 +41,7 @@ def test_the_examples_run(page, job, monkeypatch):
         if language == "yaml" and name:
             config = yaml_text.parse(job.file.read_text(), "job")
             for key, value in yaml_text.parse(code, page.name).items():
-                if page.stem != "tutorial" or key not in ("model", "rollout", "train"):
+                if page.stem not in SIZED or key not in ("model", "rollout", "train"):
                     config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
             (job.folder / name[1]).write_text(yaml_text.write(config))
         elif language == "yaml":

@@ -14,12 +14,14 @@ from grpojax.runtime.masking import describe
 
 def own_loss_of(config: Config) -> OwnLoss | None:
     """Load any loss of the user's, and trace it. That takes no device."""
-    if not config.algorithm.loss:
-        return None
-    function = OwnFunction(config.algorithm.loss, "algorithm.loss", USUAL, (*COSTLY, "step"))
-    rollout, wants = config.rollout, frozenset(filter(function.wants, (*USUAL, *COSTLY)))
+    rollout = config.rollout
     groups = math.ceil(rollout.prompts_per_step / config.train.minibatches)
-    loss = OwnLoss(function, wants, rollout.max_new_tokens, groups * rollout.group_size)
+    bounds = rollout.max_new_tokens, groups * rollout.group_size
+    if not config.algorithm.loss:  # A `Trainer` may get any, so it is planned for the costliest.
+        costliest = OwnLoss(lambda logprobs, **_: logprobs, frozenset(COSTLY), *bounds)
+        return costliest if config.run.own_loop else None
+    function = OwnFunction(config.algorithm.loss, "algorithm.loss", USUAL, (*COSTLY, "step"))
+    loss = OwnLoss(function, frozenset(filter(function.wants, (*USUAL, *COSTLY))), *bounds)
     try:
         _ = loss.metric_names
     except Exception as error:

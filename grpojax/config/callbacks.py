@@ -38,6 +38,10 @@ class CallbackState:
     seen: Mapping[str, int] = field(default_factory=dict)
     save_step: int | None = None
 
+    def is_behind(self, step: int) -> bool:
+        """A user's own loop keeps its state here too. Tell whether that is an earlier step's."""
+        return self.seen.get("state", step) < step
+
 
 class Callbacks:
     """A config's callbacks. `weights` are its mixture's, if it has one."""

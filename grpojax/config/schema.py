@@ -69,11 +69,14 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        reasons = [
+        of_our_loop = [
             *rules.of_algorithm(self.algorithm, self.rollout, self.train),
             *rules.of_teacher(self.algorithm),
             *rules.of_rewards(self.rewards),
             *rules.of_episodes(self.environment, self.algorithm, self.rollout, self.rewards),
+        ]
+        reasons = [
+            *([] if self.run.own_loop else of_our_loop),
             *rules.of_the_rest(self.model, self.rollout, self.train, self.cluster),
         ]
         if reasons:
@@ -105,6 +108,8 @@ def default_of(section: str, key: str, preset: str = "grpo") -> Any:
 
 def algorithm_in_words(config: Config) -> str:
     """Name the preset, and what the config changes of the choices that make presets differ."""
+    if config.run.own_loop:
+        return "your own loop"
     name, algorithm = config.algorithm.name, config.algorithm
     keys = {key for preset in PRESETS.values() for key in preset.get("algorithm", {})}
     changes = [

@@ -4,14 +4,13 @@ Groups that have collapsed to one answer have equal rewards, and so are skipped.
 them would hide the very collapse that it is watched for.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import lru_cache
 
 import jax
 
 from grpojax.learner.forward import ForwardPass
-from grpojax.learner.packing import Microbatch, Shapes
+from grpojax.learner.packing import Microbatch
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import ScoringPasses
 from grpojax.models.sharding import replicated
@@ -30,12 +29,7 @@ def entropy_program(forward: ForwardPass) -> jax.stages.Wrapped:
 
 
 class EntropyPasses(ScoringPasses):
-    """Forward passes at the largest row size alone, which spares compiling the others."""
-
-    def __init__(
-        self, forward: ForwardPass, shapes: Shapes, check_stop: Callable[[], None]
-    ) -> None:
-        super().__init__(forward, replace(shapes, sizes=shapes.sizes[-1:]), check_stop)
+    """Forward passes that give entropies."""
 
     def sums(self, params: Params, samples: Sequence[TrainingSample]) -> tuple[float, int]:
         """Give the summed entropy of the skipped samples' own tokens, and the number of those."""

@@ -30,13 +30,14 @@ class LearnerSettings:
     """What a learner must know before its first call.
 
     The first `lazy_updates` compile only the row sizes that they use. The next compiles the rest,
-    and the entropy's pass too if it `expects_skipped` samples, so that no later one stalls.
+    and the entropy's pass too if it `expects_skipped` samples, so that no later one stalls. That
+    pass has only the largest size, to spare compiling. With None, any size is compiled as it comes.
     """
 
     optimizer: AdamW
     keeps_reference: bool = False
     expects_skipped: bool = False
-    lazy_updates: int = 1
+    lazy_updates: int | None = 1
 
 
 class _Gradient(NamedTuple):
@@ -65,7 +66,8 @@ class Learner:
         self.architecture, self.settings, self._teacher = forward.architecture, settings, teacher
         self._programs = programs_for(forward, settings.optimizer)
         self._passes = Passes(forward, shapes, settings.optimizer, check_stop)
-        self._entropy = EntropyPasses(forward, shapes, check_stop)
+        sizes = shapes.sizes if settings.lazy_updates is None else shapes.sizes[-1:]
+        self._entropy = EntropyPasses(forward, replace(shapes, sizes=sizes), check_stop)
         self._gradient: _Gradient | None = None
         self._own_updates = 0
 
@@ -110,7 +112,7 @@ class Learner:
         Give sums over their tokens, for `Totals`. If it raises, the whole gradient is dropped.
         """
         earlier, self._gradient, params = self._gradient, None, self.arrays["params"]
-        if self._own_updates >= self.settings.lazy_updates:
+        if (lazy := self.settings.lazy_updates) is not None and self._own_updates >= lazy:
             self._passes.compile_the_rest(params, self.frozen, self._reference, loss)
             if self.settings.expects_skipped:
                 self._entropy.compile_scoring(self.frozen | params)

@@ -54,6 +54,7 @@ class Plan:
 
     It has a `parser` if episodes are played in an environment. `reward_texts` has each reward
     model's tokenizer, by its config key. `handed_on` is what a later start's `Lineage` will read.
+    A user's own loop has no rows, and 0 `steps` unless its config names a number.
     """
 
     memory_plan: MemoryPlan
@@ -116,6 +117,7 @@ def make_plan(
         folder = RunFolder(Path(config.run.dir))
         folder.check_usable()
         earlier = folder.manifest()["starts"][-1] if folder.has_trained() else {}
+        _check_same_loop(config, earlier)
         check_installed(config.run.loggers)
         lineage = Lineage.of_training(config)
         if not earlier:
@@ -128,7 +130,9 @@ def make_plan(
     catalog = Catalog(config.environment, lineage.shows_row_tools)
     agent = _agent_of(config, for_training)
     by_prompt = lineage.holds_out_by_prompt(config)
-    rows, rewards = read_scored_rows(config, given, catalog, for_training, by_prompt)
+    rows, rewards = Rows([], [], {}, {}), list[Reward]()
+    if has_rows := not (for_training and config.run.own_loop):
+        rows, rewards = read_scored_rows(config, given, catalog, for_training, by_prompt)
     hub_commits = {**lineage.commits, **commits.downloaded(config)}
     config = commits.pinned(config, hub_commits)
     tokenizer = Tokenizer(source.model, config.data, lineage.day, template, catalog.schemas)
@@ -138,7 +142,7 @@ def make_plan(
     shown = None if samples else Demonstrations(tokenizer, renderer, config, spec.vocabulary)
     data = Dataset(rows, tokenizer, config, shown)
     kept, parser = [*data.train.rows, *data.validation.rows], None
-    if samples:
+    if samples and has_rows:
         parser = parser_for(catalog, tokenizer, renderer, kept)
         check_rewards(config, rewards, kept, for_training)
     if stages.TEACHER in others:
@@ -153,7 +157,8 @@ def make_plan(
     read = (
         [data.train, data.validation] if not samples or stages.TEACHER in others else [data.train]
     )
-    longest = max(longest_prompt(config, prompts) for prompts in read if prompts)
+    lengths = (longest_prompt(config, prompts) for prompts in read if prompts)
+    longest = max(lengths, default=config.data.max_prompt_tokens)
     memory_plan = fit(config, spec, longest, hardware, earlier, for_training, frozen, samples)
     if not imagined:
         hardware.check_installs(memory_plan.placement)
@@ -176,8 +181,11 @@ def make_plan(
     callbacks = Callbacks(config.callbacks, data.weights)
     epochs_from = lineage.epochs_from(data)
     steps = lineage.last["planned_steps"] if evaluated else 0
-    steps = steps or planned_steps(config, len(data.train), epochs_from)
-    if lineage.fork and steps <= epochs_from.step:
+    if config.run.own_loop:
+        steps = config.train.steps or 0
+    else:
+        steps = steps or planned_steps(config, len(data.train), epochs_from)
+    if has_rows and lineage.fork and steps <= epochs_from.step:
         raise Refusal(
             f"run.resume_from is at step {epochs_from.step}, and this run would end at step "
             f"{steps}. Set a higher train.steps or train.epochs."
@@ -189,6 +197,15 @@ def make_plan(
     }
     rest = catalog, agent, renderer, parser, texts, handed_on
     return Plan(memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *rest)
+
+
+def _check_same_loop(config: Config, earlier: Start) -> None:
+    if earlier and earlier["config"]["run"].get("own_loop", False) != config.run.own_loop:
+        whose = "`grpojax train`" if config.run.own_loop else "a script with grpojax.Trainer"
+        raise Refusal(
+            f"{config.run.dir} holds a run of {whose}, and only that can resume it. To go on from "
+            f"its weights, choose another run.dir and add run.resume_from={config.run.dir}."
+        )
 
 
 def needs_engine(config: Config, for_training: bool = True) -> bool:
@@ -273,7 +290,7 @@ def _check_vocabulary(data: Dataset, vocabulary: int) -> None:
 def _sides(memory_plan: MemoryPlan, data: Dataset) -> list[tuple[Prompts, int]]:
     """Give the sets of prompts that will be used, each with the most tokens that follow one."""
     config, sides = memory_plan.config, []
-    if memory_plan.trains:
+    if memory_plan.trains and data.train:
         sides.append((data.train, config.rollout.max_new_tokens))
     if data.validation:
         limit = config.validation.max_new_tokens or config.rollout.max_new_tokens

@@ -168,7 +168,7 @@ class Display:
             self._bar = Progress(
                 *columns, console=Console(markup=False, emoji=False, highlight=False)
             )
-            self._task = self._bar.add_task("", total=planned_steps, completed=step)
+            self._task = self._bar.add_task("", total=planned_steps or None, completed=step)
             self._bar.start()
             _Terminal.has_bar = True
 
@@ -179,13 +179,15 @@ class Display:
         headline = figures or "reward none"
         figures = (
             f"{headline}  length {metrics['completions/mean_length']:.0f}  "
-            f"{metrics['step_time']:.1f} s/step  ETA {clock(metrics['eta_seconds'])}"
+            f"{metrics['step_time']:.1f} s/step"
         )
+        if self._planned:
+            figures += f"  ETA {clock(metrics['eta_seconds'])}"
         log.log(
             logging.DEBUG if self._bar else logging.INFO,
-            "step %d/%d  %s",
+            "step %d/%s  %s",
             metrics["step"],
-            self._planned,
+            self._planned or "?",
             figures,
         )
         if self._bar:

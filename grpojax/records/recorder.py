@@ -101,7 +101,7 @@ class Recorder:
         if self.step_seconds:
             self._recent.append(seconds)
         self.step_seconds = measured["step_time"]
-        eta = (self._plan.steps - step) * statistics.fmean(self._recent or [seconds])
+        eta = max(self._plan.steps - step, 0) * statistics.fmean(self._recent or [seconds])
         # The step comes first in its line, and no reward function's extra may replace it.
         metrics = {"step": step, **measured} | dict(zip(METRICS, (step, eta), strict=True))
         weights = digest(tree_checksums(self._learner.arrays["params"]))
@@ -113,7 +113,7 @@ class Recorder:
             samples = sample_lines(batch.groups[:kept_groups], advantages, self._plan.tokenizer)
             journal.add_step(metrics, batch.groups, samples, weights)
             if self._heartbeat:
-                self._heartbeat.update(step=step, eta_seconds=eta)
+                self._heartbeat.update(step=step, eta_seconds=eta if self._plan.steps else None)
 
         def begin(journal: Journal) -> None:
             self._writing = self._writer.submit(write, journal)
@@ -180,8 +180,16 @@ class Recorder:
         with phase("saving"):
             self._hosts.gather(self._checkpoints.wait)
             keep = self._lead(lambda _: retention.kept(self._folder, self._candidates(), config))
+            if self.progress.steering.is_behind(step):  # A resume will go back to the last one.
+                keep = {*keep, self._saved_step}
             self._checkpoints.save(self._learner.arrays, self.progress, keep)
         self._saved_step, self._saved_at = step, time.monotonic()
+
+    def save_and_wait(self) -> None:
+        """Save a step that is not yet in this folder, even the one that it began at."""
+        self._saved_step = -1
+        self.save()
+        self._hosts.gather(self._checkpoints.wait)
 
     def finish(self, status: str, before: Mapping[str, str]) -> None:
         """Save, wait for the disk, and write the proof, unless the weights are past the logs."""

@@ -84,7 +84,7 @@ def describe(folder: RunFolder) -> list[str]:
         state = f"the process is gone (last heard from at {status['updated_at']})"
     lines = [
         f"{folder.path}: {state}",
-        f"step {status.get('step', 0)} of {status.get('planned_steps', '?')}",
+        f"step {status.get('step', 0)} of {status.get('planned_steps') or '?'}",
     ]
     if state == "running" and status.get("phase"):
         lines[-1] += f", {status['phase']}"

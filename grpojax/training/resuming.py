@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from grpojax.config import yaml_text
+from grpojax.config.callbacks import CallbackState
 from grpojax.errors import Refusal
 from grpojax.records import files, migrations
 from grpojax.records.folder import CHAIN, FORMAT_VERSION, RunFolder, run_of
@@ -54,11 +55,14 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
     damaged, parent = _lost_seals(folder), start["config"]["run"]["resume_from"]
     check_resume_from(folder, parent)
     for step in reversed(folder.saved_steps()):
-        if not (fault := folder.damage(step)):
-            return Origin(folder, read_stored(folder, step), damaged=damaged)
+        if fault := folder.damage(step):
+            fault = f"is damaged ({fault})"
+        elif CallbackState(**(stored := read_stored(folder, step))["steering"]).is_behind(step):
+            fault = "came after your loop last gave its state"
+        else:
+            return Origin(folder, stored, damaged=damaged)
         log.warning(
-            "The checkpoint of step %d is damaged (%s). It is set aside, and the run goes on "
-            "from before it.",
+            "The checkpoint of step %d %s. It is set aside, and the run goes on from before it.",
             step,
             fault,
         )

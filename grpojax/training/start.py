@@ -64,6 +64,8 @@ class Result:
 
 def start(config: Config, given: PythonObjects, started: float) -> Result:
     """Check, lock, resume and train. `started` is when the time limit began to run."""
+    if config.run.own_loop:
+        raise Refusal("run.own_loop: this is the config of a grpojax.Trainer. Run its script.")
     with standing_for(given.others), ExitStack() as stack:
         this = Start(config, given, started, stack)
         plan, folder, origin = this.plan, this.folder, this.origin
@@ -242,7 +244,7 @@ def _restore(
 
 
 def _status(step: int, plan: Plan) -> str:
-    return "finished" if step >= plan.steps else "stopped"
+    return "finished" if step >= plan.steps or plan.config.run.own_loop else "stopped"
 
 
 def _summarize(result: Result, sentence: str) -> None:

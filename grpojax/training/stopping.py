@@ -4,8 +4,10 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 import jax
 
@@ -35,20 +37,19 @@ class Stopping:
         self._polls, self._are_hosts_level = 0, hosts.count == 1
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Take the signals for a while. Only the main thread can."""
+    def listening(self, spared: Collection[int] = ()) -> Iterator[None]:
+        """Take the signals, but for those `spared`, for a while. Only the main thread can."""
 
         def note(number: int, _: object) -> None:
             self._signal = self._signal or number
 
-        is_main = threading.current_thread() is threading.main_thread()
+        def handle(handlers: Mapping[int, Any]) -> dict[int, Any]:
+            is_main = threading.current_thread() is threading.main_thread()
+            return {n: signal.signal(n, handler) for n, handler in handlers.items() if is_main}
+
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         numbers = [n for n in STOP_SIGNALS if not (is_under_nohup and n == signal.SIGHUP)]
-        previous = {number: signal.signal(number, note) for number in numbers if is_main}
-
-        def give_back() -> None:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        give_back = partial(handle, handle({n: note for n in numbers if n not in spared}))
 
         try:
             with undone_in_forks(give_back):

@@ -56,10 +56,15 @@ class TrainerParts:
                 frozen, files.frozen[TEACHER], mesh, hosts, check_stop, memory.choose()[0]
             )
         kernels = agreed_kernels(memory.kernels(), architecture.spec, hosts)
+        shapes, settings = memory.shapes(kernels), learner_settings(config)
+        if config.run.own_loop:  # Its loss may change, and its data be far below the bounds.
+            smaller = () if placement.trainer else range(192, shapes.sizes[0] - 127, 128)
+            shapes = replace(shapes, sizes=(*smaller[:4], *shapes.sizes))
+            settings = replace(settings, lazy_updates=None)
         self.learner: Learner = Learner(
             memory.forward(mesh, kernels),
-            memory.shapes(kernels),
-            learner_settings(config),
+            shapes,
+            settings,
             load(architecture, files.weights(architecture), mesh, config.run.seed),
             check_stop,
             teacher,
