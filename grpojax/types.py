@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grpojax import token_sets
 from grpojax.model_input import ModelInput
 
 Messages = list[dict[str, Any]]
@@ -140,6 +141,7 @@ class Completion(NamedTuple):
     """What one request gave for one seed, under weights of one `version`, in the engine's `epoch`.
 
     `routes` has the chosen experts, as [tokens, layers, choices], for all that the engine read.
+    Under top-p or top-k, `sets` has the `token_sets` of the `ids`.
     """
 
     ids: np.ndarray
@@ -148,6 +150,7 @@ class Completion(NamedTuple):
     version: int
     epoch: int
     routes: np.ndarray | None = None
+    sets: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +174,7 @@ class Branch:
     routes: np.ndarray | None = None
     stale_tokens: int = 0
     turn_numbers: Sequence[int] = ()
+    sets: np.ndarray | None = None
 
     @staticmethod
     def given(prompt: Any = (), ids: Any = (), sampled: Any = None) -> "Branch":
@@ -184,8 +188,8 @@ class Branch:
         """Open one with a turn. A completion with no `finish_reason` is only a slice of a turn."""
         length = len(first.ids)
         sampled, ends = np.broadcast_to(True, length), (length,) if first.finish_reason else ()
-        versions = ((0, first.version),)
-        return Branch(prompt, first.ids, first.logprobs, sampled, versions, ends, first.routes)
+        tokens, versions = (first.ids, first.logprobs, sampled), ((0, first.version),)
+        return Branch(prompt, *tokens, versions, ends, first.routes, sets=first.sets)
 
     def followed_by(self, more: Completion, shown: np.ndarray = _NO_IDS) -> "Branch":
         """Append a turn or a slice, after any tokens that the model was `shown` before it."""
@@ -195,6 +199,9 @@ class Branch:
             versions = (*versions, (len(ids) - len(more.ids), more.version))
         if routes is not None and self.routes is not None:
             routes = np.concatenate([self.routes, routes[len(self.routes) :]])
+        if (sets := more.sets) is not None:
+            before = token_sets.empty(len(self.ids)) if self.sets is None else self.sets
+            sets = np.concatenate([before, token_sets.empty(len(shown)), sets])
         logprobs = self.logprobs, np.zeros(len(shown), np.float32), more.logprobs
         sampled = self.sampled, np.zeros(len(shown), bool), np.ones(len(more.ids), bool)
         ends = (*self.turn_ends, len(ids)) if more.finish_reason else self.turn_ends
@@ -207,6 +214,7 @@ class Branch:
             ends,
             routes,
             turn_numbers=self.turn_numbers,
+            sets=sets,
         )
 
     def part(self, start: int, end: int, finish_reason: str, epoch: int) -> Completion:
@@ -214,7 +222,8 @@ class Branch:
         version = max(version for position, version in self.versions if position <= start)
         routes = None if self.routes is None else self.routes[: len(self.prompt) + end - 1]
         ids, logprobs = self.ids[start:end], self.logprobs[start:end]
-        return Completion(ids, logprobs, finish_reason, version, epoch, routes)
+        sets = token_sets.part(self.sets, start, end)
+        return Completion(ids, logprobs, finish_reason, version, epoch, routes, sets)
 
     def context(self, end: int) -> ModelInput:
         """Give what the model had read before the token at that place."""

@@ -80,7 +80,19 @@ def load(folder):
     return model
 
 
-def forward(model, prompt, ids, temperature=1.0):
+def outside(sets, vocabulary):
+    """Mark what each token could not have been. An empty set excludes nothing."""
+    rows, own = [], []
+    for token in sets.tolist():
+        if token >= 0:
+            own.append(token)
+        else:
+            rows.append([bool(own) and other not in own for other in range(vocabulary)])
+            own = []
+    return torch.tensor(rows)
+
+
+def forward(model, prompt, ids, temperature=1.0, sets=None):
     """Give log-probabilities [loops, tokens], entropies, last hidden states and gates."""
     tokens, scored = torch.tensor([*prompt, *ids]), slice(len(prompt) - 1, -1)
     if isinstance(model, Ouro):
@@ -89,7 +101,10 @@ def forward(model, prompt, ids, temperature=1.0):
         output = model(tokens[None], output_hidden_states=True)
         logits, hidden, gates = output.logits[:, scored], output.hidden_states[-1][:, scored], None
     log_p = (logits / temperature).log_softmax(-1)
-    return log_p[:, range(len(ids)), ids], -(log_p.exp() * log_p).sum(-1)[-1], hidden[-1], gates
+    entropy = -(log_p.exp() * log_p).sum(-1)[-1]
+    if sets is not None:
+        log_p = log_p.masked_fill(outside(sets, log_p.shape[-1]), -torch.inf).log_softmax(-1)
+    return log_p[:, range(len(ids)), ids], entropy, hidden[-1], gates
 
 
 def logprobs(model, pairs, temperature=1.0):
@@ -211,7 +226,11 @@ class Trainer:
                 (branch.prompt.ids.tolist(), branch.ids.tolist()),
                 branch.sampled.tolist(),
             )
-            log_p, entropy, hidden, gates = forward(model, *tokens, self.config.rollout.temperature)
+            sets, heat = (
+                None if model is self.teacher else branch.sets,
+                self.config.rollout.temperature,
+            )
+            log_p, entropy, hidden, gates = forward(model, *tokens, heat, sets)
             found.append((log_p.T[kept], entropy[kept], hidden[kept]))
         log_p, entropy, hidden = map(torch.cat, zip(*found, strict=True))
         return log_p.T, entropy, hidden, gates

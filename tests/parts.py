@@ -50,6 +50,7 @@ def make_algorithm(
     rematerialize=False,
     block=64,
     routes=None,
+    set_width=0,
     **overrides,
 ):
     config, architecture, weights = open_model(folder, **overrides)
@@ -71,6 +72,7 @@ def make_algorithm(
         frozen = read_frozen(config, key, files).architecture(architecture.numerics)
         held = loading.load(frozen, files.weights(frozen), devices)
         teacher = FrozenModel(replace(forward, architecture=frozen), shapes, held, lambda: None)
+    shapes = replace(shapes, set_width=set_width)
     learner = Learner(forward, shapes, learner_settings(config), params, teacher=teacher)
     made = ALGORITHMS[algorithm.baseline](config, learner.forward)
     made.learner, made.loss = learner, loss_of(config)  # For `train_on`, and tests to look at.

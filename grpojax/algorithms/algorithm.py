@@ -8,6 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
+from grpojax import token_sets
 from grpojax.algorithms.entropy_bonus import EntropyBonus
 from grpojax.algorithms.settings import needs_reference
 from grpojax.config.schema import Config
@@ -15,6 +16,8 @@ from grpojax.learner.loss import Loss
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import Forward, Model, TokenScores
 from grpojax.types import Episode, Group
+
+_SET_SIZE = "sampling/set_size"
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,11 @@ class Algorithm(ABC):
     def metric_names(cls, config: Config) -> list[str]:
         """List what `credit` and `observe` report."""
         names = ["kl", "kl_coef", "kl_per_completion"] if config.algorithm.kl_coef else []
-        return [*names, "entropy_coef"] if config.algorithm.entropy_target else names
+        if config.algorithm.entropy_target:
+            names.append("entropy_coef")
+        if config.rollout.most_candidates:
+            names.append(_SET_SIZE)
+        return names
 
     @abstractmethod
     def assign(self, samples: list[TrainingSample], outcomes: Outcomes) -> Credit:
@@ -152,6 +159,9 @@ class Algorithm(ABC):
         KL's controller is that of Ziegler et al. (arXiv 1909.08593, section 2.2).
         """
         algorithm, metrics = self.config.algorithm, {**learned, **credit.metrics}
+        if self.config.rollout.most_candidates:
+            sets = [sample.sets for sample in credit.samples if sample.sets is not None]
+            metrics[_SET_SIZE] = token_sets.mean_size(sets)
         if self._bonus:
             metrics["entropy_coef"] = self._bonus.applied
             self._bonus.observe(metrics["entropy"])
@@ -202,4 +212,5 @@ class Algorithm(ABC):
                 unrewarded=branch.sampled if is_unrewarded else None,
                 stale_tokens=branch.stale_tokens,
                 routes=branch.routes,
+                sets=branch.sets,
             )

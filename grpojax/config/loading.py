@@ -204,11 +204,6 @@ def _unknown(key: str, value: Any) -> list[str]:
 
 
 def _remedy(key: str, known: list[str]) -> str:
-    if key in ("rollout.top_p", "rollout.top_k"):
-        return (
-            "Training samples from the whole distribution, which is the one that the learner "
-            f"scores. Only validation can truncate it: {key.replace('rollout', 'validation')}."
-        )
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     if translation := translate(key):
         return translation

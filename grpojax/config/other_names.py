@@ -141,6 +141,8 @@ NAMES = [
         "max_completion_length",
         "data.max_response_length rollout.response_length",
     ),
+    Names("rollout.top_p", "top_p", "rollout.top_p"),
+    Names("rollout.top_k", "top_k", "rollout.top_k", "null, not 0 or -1, turns it off"),
     Names("train.steps", "max_steps", "trainer.total_training_steps", "Batches, not updates"),
     Names("train.epochs", "num_train_epochs", "trainer.total_epochs"),
     Names("train.learning_rate", "learning_rate", "actor.optim.lr"),
@@ -185,7 +187,7 @@ UNSUPPORTED = {
         "The reference is the initial model. A new stage, with model.name=RUN, takes a new one"
     ),
     "min_p repetition_penalty generation_kwargs": (
-        "Training samples from the whole distribution, which is the one that the learner scores"
+        "Training can change its sampling only by rollout.temperature, top_p and top_k"
     ),
     "optim optim_args optimizers": "The optimizer is AdamW",
     "push_to_hub hub_model_id": "Upload the folder that `grpojax export` writes",

@@ -334,6 +334,10 @@ class RolloutConfig(Section):
     """Strings that end a turn, which keeps the token that completes one."""
     temperature: Positive = 1.0
     """Logits are divided by this, in the engine and in the learner."""
+    top_p: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
+    """Sample from the likeliest tokens that hold this much. The learner normalizes over them."""
+    top_k: Annotated[int, Field(ge=1, le=2048), _Number] | None = None
+    """Sample from this many of the likeliest tokens at most. With `top_p`, null is 512."""
     max_staleness: Natural = 0
     """The most policy versions by which a trained token may lag."""
     slice_tokens: Count | Auto | None = None
@@ -348,6 +352,11 @@ class RolloutConfig(Section):
     """Restarts of a dead or hung worker for one request, before the run saves and stops."""
     vllm: dict[str, Any] = {}
     """Passed to `vllm.LLM`, but for what other keys set."""
+
+    @property
+    def most_candidates(self) -> int | None:
+        """The top-k that applies. Top-p needs one, since each token's set is stored."""
+        return self.top_k or (512 if self.top_p < 1 else None)
 
     @property
     def round_tokens(self) -> int:

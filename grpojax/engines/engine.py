@@ -47,6 +47,7 @@ class SamplingSettings:
     No completion passes `max_new_tokens`, its earlier tokens included.
     `prompt_tokens` and `group_size` bound the requests, and the cache holds `groups` such.
     `unstacked` says that there is room for a second copy of the layers, which is faster to read.
+    With a `set_width` and a `top_k`, completions come with their sets, none of them any wider.
     """
 
     max_new_tokens: int
@@ -57,6 +58,7 @@ class SamplingSettings:
     top_p: float = 1.0
     top_k: int | None = None
     unstacked: bool = False
+    set_width: int = 0
 
 
 class Exchange(Protocol):
@@ -115,6 +117,6 @@ def stamped(ended: dict[int, Output], engine: Engine) -> dict[int, Completion]:
     """Stamp what an engine sampled with the weights that it came from."""
     assert engine.version is not None
     return {
-        number: Completion(ids, logprobs, reason, engine.version, engine.epoch, routes)
-        for number, (ids, logprobs, reason, routes) in ended.items()
+        number: Completion(ids, logprobs, reason, engine.version, engine.epoch, *replayed)
+        for number, (ids, logprobs, reason, *replayed) in ended.items()
     }

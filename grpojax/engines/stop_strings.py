@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import Tokenizer
 
+from grpojax import token_sets
 from grpojax.types import Completion
 
 
@@ -32,7 +33,8 @@ class StopStrings:
         if routes is not None:
             routes = routes[: len(routes) - len(more.ids) + kept]
         ids, logprobs = more.ids[:kept], more.logprobs[:kept]
-        return more._replace(ids=ids, logprobs=logprobs, finish_reason="stop", routes=routes)
+        sets = token_sets.part(more.sets, 0, kept)
+        return Completion(ids, logprobs, "stop", more.version, more.epoch, routes, sets)
 
     def _stops(self, ids: list[int]) -> bool:
         text = self._tokenizer.decode(ids, skip_special_tokens=False)

@@ -123,6 +123,7 @@ class ForwardPass:
             chunk=self.architecture.numerics.head_chunk(batch.target.shape[1]),
             temperature=self.temperature * spec.logit_divisor,
             mesh=self.mesh,
+            sets=batch.sets,
         )
         inputs = hidden_KRTD, decoder.head[...]
         return head, inputs, (values, gates), routing and routing.over_rows()

@@ -1,6 +1,7 @@
 """The output head, a chunk of slots at a time, so that no tokens × vocabulary array exists.
 
-Axes: K loops, R rows, T slots, C slots of a chunk, D hidden features, V vocabulary.
+Axes: K loops, R rows, T slots, C slots of a chunk, D hidden features, V vocabulary, and
+W the most members of a set.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from grpojax.learner.packing import PackedSets
 from grpojax.models.ops.products import linear
 from grpojax.models.sharding import constrain
 
@@ -31,7 +33,11 @@ LossGradient = Callable[[Readout, Part], Readout]
 
 @dataclass(frozen=True)
 class Head:
-    """Scores `targets_RT` in the first `slots` slots."""
+    """Scores `targets_RT` in the first `slots` slots.
+
+    With `sets`, log p = logit − logsumexp(the logits of the slot's set). The entropy is still that
+    of the whole vocabulary.
+    """
 
     hidden_KRTD: jax.Array
     weight_VD: jax.Array
@@ -40,6 +46,7 @@ class Head:
     chunk: int
     temperature: float
     mesh: Mesh
+    sets: PackedSets | None = None
 
     def read(self) -> Readout:
         """Score the slots."""
@@ -71,7 +78,11 @@ class Head:
             odds = jnp.exp(logits - peak)
             mass = odds.sum(-1, keepdims=True)
             mean_logit = jnp.vecdot(odds, logits, precision="highest")[..., None] / mass
-            logprobs = jnp.take_along_axis(logits, targets_1RC1, -1) - peak - jnp.log(mass)
+            own = jnp.take_along_axis(logits, targets_1RC1, -1)
+            if self.sets:
+                in_set = jnp.where(self._members(self.sets, part), logits, -jnp.inf)
+                log_mass = jax.nn.logsumexp(in_set, axis=-1, keepdims=True)
+            logprobs = own - log_mass if self.sets else own - peak - jnp.log(mass)
             found = Readout(logprobs[..., 0], (jnp.log(mass) + peak - mean_logit)[..., 0])
             readout = jax.tree.map(put, carry[0], found)
             if not slopes:
@@ -83,7 +94,8 @@ class Head:
                 (slope * is_new / self.temperature)[..., None] for slope in slopes(found, part)
             )
             chances = odds * (1 / mass)
-            d_logits = d_logprobs * ((targets_1RC1 == jnp.arange(logits.shape[-1])) - chances)
+            sampled = jnp.exp(in_set - log_mass) if self.sets else chances
+            d_logits = d_logprobs * ((targets_1RC1 == jnp.arange(logits.shape[-1])) - sampled)
             if through_entropy:
                 d_logits -= d_entropy * chances * (logits - mean_logit)
             d_hidden, d_weight = carry[1]
@@ -95,6 +107,24 @@ class Head:
         d_weight_RVD = jnp.zeros((rows, *self.weight_VD.shape))
         sums = (jnp.zeros_like(self.hidden_KRTD), d_weight_RVD) if slopes else ()
         return jax.lax.fori_loop(0, -(-self.slots // size), add, (Readout(zeros, zeros), sums))
+
+    def _members(self, sets: PackedSets, part: Part) -> jax.Array:
+        """Mark the sets of the slots in hand: [R, C, V]."""
+        vocabulary, (start_RC, count_RC) = len(self.weight_VD), part((sets.start, sets.count))
+        places_W = jnp.arange(sets.ids.shape[1] // sets.start.shape[1] - 1)
+
+        def marked(ids: jax.Array, start: jax.Array, count: jax.Array) -> jax.Array:
+            # The rest go to distinct places past the end, so the scatter has no collisions.
+            own_W = jax.lax.dynamic_slice_in_dim(ids, start, len(places_W))
+            own_W = jnp.where(places_W < count, own_W, vocabulary + places_W)
+            return (
+                jnp.full(vocabulary, count == 0)
+                .at[own_W]
+                .set(True, mode="drop", unique_indices=True)
+            )
+
+        members_RCV = jax.vmap(jax.vmap(marked, (None, 0, 0)))(sets.ids, start_RC, count_RC)
+        return constrain(members_RCV, self.mesh, "rows", "slots", "vocabulary")
 
     def _backward(self, hidden_KRCD: jax.Array, d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         precision = "highest" if d_logits.dtype == jnp.float32 else None

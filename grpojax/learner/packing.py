@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grpojax import token_sets
 from grpojax.learner.sample import TrainingSample
 from grpojax.models.ops.attention import PackedMask
 from grpojax.models.ops.delta_rule import CHUNK
@@ -54,7 +55,7 @@ class Shapes:
     With a `kernel`, each row comes with the table of its attention's tiles. A row holds at most
     `sequences` samples, if that is set. With `routes`, the numbers of layers and of a token's
     experts, a row comes with the engine's choices. Prefixes end, and samples start, at multiples
-    of `alignment`.
+    of `alignment`. With a `set_width`, a row comes with its tokens' sets.
     """
 
     rows: int
@@ -63,6 +64,7 @@ class Shapes:
     sequences: int | None = None
     routes: tuple[int, int] | None = None
     alignment: int = 1
+    set_width: int = 0
 
     def room(self, tokens: int) -> int:
         """Give the places that a prefix or a sample of so many tokens takes."""
@@ -83,12 +85,23 @@ class Shapes:
         return Shapes(rows, sizes, kernel)
 
 
+class PackedSets(NamedTuple):
+    """A slot's set is the `count` of its row's `ids` from `start`. None at all is the vocabulary.
+
+    `ids` has room for the widest set in every slot, but the host writes only what there is.
+    """
+
+    ids: Any
+    start: Any
+    count: Any
+
+
 class Microbatch(NamedTuple):
     """Packed rows of tokens, and for each row the slots in which its samples' tokens are scored.
 
-    All arrays are [rows, size], except `tiles` and `routes`. A slot scores `target` from the hidden
-    state of token `source`, and belongs to sample number `sequence` of its row. A row's slots
-    follow its samples in order, and those not `used` come last.
+    All arrays are [rows, size], except `tiles`, `routes` and `sets`. A slot scores `target` from
+    the hidden state of token `source`, and belongs to sample number `sequence` of its row. A row's
+    slots follow its samples in order, and those not `used` come last.
     """
 
     tokens: Any
@@ -99,6 +112,7 @@ class Microbatch(NamedTuple):
     sequence: Any
     used: Any
     routes: Any = None
+    sets: PackedSets | None = None
 
 
 def pack(
@@ -241,7 +255,19 @@ def lay_out(rows: Sequence[PackedRow], size: int, shapes: Shapes) -> Microbatch:
 
     who = PackedMask(position, own_start, prompt_start, prompt_end)
     tiles = shapes.kernel and np.stack([shapes.kernel.table(row, size) for row in pieces])
-    return Microbatch(tokens, who, tiles, source, target, sequence, used, routes)
+    sets = _packed_sets(rows, shape, shapes.set_width) if shapes.set_width else None
+    return Microbatch(tokens, who, tiles, source, target, sequence, used, routes, sets)
+
+
+def _packed_sets(rows: Sequence[PackedRow], shape: tuple[int, int], width: int) -> PackedSets:
+    ids = np.zeros((shape[0], shape[1] * (width + 1)), np.int32)
+    (start, count), filled = np.zeros((2, *shape), np.int32), [0] * len(rows)
+    for sample, (r, slots) in sample_slots(rows):
+        if sample.sets is not None:
+            edges = filled[r] + token_sets.edges(sample.sets)
+            ids[r, edges[0] : edges[-1]], filled[r] = sample.sets, edges[-1]
+            start[r, slots], count[r, slots] = edges[:-1], np.diff(edges) - 1
+    return PackedSets(ids, start, count)
 
 
 def sample_slots(rows: Sequence[PackedRow]) -> Iterator[tuple[TrainingSample, tuple[int, slice]]]:

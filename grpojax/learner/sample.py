@@ -27,6 +27,7 @@ class TrainingSample:
     The first `stale_tokens` were sampled by older weights. The learner fills `episode_log_ratio`,
     and `episode_log_weights` with log(p_old / p_engine) of the trained tokens of all branches.
     `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].
+    With `sets`, the `token_sets` of the ids, each log-probability is normalized over its set.
     """
 
     prefix_id: int
@@ -43,6 +44,7 @@ class TrainingSample:
     skipped: bool = False
     stale_tokens: int = 0
     routes: np.ndarray | None = None
+    sets: np.ndarray | None = None
     unrewarded: np.ndarray | None = None
     episode: int | None = None
     weights: np.ndarray | float = 1.0

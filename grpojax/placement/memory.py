@@ -22,6 +22,8 @@ from grpojax.placement.layouts import SHARED_GPU, Placement
 from grpojax.placement.row_sizes import row_options
 
 _CPU_ACTIVATION_BYTES = 2 * GIB
+_NUCLEUS = 64
+"""The mean size of a set under top-p that the plan allows for."""
 _MARGIN = 0.05
 """The share of the activations that `auto` keeps free, because they are an estimate."""
 
@@ -100,6 +102,16 @@ class MemoryPlan:
         can_report = placement.engine == "jax" or (placement.engine == "vllm" and placement.trainer)
         return bool(is_wanted and can_report)
 
+    @property
+    def set_width(self) -> int:
+        """The most members of a token's set under top-p or top-k, and otherwise 0.
+
+        vLLM keeps all that tie with the last of the top k. In bfloat16 those may be a quarter more.
+        """
+        if not (self.trains and (top_k := self.config.rollout.most_candidates)):
+            return 0
+        return min(top_k + top_k // 2 + 16, self.architecture.spec.vocabulary)
+
     def kernels(self) -> Candidates:
         """List the fast kernels to try, the fastest first."""
         return self.placement.kernels(
@@ -114,7 +126,7 @@ class MemoryPlan:
             shapes = replace(shapes, sequences=self.own_loss.sequences_a_row)
         if (spec := self.architecture.spec).experts and self.replays_routes:
             shapes = replace(shapes, routes=(spec.layers, spec.experts.choices))
-        return shapes
+        return replace(shapes, set_width=self.set_width)
 
     def forward(self, mesh: Mesh, kernels: Kernels) -> ForwardPass:
         """Give the forward pass that this plan counts on."""
@@ -211,10 +223,15 @@ class MemoryPlan:
             host += policy
         if placement.sleeps and config.model.lora:  # Each sleeping replica keeps its base there.
             host += policy * len(placement.replicas)
+        host += self._batch_set_bytes
         loops = self.architecture.spec.loops if config.algorithm.objective == "rltt" else 1
         activations = activation_bytes(
             self.architecture, placement.mesh.tensor, self.kernels(), tokens, rematerialize, loops
         )
+        if self.set_width:  # Two rows' sets, and the head's mask of them with its probabilities.
+            chunk = self.architecture.numerics.head_chunk(tokens)
+            logits = chunk * self.architecture.spec.vocabulary // placement.mesh.tensor
+            activations += 2 * 4 * tokens * (self.set_width + 1) + (1 + 4 * loops) * logits
         activations = max([activations, *(p.scoring_bytes(tokens) for p in self.frozen.values())])
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 
@@ -244,6 +261,18 @@ class MemoryPlan:
     def _weight_bytes(self) -> int:
         own = sum(map(self._shard, self.architecture.tensors.values()))
         return own + self.reference_bytes + sum(plan.weight_bytes for plan in self.frozen.values())
+
+    @property
+    def _batch_set_bytes(self) -> int:
+        """The sets of a batch at its full length, and of any that is sampled ahead."""
+        if not self.set_width:
+            return 0
+        rollout = self.config.rollout
+        members = min(
+            rollout.most_candidates or 0, _NUCLEUS if rollout.top_p < 1 else self.set_width
+        )
+        tokens = rollout.prompts_per_step * rollout.group_size * rollout.max_new_tokens
+        return 4 * (members + 1) * tokens * (2 if rollout.max_staleness else 1)
 
     @property
     def _reward_models(self) -> list[FrozenPlan]:

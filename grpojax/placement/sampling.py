@@ -15,7 +15,10 @@ def for_training(memory_plan: MemoryPlan) -> SamplingSettings:
         groups=memory_plan.engine.cached_groups(groups, rollout.group_size, *shape),
         group_size=rollout.group_size,
         temperature=rollout.temperature,
+        top_p=rollout.top_p,
+        top_k=rollout.most_candidates,
         unstacked=memory_plan.unstacks(),
+        set_width=memory_plan.set_width,
     )
 
 

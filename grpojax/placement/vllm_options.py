@@ -16,6 +16,7 @@ _PLANNED_BY = {
     "enable_sleep_mode": "rollout.sleep",
     "enable_lora": "model.lora",
     "enable_return_routed_experts": "algorithm.routing_replay",
+    "return_sampling_mask": "rollout.top_p",
     "tensor_parallel_size": "rollout.tensor_parallel",
     **dict.fromkeys(
         ["pipeline_parallel_size", "data_parallel_size", "prefill_context_parallel_size"],
@@ -44,6 +45,11 @@ def check_against(config: Config, placement: Placement) -> None:
             )
     if placement.engine != "vllm":
         return
+    if config.rollout.most_candidates and options.get("enable_batch_sharded_sampling"):
+        raise Refusal(
+            "rollout.vllm.enable_batch_sharded_sampling loses the sets that rollout.top_p and "
+            "rollout.top_k need. Leave the option out."
+        )
     sizing: list[str] = [
         name for name in ("kv_cache_memory_bytes", "num_gpu_blocks_override") if name in options
     ]

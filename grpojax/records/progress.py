@@ -2,7 +2,7 @@
 
 `progress.json` has all but the token data of the groups in flight. `ahead.npz` has those, branch
 after branch. Branches of the `length` 3 and 2 have the `ids` [:3] and [3:5]. The second also has
-`routes_1` if experts were recorded, and `prompt_1` if its prompt is not its episode's.
+`routes_1` and `sets_1` if those were recorded, and `prompt_1` if its prompt is not its episode's.
 """
 
 import io
@@ -21,6 +21,7 @@ from grpojax.types import Batch, Branch, Episode, Group, Prompt, Score, SourceSt
 
 PROGRESS, TOKENS = "progress.json", "ahead.npz"
 _ARRAYS: dict[str, type] = {"ids": np.int32, "logprobs": np.float32, "sampled": bool}
+_OPTIONAL = "routes", "sets"
 _PLAIN = "finish_reason", "engine_epoch", "text", "starts_in_thinking", "call_log"
 _OF_A_BRANCH = "versions", "turn_ends", "turn_numbers"
 PromptOf = Callable[..., Prompt]
@@ -71,8 +72,9 @@ class Progress:
             for name, dtype in _ARRAYS.items()
         }
         for number, (branch, prompt) in enumerate(branches):
-            if branch.routes is not None:
-                arrays[f"routes_{number}"] = branch.routes
+            for name in _OPTIONAL:
+                if (array := getattr(branch, name)) is not None:
+                    arrays[f"{name}_{number}"] = array
             if branch.prompt.key != ModelInput(prompt.ids).key:
                 arrays[f"prompt_{number}"] = branch.prompt.ids
         return arrays
@@ -138,5 +140,5 @@ class _Reader:
         self._end += outline["length"]
         stored: dict[str, Any] = {name: outline.get(name, ()) for name in _OF_A_BRANCH}
         stored |= {name: arrays[name][start : self._end].astype(x) for name, x in _ARRAYS.items()}
-        own = ModelInput(arrays.get(f"prompt_{number}", prompt.ids))
-        return Branch(own, routes=arrays.get(f"routes_{number}"), **stored)
+        stored |= {name: arrays.get(f"{name}_{number}") for name in _OPTIONAL}
+        return Branch(ModelInput(arrays.get(f"prompt_{number}", prompt.ids)), **stored)

@@ -11,13 +11,15 @@ Until = Literal["sent", "any", "all"]
 class Output(NamedTuple):
     """A completion's token ids in int32, their log-probabilities in float32, and why it ended.
 
-    `routes` has the experts of every token that the engine read, the prompt's included.
+    `routes` has the experts of every token that the engine read, the prompt's included. `sets` are
+    as `grpojax.token_sets` describes them.
     """
 
     ids: np.ndarray
     logprobs: np.ndarray
     finish_reason: str
     routes: np.ndarray | None = None
+    sets: np.ndarray | None = None
 
 
 def room_for(max_tokens: int | None, earlier: int, max_new_tokens: int) -> int:
@@ -46,7 +48,10 @@ class RunningBatch(Protocol):
 
 
 class Stepper:
-    """Steps a batch, and holds what ends until it is asked for. `show` gets that at once."""
+    """Steps a batch, and holds what ends until it is asked for. `show` gets that at once.
+
+    What is shown is only scored, so it goes without its sets.
+    """
 
     def __init__(
         self, batch: RunningBatch, show: Callable[[dict[int, Output]], None] | None
@@ -75,5 +80,5 @@ class Stepper:
             return False
         self._ended |= (ended := self._batch.step())
         if ended and self._show:
-            self._show(ended)
+            self._show({number: one._replace(sets=None) for number, one in ended.items()})
         return True

@@ -1,7 +1,8 @@
 """vLLM's running batch, driven one step at a time."""
 
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
+from itertools import chain, zip_longest
+from operator import contains
 from typing import Any
 from unittest.mock import patch
 
@@ -16,13 +17,20 @@ from grpojax.worker.batching import Output, room_for
 class VllmBatch:
     """A later turn is a new request, whose beginning vLLM finds in its prefix cache.
 
-    `shared` are the arguments of `SamplingParams` that all completions have in common.
+    `shared` are the arguments of `SamplingParams` that all completions have in common. With a
+    `set_width`, vLLM must be reporting its sampling masks.
     """
 
     def __init__(
-        self, llm: LLM, adapter: LoRARequest | None, limit: int, shared: Mapping[str, Any]
+        self,
+        llm: LLM,
+        adapter: LoRARequest | None,
+        limit: int,
+        shared: Mapping[str, Any],
+        set_width: int,
     ) -> None:
         self._llm, self._adapter, self._limit, self._shared = llm, adapter, limit, shared
+        self._set_width = set_width
         self._numbers: dict[str, int] = {}
         self.slots = self._steps = self._fullest = 0
 
@@ -61,7 +69,7 @@ class VllmBatch:
 
         with patch.object(processor, "process_outputs", noting):
             ended = [one for one in self._llm.llm_engine.step() if one.finished]
-        outputs = {self._numbers.pop(one.request_id): _as_arrays(one) for one in ended}
+        outputs = {self._numbers.pop(x.request_id): _as_arrays(x, self._set_width) for x in ended}
         if not self.is_busy:
             self._drain()
         return outputs
@@ -80,7 +88,7 @@ class VllmBatch:
             engine.step()
 
 
-def _as_arrays(request: Any) -> Output:
+def _as_arrays(request: Any, set_width: int) -> Output:
     """Each position's entries begin with the token that was sampled there."""
     [output], prompt_tokens = request.outputs, len(request.prompt_token_ids)
     ids, flat = np.array(output.token_ids, np.int32), output.logprobs
@@ -92,6 +100,17 @@ def _as_arrays(request: Any) -> Output:
         raise RuntimeError(
             "vLLM did not report the experts of every token. Set algorithm.routing_replay=false."
         )
-    return Output(
-        ids, logprobs, output.finish_reason, None if routes is None else routes.astype(np.int16)
-    )
+    routes = None if routes is None else routes.astype(np.int16)
+    sets = _as_sets(output, set_width) if set_width else None
+    return Output(ids, logprobs, output.finish_reason, routes, sets)
+
+
+def _as_sets(output: Any, width: int) -> np.ndarray:
+    """A set that ties have made too wide is left empty, which stands for the vocabulary."""
+    sets = output.sampling_mask.token_ids if output.sampling_mask else []
+    if len(sets) != len(output.token_ids) or not all(map(contains, sets, output.token_ids)):
+        raise RuntimeError(
+            "vLLM did not report the set of every token. Unset rollout.top_p and rollout.top_k."
+        )
+    ended = ([*own, -1] if len(own) <= width else [-1] for own in sets)
+    return np.fromiter(chain.from_iterable(ended), np.int32)

@@ -7,8 +7,11 @@ from functools import cache
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.outputs import SamplingMaskLists
 
 
 @cache
@@ -47,6 +50,34 @@ def allow_split_prefills(runner: Any) -> None:
             return keep_books(*given, **named)
 
     runner._bookkeeping_sync = without_generators
+
+
+def allow_sampling_masks() -> None:
+    """Lift the demand for the second model runner, which needs Triton. See the next function."""
+    if current_platform.is_cpu():
+        patch.object(VllmConfig, "_verify_sampling_replay_config", lambda _: None).start()
+
+
+@cache
+def make_sampling_masks(runner: Any) -> None:
+    """Have the first model runner report each token's set as the second does: its finite logits."""
+    if not current_platform.is_cpu() or runner.vllm_config.use_v2_model_runner:
+        return
+    sample_tokens, logprobs = runner.sample_tokens, []
+    chooser = runner.sampler.topk_topp_sampler
+    chooser.register_forward_hook(lambda _, __, result: logprobs.append(result[1]))
+
+    def with_masks(*given: Any) -> Any:
+        logprobs.clear()
+        output = sample_tokens(*given)
+        if logprobs and runner.sampler.return_sampling_mask:
+            rows, ids = logprobs[0].isfinite().numpy().nonzero()
+            masks = SamplingMaskLists(ids, np.searchsorted(rows, np.arange(len(logprobs[0]) + 1)))
+            # Under asynchronous scheduling the output comes in a wrapper.
+            getattr(output, "_model_runner_output", output).sampling_masks = masks
+        return output
+
+    runner.sample_tokens = with_masks
 
 
 def repack(model: Any, tied_head: Any | None) -> None:

@@ -99,7 +99,7 @@ def test_what_is_written_reads_back_the_same():
         ("train: {microbatch_tokens: big}", "valid integer.*or 'auto'"),
         ("train: {steps: 1, epochs: 1}", "Set one of them"),
         ("train: {minibatches: 9}", "whole groups"),
-        ("rollout: {top_p: 0.9}", "Only validation can truncate"),
+        ("rollout: {top_k: 5000}", "rollout.top_k"),
         ("algorithm: {top_entropy_quantile: 0.2}", "not supported. Every sampled token"),
         ("algorithm: {sync_ref_model: true}", "not supported. The reference"),
         ("train: {optimizer: muon}", "not supported. The optimizer is AdamW"),

@@ -20,9 +20,9 @@ RATE = 3e-3
 OPTIMIZER = {"train__learning_rate": RATE, "train__epsilon": 1e-4, "train__weight_decay": 0.1}
 
 
-def assert_matches_naive(folder, model, batches, layout=None, **keys):
+def assert_matches_naive(folder, model, batches, layout=None, teacher=None, **keys):
     algorithm = make_algorithm(folder, **layout or {}, **OPTIMIZER, **keys)
-    reference = naive.Trainer(model, algorithm.config)
+    reference = naive.Trainer(model, algorithm.config, teacher)
     for groups in batches:
         loss = train_on(algorithm, groups, RATE)["loss"]
         assert loss == pytest.approx(reference.step(groups), abs=1e-4)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from grpojax import token_sets
 from grpojax.engines.engine import Request
 from grpojax.engines.jax.decoding import Decoding, Drawn, Layers, Tokens
 from grpojax.engines.jax.lanes import Lane, Sampled
@@ -91,9 +92,13 @@ class JaxBatch:
         seated = sum(len(lane.active[:width]) for lane in lanes)
         drawn = self._decode(width, seated - 1 - seated // _ENDED_SHARE)
         self.slots += int(drawn.steps) * drawn.counts_LT.size
-        for lane, *results in zip(lanes, *drawn[1:-1], strict=True):
+        for lane, *results in zip(lanes, *drawn[1:-2], strict=True):
             for seat in zip(lane.active, *results, strict=False):
                 self._take(*seat)
+        if drawn.sets is not None:
+            for lane, sets_TCK, counts_T in zip(lanes, drawn.sets, drawn.counts_LT, strict=True):
+                for one, sets_CK, count in zip(lane.active, sets_TCK, counts_T, strict=False):
+                    one.sets.append(token_sets.from_table(sets_CK[:count]))
         ended = [(lane, one) for lane in lanes for one in lane.retire()]
         outputs = {one.number: lane.output(one) for lane, one in ended}
         self.release(one.number for _, one in ended if not one.request.keeps_cache)

@@ -17,7 +17,7 @@ from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.jax.cache import Cache, Reads
 from grpojax.engines.jax.sizes import TOKENS_A_CALL, ReadShape, Sizes
 from grpojax.engines.jax.states import Prefilling, Runs, States, Stepping
-from grpojax.engines.jax.token_choice import draw
+from grpojax.engines.jax.token_choice import draw, draw_from_set
 from grpojax.models.decoder import Attend, Decoder
 from grpojax.models.ops.attention import Softmax
 from grpojax.models.routing import Routing
@@ -56,7 +56,8 @@ class Slots(NamedTuple):
 class Drawn(NamedTuple):
     """What `steps` steps drew. A slot's first `counts` tokens are its completion's.
 
-    `routes` has the experts [L, T, C, layers, choices] of the token that each step read.
+    `routes` has the experts [L, T, C, layers, choices] of the token that each step read, and `sets`
+    the candidates [L, T, C, top_k] that it drew from.
     """
 
     steps: Any
@@ -65,6 +66,7 @@ class Drawn(NamedTuple):
     counts_LT: Any
     has_stopped_LT: Any
     routes: Any
+    sets: Any
 
 
 class Decoding:
@@ -114,7 +116,7 @@ class Decoding:
     ) -> tuple[Memory, Drawn]:
         """Draw until at most `floor` slots go on."""
         decoder = Decoder(self._architecture, params, self._mesh, layers, True)
-        spec = self._architecture.spec
+        spec, sampling = self._architecture.spec, self.sizes.sampling
         head, first = decoder.head_weight(), slots.tokens
         product = self._architecture.numerics.product
         held, shapes = jax.tree.map(jax.new_ref, cache), self.sizes.decode_reads(first.ids.shape[1])
@@ -125,9 +127,9 @@ class Decoding:
         def goes_on(drawn: Drawn) -> jax.Array:
             return (drawn.counts_LT < slots.left) & ~drawn.has_stopped_LT
 
-        def choose(seed: Any, number: Any, logits_V: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def choose(seed: Any, number: Any, logits_V: jax.Array) -> tuple[jax.Array, ...]:
             key = jax.random.fold_in(jax.random.key(seed), number)
-            return draw(key, logits_V, self.sizes.sampling)
+            return (draw_from_set if sampling.set_width else draw)(key, logits_V, sampling)
 
         def one_step(drawn: Drawn) -> Drawn:
             at = drawn.steps
@@ -141,7 +143,8 @@ class Decoding:
             hidden, routing = decoder(last_LT, (cos[at], sin[at]), attend, Stepping(held[1], runs))
             logits = product(hidden[-1].reshape(last_LT.size, -1), head, jnp.float32)
             logits_LTV = logits.reshape(*last_LT.shape, -1) / spec.logit_divisor
-            ids, logprobs = jax.vmap(jax.vmap(choose))(slots.seeds, slots.drawn + at, logits_LTV)
+            choices = jax.vmap(jax.vmap(choose))(slots.seeds, slots.drawn + at, logits_LTV)
+            ids, logprobs, *sets = choices
             stops = goes_on(drawn) & jnp.isin(ids, jnp.array(self._stop_ids, jnp.int32))
             return Drawn(
                 at + 1,
@@ -150,12 +153,15 @@ class Decoding:
                 drawn.counts_LT + goes_on(drawn),
                 drawn.has_stopped_LT | stops,
                 routing and drawn.routes.at[:, :, at].set(_by_token(routing)),
+                drawn.sets.at[:, :, at].set(sets[0]) if sets else None,
             )
 
         zeros = jnp.zeros_like(first.places)
         routes = spec.experts and jnp.zeros(
             (*zeros.shape, spec.layers, spec.experts.choices), jnp.int16
         )
+        candidates = min(sampling.top_k or 0, spec.vocabulary)
+        sets = jnp.zeros((*zeros.shape, candidates), jnp.int32) if sampling.set_width else None
         drawn = jax.lax.while_loop(
             lambda drawn: (drawn.steps < TOKENS_A_CALL) & (goes_on(drawn).sum() > floor),
             one_step,
@@ -166,6 +172,7 @@ class Decoding:
                 zeros[..., 0],
                 zeros[..., 0] > 0,
                 routes,
+                sets,
             ),
         )
         everywhere = jax.tree.map(lambda x: constrain(x, self._mesh), drawn)

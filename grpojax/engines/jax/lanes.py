@@ -11,6 +11,7 @@ from itertools import groupby
 
 import numpy as np
 
+from grpojax import token_sets
 from grpojax.engines.engine import Request
 from grpojax.engines.jax.decoding import Slots, Tokens
 from grpojax.engines.jax.reads import BlockTable, Reader, in_passes
@@ -38,6 +39,7 @@ class Sampled:
     logprobs: np.ndarray
     drawn: int = 0
     finish_reason: str = ""
+    sets: list[np.ndarray] = field(default_factory=list)
 
     @property
     def stored(self) -> int:
@@ -135,11 +137,12 @@ class Lane:
     def output(self, one: Sampled) -> Output:
         """Give the result of a completion that has ended."""
         ids, logprobs = (x[: one.drawn].copy() for x in (one.ids, one.logprobs))
+        sets = token_sets.part(np.concatenate(one.sets), 0, one.drawn) if one.sets else None
         if self._routes is None:
-            return Output(ids, logprobs, one.finish_reason)
+            return Output(ids, logprobs, one.finish_reason, sets=sets)
         ends = (one.prompt, one.prompt.end), (one.own, one.own.start + one.stored)
         places = [x.places(np.arange(x.start, end), self._nowhere) for x, end in ends if end]
-        return Output(ids, logprobs, one.finish_reason, self._routes[np.concatenate(places)])
+        return Output(ids, logprobs, one.finish_reason, self._routes[np.concatenate(places)], sets)
 
     def next_prefill(self, room: int) -> Tokens:
         """Take up to `room` unread tokens, with no padding between sequences."""

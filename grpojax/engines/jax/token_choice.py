@@ -26,10 +26,29 @@ def draw(
     return token, logits_V[token] - jax.nn.logsumexp(log_masses)
 
 
+def draw_from_set(
+    key: jax.Array, logits_V: jax.Array, sampling: SamplingSettings
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Also give the set, padded with −1. Ties add nothing to it, so it has `top_k` at most."""
+    best_K, ids_K = _likeliest(logits_V / sampling.temperature, sampling)
+    is_kept_K = _in_nucleus(best_K, sampling) | (sampling.top_p == 1)
+    logprobs_K = jax.nn.log_softmax(jnp.where(is_kept_K, best_K, -jnp.inf))
+    place = jax.random.categorical(key, logprobs_K, mode="high")
+    return ids_K[place], logprobs_K[place], jnp.where(is_kept_K, ids_K, -1)
+
+
 def _truncated(logits_V: jax.Array, sampling: SamplingSettings) -> jax.Array:
     if sampling.top_k is None and sampling.top_p == 1:
         return logits_V
-    best, _ = jax.lax.top_k(logits_V, min(sampling.top_k or len(logits_V), len(logits_V)))
-    chances = jax.nn.softmax(best)
-    least = jnp.where(chances.cumsum() - chances < sampling.top_p, best, jnp.inf).min()
+    best_K, _ = _likeliest(logits_V, sampling)
+    least = jnp.where(_in_nucleus(best_K, sampling), best_K, jnp.inf).min()
     return jnp.where(logits_V >= least, logits_V, -jnp.inf)
+
+
+def _likeliest(logits_V: jax.Array, sampling: SamplingSettings) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.top_k(logits_V, min(sampling.top_k or len(logits_V), len(logits_V)))
+
+
+def _in_nucleus(best_K: jax.Array, sampling: SamplingSettings) -> jax.Array:
+    chances_K = jax.nn.softmax(best_K)
+    return chances_K.cumsum() - chances_K < sampling.top_p

@@ -83,6 +83,8 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
     }
     if tokens := rollout.vllm.get("max_num_batched_tokens"):  # vLLM refuses more sequences.
         options["max_num_seqs"] = min(options["max_num_seqs"], tokens)
+    if memory_plan.set_width:
+        options["return_sampling_mask"] = True
     if placement.trainer:
         options |= {
             "gpu_memory_utilization": placement.engine_share,
