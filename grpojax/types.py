@@ -378,7 +378,7 @@ class SourceState:
     `cursor` is the first draw that had not been made when the last step's batch was complete, and
     `turns` is where a mixture stood then. `ahead` is the next batch, if it has been sampled.
     `pending` has the groups that have been started for later ones. `share` is the recent share of
-    informative groups.
+    informative groups. `ties` has a count for each row, if rows are drawn by difficulty.
     """
 
     cursor: int = 0
@@ -386,3 +386,4 @@ class SourceState:
     ahead: Batch | None = None
     pending: tuple[Group, ...] = ()
     share: float | None = None
+    ties: bytes = b""

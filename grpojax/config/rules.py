@@ -64,6 +64,12 @@ def of_episodes(
         yield "rewards is empty. Name at least one function."
     if algorithm.dynamic_sampling and not (rewards or environment.is_set):
         yield "algorithm.dynamic_sampling compares rewards, and there are none."
+    has_groups = rollout.group_size > 1 and not algorithm.is_supervised
+    if algorithm.draw_by_difficulty and not (has_groups and (rewards or environment.is_set)):
+        yield (
+            "algorithm.draw_by_difficulty compares the rewards within a sampled group, so it needs "
+            "rewards, and a rollout.group_size of 2 or more."
+        )
     if environment.max_episodes == 1 and rollout.is_sliced:
         yield "With rollout.slice_tokens, environment.max_episodes must be 2 or more."
 

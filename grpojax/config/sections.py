@@ -254,6 +254,8 @@ class AlgorithmConfig(Section):
     """A step draws at most so many times `prompts_per_round`, or else `prompts_per_step`."""
     filter_metric: str = "reward"
     """What must differ in a group: `reward`, a function's name, or a number that one reports."""
+    draw_by_difficulty: bool = False
+    """Draw a row less often while its groups' rewards are all equal, down to every 16th epoch."""
     gamma: Share = 1.0
     """GAE's discount."""
     lam: Share = 0.95

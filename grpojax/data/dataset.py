@@ -12,6 +12,7 @@ from grpojax.chat.prompts import Prompts
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.mixture import check_weights, sources_of
 from grpojax.config.schema import Config
+from grpojax.data import difficulty
 from grpojax.data.conversations import split
 from grpojax.data.holding_out import Keyed, by_task, hold_out, prompt_key
 from grpojax.data.rows import read_rows
@@ -158,14 +159,34 @@ class Dataset:
         return dict(found)
 
     def draw(
-        self, first: int, count: int, turns: MixtureState, weights: Mapping[str, float]
+        self,
+        first: int,
+        count: int,
+        turns: MixtureState,
+        weights: Mapping[str, float],
+        ties: bytes = b"",
     ) -> tuple[list[Prompt], MixtureState]:
-        """Give the prompts of `count` draws. `turns` and `weights` matter only in a mixture."""
-        if not self.weights:
+        """Give the prompts of `count` draws. `weights` matter only in a mixture.
+
+        Rows that rest for their `ties` are passed over. Then the place in the rows runs ahead of
+        the draws, so `turns` keeps it outside a mixture too, for one source without a name.
+        """
+        if not (self.weights or ties):
             return [prompt_at(self.train, n, *self._order) for n in range(first, first + count)], {}
-        chosen, turns = take_turns(turns, weights or self.weights, count)
-        places = (prompt_at(self.members[name], n, *self._order, name) for name, n in chosen)
-        return [self.train[index] for index in places], turns
+        members: Mapping[str, Sequence[int]] = {"": range(len(self.train))}
+        if self.weights:
+            members, weights = self.members, weights or self.weights
+        else:
+            turns, weights = {"": (first, 0.0), **turns}, {"": 1}
+
+        def place(name: str, number: int) -> int:
+            return prompt_at(members[name], number, *self._order, name)
+
+        def is_due(name: str, number: int) -> bool:
+            return difficulty.is_due(ties, place(name, number), number // len(members[name]))
+
+        chosen, turns = take_turns(turns, weights, count, is_due)
+        return [self.train[place(*one)] for one in chosen], turns
 
     def stored_prompt(self, draw: int, index: int | None, opening: str = "") -> Prompt:
         """Give a checkpoint's prompt, by its row or else its draw, with an environment's text."""

@@ -1,6 +1,6 @@
 """Which row comes next: an endless stream that depends only on the seed and on any weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
@@ -25,12 +25,15 @@ def prompt_at(prompts: Sequence[T], draw: int, seed: int, shuffle: bool, source:
 
 
 def take_turns(
-    turns: MixtureState, weights: Mapping[str, float], count: int
+    turns: MixtureState,
+    weights: Mapping[str, float],
+    count: int,
+    is_due: Callable[[str, int], bool] = lambda *_: True,
 ) -> tuple[list[tuple[str, int]], MixtureState]:
     """Share `count` draws among a mixture's sources. Give each one's source and its number there.
 
     Each draw goes to the source that is owed most, so shares hold within every batch, to about one
-    draw, and not only on average.
+    draw, and not only on average. A source passes over its numbers until one `is_due`.
     """
     total, found = sum(weights.values()), []
     taken, owed = ({name: turns.get(name, (0, 0.0))[n] for name in weights} for n in (0, 1))
@@ -39,6 +42,8 @@ def take_turns(
         for name in active:
             owed[name] += weights[name] / total
         name = max(active, key=owed.__getitem__)
+        while not is_due(name, int(taken[name])):
+            taken[name] += 1
         found.append((name, int(taken[name])))
         taken[name], owed[name] = taken[name] + 1, owed[name] - 1
     return found, {name: (int(taken[name]), owed[name]) for name in weights}

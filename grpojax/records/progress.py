@@ -56,17 +56,19 @@ class Progress:
         ahead = batch and vars(batch) | {"groups": list(map(_outline, batch.groups))}
         return vars(self) | {
             "source": vars(source)
-            | {"ahead": ahead, "pending": list(map(_outline, source.pending))},
+            | {"ahead": ahead, "pending": list(map(_outline, source.pending))}
+            | {"ties": bool(source.ties)},
             "steering": asdict(self.steering),
         }
 
     def tokens(self) -> dict[str, Any]:
-        """Join the token data of the groups in flight, if there are any."""
+        """Join the token data of the groups in flight, and the rows' ties, if there are any."""
         source = self.source
         groups = *(source.ahead.groups if source.ahead else ()), *source.pending
         branches = [(b, g.prompt_of(e)) for g in groups for e in g.episodes for b in e.branches]
+        ties = {"ties": np.frombuffer(source.ties, np.uint8)} if source.ties else {}
         if not branches:
-            return {}
+            return ties
         arrays: dict[str, Any] = {
             name: np.concatenate([getattr(branch, name) for branch, _ in branches], dtype=dtype)
             for name, dtype in _ARRAYS.items()
@@ -77,7 +79,7 @@ class Progress:
                     arrays[f"{name}_{number}"] = array
             if branch.prompt.key != ModelInput(prompt.ids).key:
                 arrays[f"prompt_{number}"] = branch.prompt.ids
-        return arrays
+        return arrays | ties
 
     @staticmethod
     def read(
@@ -88,9 +90,10 @@ class Progress:
         group = _Reader(arrays, prompt_of).group
         ahead = batch and Batch(**batch | {"groups": tuple(map(group, batch["groups"]))})
         groups = {"ahead": ahead, "pending": tuple(map(group, source["pending"]))}
+        ties = arrays["ties"].tobytes() if source.get("ties") else b""
         return Progress(
             **{name: stored[name] for name in ("step", "useful_updates", "algorithm")},
-            source=SourceState(**source | groups),
+            source=SourceState(**source | groups | {"ties": ties}),
             steering=CallbackState(**stored["steering"]),
         )
 

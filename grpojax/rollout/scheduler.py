@@ -11,6 +11,7 @@ import numpy as np
 
 from grpojax.advantages import is_tie
 from grpojax.config.schema import Config
+from grpojax.data import difficulty
 from grpojax.errors import RunFailure
 from grpojax.models.tensors import Params
 from grpojax.rewards.summary import summarize, verdicts
@@ -20,8 +21,11 @@ from grpojax.rollout.scorer import Play, Scorer
 from grpojax.runtime.metrics import means, require
 from grpojax.types import Batch, Branch, Episode, Group, MixtureState, Prompt, SourceState
 
-Draw = Callable[[int, int, MixtureState, Mapping[str, float]], tuple[list[Prompt], MixtureState]]
-"""Gives so many prompts from some draw on, by a mixture's state and weights, and its next state."""
+Draw = Callable[
+    [int, int, MixtureState, Mapping[str, float], bytes], tuple[list[Prompt], MixtureState]
+]
+"""From some draw on, gives so many prompts by the turns, weights and ties, and the next turns."""
+_RESTING = "sampling/resting_rows"
 _OF_DYNAMIC_SAMPLING = ("sampling/rounds", "sampling/dropped_groups", "sampling/surplus_groups")
 _OF_STALENESS = ("sampling/staleness_mean", "sampling/staleness_max")
 _MOST_FAILED_DRAWS = 8
@@ -32,7 +36,8 @@ log = logging.getLogger(__name__)
 def metric_names(config: Config) -> list[str]:
     """List what a batch reports beside the summary of its rewards."""
     dynamic = _OF_DYNAMIC_SAMPLING if config.algorithm.dynamic_sampling else ()
-    return ["tokens/generated", "rollout/occupancy", *_OF_STALENESS, *dynamic]
+    resting = [_RESTING] if config.algorithm.draw_by_difficulty else []
+    return ["tokens/generated", "rollout/occupancy", *_OF_STALENESS, *dynamic, *resting]
 
 
 class _Round(NamedTuple):
@@ -92,6 +97,7 @@ class Scheduler:
 
         self._given = state.cursor, state.turns
         self._ahead, self._pending, self._share = state.ahead, state.pending, state.share
+        self._ties = state.ties if algorithm.draw_by_difficulty else b""
         latest = state.ahead or state
         self._cursor, self._turns = latest.cursor, latest.turns
         self._weights: Mapping[str, float] = {}
@@ -120,7 +126,7 @@ class Scheduler:
 
     def state(self) -> SourceState:
         """Give the scheduler's part of a checkpoint."""
-        return SourceState(*self._given, self._ahead, self._pending, self._share)
+        return SourceState(*self._given, self._ahead, self._pending, self._share, self._ties)
 
     def _collect(self, step: int) -> Batch:
         """Sample rounds until a step has its groups, or nothing more may be drawn."""
@@ -158,7 +164,9 @@ class Scheduler:
 
     def _start_round(self, step: int) -> _Round:
         count = self._draws(step)
-        prompts, self._turns = self._draw(self._cursor, count, self._turns, self._weights)
+        prompts, self._turns = self._draw(
+            self._cursor, count, self._turns, self._weights, self._ties
+        )
         groups = [group for group in self._pending if not group.is_finished]
         groups += [Group(number, prompt) for number, prompt in enumerate(prompts, self._cursor)]
         self._cursor += count
@@ -184,6 +192,10 @@ class Scheduler:
             self._check_failures()
         tally.drawn -= len(failed)  # Other rows are drawn in their place.
         kept = [group for group in finished if group not in failed and self._is_wanted(group)]
+        if self._algorithm.draw_by_difficulty:
+            scored = [g for g in finished if any(e.reward is not None for e in g.episodes)]
+            outcomes = [(group.prompt.index, self._is_tied(group)) for group in scored]
+            self._ties = difficulty.updated(self._ties, outcomes)
         self._pending = tuple(sorted([*self._ready(), *growing, *kept], key=_by_draw))
         tally.dropped += [group for group in finished if group not in kept]
         tally.rounds += 1
@@ -217,19 +229,22 @@ class Scheduler:
             metrics |= dict(zip(_OF_DYNAMIC_SAMPLING, counts, strict=True))
             informative = tally.finished - len(tally.dropped)
             self._share = quotas.updated_share(self._share, informative, tally.finished)
+        if self._algorithm.draw_by_difficulty:
+            metrics[_RESTING] = len(self._ties) - self._ties.count(0)
         return Batch(tuple(taken), self._cursor, metrics, self._turns)
 
     def _is_wanted(self, group: Group) -> bool:
         """Keep every group or, under DAPO's dynamic sampling, those whose rewards differ."""
+        return not (self._algorithm.dynamic_sampling and self._is_tied(group))
+
+    def _is_tied(self, group: Group) -> bool:
         algorithm = self._algorithm
-        if not algorithm.dynamic_sampling:
-            return True
         valid = [episode.score for episode in group.episodes if episode.reward is not None]
         if valid:
             known = {"reward"}.union(*({*score.rewards, *score.extras} for score in valid))
             require("algorithm.filter_metric", algorithm.filter_metric, known)
         figures = (score.figure(algorithm.filter_metric) for score in valid)
-        return not is_tie(figure for figure in figures if figure is not None)
+        return is_tie(figure for figure in figures if figure is not None)
 
     def _check_informative(self, informative: int, tally: _Tally, step: int) -> None:
         if not informative:

@@ -63,6 +63,7 @@ class Change(Enum):
     MIXTURE = auto()
     CALLBACKS = auto()
     KL = auto()
+    REWARDS = auto()
     ENTROPY = auto()
     OTHER = auto()
 
@@ -77,6 +78,7 @@ class Difference(NamedTuple):
 _CHANGE_OF_KEY = {
     "model.lora": Change.ADAPTERS,
     "callbacks": Change.CALLBACKS,
+    **dict.fromkeys(["rewards", "algorithm.filter_metric"], Change.REWARDS),
     **{key: Change.KL for key, _ in schema_keys() if key.startswith("algorithm.kl_")},
     **{key: Change.ENTROPY for key, _ in schema_keys() if key.startswith("algorithm.entropy_")},
 }

@@ -195,6 +195,8 @@ def _fork(path: Path, start: Mapping[str, Any]) -> tuple[RunFolder, dict[str, An
         source |= {"cursor": cursor, "ahead": None, "pending": [], "share": None}
     if Change.ROWS in changes:
         source |= {"cursor": 0, "turns": {}}
+    if changes & {Change.ROWS, Change.REWARDS}:
+        source["ties"] = False
     if changes & {Change.ROWS, Change.MIXTURE, Change.CALLBACKS}:
         stored["steering"] = {}
     if Change.KL in changes:
