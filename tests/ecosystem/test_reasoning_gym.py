@@ -104,6 +104,24 @@ def test_an_answer_that_is_run_as_code_touches_no_file_and_ends_no_run(
     assert not file.exists()
 
 
+@pytest.mark.parametrize(
+    ("name", "cheat"),
+    [
+        ("spiral_matrix", "entry['answer'].split()"),
+        ("string_insertion", "[__import__('sys')._getframe(1).f_locals['entry']['answer']]"),
+        (
+            "polynomial_multiplication",
+            "S(__import__('sys')._getframe(3).f_locals['entry']['answer'])",
+        ),
+    ],
+)
+def test_nor_can_it_read_the_expected_one(reward, name, cheat):
+    row = stored(name)
+    assert reasoning_gym.get_score_answer_fn(name)(cheat, row.columns) >= 0.1
+    assert scores(reward, row, cheat)[0] <= 0.01
+    assert scores(reward, row, row.columns["answer"]) == [1]
+
+
 def test_a_broken_sandbox_gives_no_score(reward, monkeypatch):
     async def fails():
         raise SandboxBroken
