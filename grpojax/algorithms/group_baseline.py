@@ -72,7 +72,7 @@ class GroupBaseline(Algorithm):
     def _decoupled(self, outcomes: Outcomes) -> np.ndarray:
         """Overlong shaping is one more reward, whose weight is the penalty."""
         episodes = outcomes.episodes
-        weights = {name: x for episode in episodes for name, x in episode.score.weights.items()}
+        weights = dict(sorted({pair for e in episodes for pair in e.score.weights.items()}))
         rewards_NF = np.full((len(outcomes.valid_N), len(weights) + 1), np.nan, np.float32)
         rewards_NF[: len(episodes)] = [
             [*map(episode.score.rewards.get, weights), -self.overlong_penalty(episode)]

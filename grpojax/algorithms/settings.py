@@ -63,10 +63,8 @@ def _policy_loss(config: Config) -> Term:
 
 
 def _importance(algorithm: AlgorithmConfig) -> Iterator[Term]:
-    if algorithm.importance_level == "sequence":
-        yield terms.sequence_weight()
-    elif algorithm.importance_level == "geometric":
-        yield terms.geometric_weight()
+    if algorithm.importance_level != "token":
+        yield terms.episode_weight(algorithm.importance_level == "geometric")
     low, high = algorithm.importance_mask or (0, math.inf)
     if algorithm.is_weighted:  # A masked weight must be finite too, or its gradient would be NaN.
         yield terms.importance_weighted(min(float(algorithm.importance_cap or math.inf), high))
@@ -101,7 +99,8 @@ def learner_settings(config: Config) -> LearnerSettings:
 def minibatches_of(config: Config) -> Minibatches:
     """Say how a step's samples are shared among its optimizer updates."""
     train, limit = config.train, config.rollout.max_new_tokens
-    return Minibatches(train.minibatches, train.passes, config.algorithm.aggregation, limit)
+    aggregation, level = config.algorithm.aggregation, config.algorithm.importance_level
+    return Minibatches(train.minibatches, train.passes, aggregation, limit, level == "geometric")
 
 
 def learning_rate(train: TrainConfig, step: int, planned_steps: int) -> float:

@@ -34,7 +34,6 @@ class Targets(NamedTuple):
     teacher: Any = None
     episode_log_ratio: Any = None
     episode_log_weight: Any = None
-    episode_mean_log_weight: Any = None
 
 
 _READERS: dict[str, Callable[[TrainingSample], Any]] = {
@@ -50,8 +49,7 @@ _READERS: dict[str, Callable[[TrainingSample], Any]] = {
     "fresh": lambda s: np.arange(len(s.ids)) >= s.stale_tokens,
     "teacher": lambda s: s.teacher_logprobs,
     "episode_log_ratio": lambda s: s.episode_log_ratio,
-    "episode_log_weight": lambda s: np.sum(s.episode_log_weights),
-    "episode_mean_log_weight": lambda s: np.mean(s.episode_log_weights),
+    "episode_log_weight": lambda s: s.episode_log_weight,
 }
 
 
@@ -119,12 +117,7 @@ class Loss:
     @property
     def by_token(self) -> bool:
         """Whether each token's term is known to depend on no other token."""
-        return not (self.weighs_episodes or self.reads & {"used", "episode_log_ratio"})
-
-    @property
-    def weighs_episodes(self) -> bool:
-        """Whether all tokens of an episode have one importance weight."""
-        return bool(self.reads & {"episode_log_weight", "episode_mean_log_weight"})
+        return not self.reads & {"used", "episode_log_ratio", "episode_log_weight"}
 
     def targets(self, rows: Sequence[PackedRow], shape: tuple[int, ...]) -> Targets:
         """Lay out what it needs of a micro-batch's samples."""

@@ -15,13 +15,15 @@ from grpojax.learner.scoring import Forward
 class Minibatches:
     """A step makes `passes` × `count` optimizer updates, each on whole prefixes in order.
 
-    `aggregation` and `max_tokens` say how an update's loss is averaged: see `token_weights`.
+    `aggregation` and `max_tokens` say how an update's loss is averaged: see `token_weights`. An
+    episode's importance weight is the product of its tokens', unless it `is_geometric`.
     """
 
     count: int
     passes: int
     aggregation: str
     max_tokens: int
+    is_geometric: bool = False
 
     def of(
         self, samples: Sequence[TrainingSample], loss: Loss, forward: Forward
@@ -42,8 +44,8 @@ class Minibatches:
             pairs = zip(wanted, forward(wanted), strict=True)
             scored = {s: replace(s, old_logprobs=logprobs) for s, (logprobs, _) in pairs}
             parts = [[scored.get(sample, sample) for sample in part] for part in parts]
-        if loss.weighs_episodes:
-            parts = [_with_episode_weights(part, forward) for part in parts]
+        if "episode_log_weight" in loss.reads:
+            parts = [_with_episode_weights(part, forward, self.is_geometric) for part in parts]
         return parts * self.passes
 
     def _weighed(self, samples: Sequence[TrainingSample]) -> list[TrainingSample]:
@@ -71,8 +73,10 @@ def token_weights(lengths: np.ndarray, aggregation: str, max_tokens: int) -> np.
     return np.asarray((lengths > 0) / np.maximum(denominator, 1), np.float32)
 
 
-def _with_episode_weights(samples: list[TrainingSample], forward: Forward) -> list[TrainingSample]:
-    """Tell the branches of each episode all of its log-weights, for which some take a pass."""
+def _with_episode_weights(
+    samples: list[TrainingSample], forward: Forward, mean: bool
+) -> list[TrainingSample]:
+    """Tell the branches of each episode its log(p_old / p_engine), which may take a pass."""
     counts = Counter(s.episode_key for s in samples)
     computed = {s.episode_key for s in samples if counts[s.episode_key] > 1 and not s.skipped}
     branches = [sample for sample in samples if sample.episode_key in computed]
@@ -82,8 +86,8 @@ def _with_episode_weights(samples: list[TrainingSample], forward: Forward) -> li
     for s in branches:
         old = scores[s].logprobs if s.old_logprobs is None else s.old_logprobs
         parts[s.episode_key].append((old - s.engine_logprobs)[s.trained])
-    joined = {key: np.concatenate(own) for key, own in parts.items()}
-    return [replace(s, episode_log_weights=joined.get(s.episode_key, np.nan)) for s in samples]
+    found = {key: (np.mean if mean else np.sum)(np.concatenate(x)) for key, x in parts.items()}
+    return [replace(s, episode_log_weight=found.get(s.episode_key, np.nan)) for s in samples]
 
 
 def with_episode_ratios(samples: list[TrainingSample], forward: Forward) -> list[TrainingSample]:

@@ -24,8 +24,7 @@ class TrainingSample:
 
     `weights` are each trained token's share of the update's loss. The optional arrays are those
     that the `Loss` reads. `old_logprobs` and `old_values` are from before the step's first update.
-    The first `stale_tokens` were sampled by older weights. The learner fills `episode_log_ratio`,
-    and `episode_log_weights` with log(p_old / p_engine) of the trained tokens of all branches.
+    The first `stale_tokens` were sampled by older weights. The learner fills `episode_log_*`.
     `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].
     With `sets`, the `token_sets` of the ids, each log-probability is normalized over its set.
     """
@@ -49,7 +48,7 @@ class TrainingSample:
     episode: int | None = None
     weights: np.ndarray | float = 1.0
     episode_log_ratio: float = np.nan
-    episode_log_weights: np.ndarray | float = np.nan
+    episode_log_weight: float = np.nan
 
     @property
     def episode_key(self) -> Hashable:

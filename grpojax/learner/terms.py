@@ -107,15 +107,14 @@ def own(loss: OwnLoss) -> Term:
 
 
 @term(reads=("episode_log_weight",))
-def sequence_weight(x: TokenInputs) -> Applied:
-    """Give all of an episode's tokens the product of their importance weights."""
-    return _one_weight(x, x.targets.episode_log_weight, mean=False), ()
+def episode_weight(x: TokenInputs, mean: bool) -> Applied:
+    """Give an episode's tokens one importance weight: their product, or their geometric `mean`.
 
-
-@term(reads=("episode_mean_log_weight",))
-def geometric_weight(x: TokenInputs) -> Applied:
-    """Give all of an episode's tokens the geometric mean of their importance weights."""
-    return _one_weight(x, x.targets.episode_mean_log_weight, mean=True), ()
+    As in `sequence_ratio`, that of several branches is given.
+    """
+    combined, given = partial(losses.over_sequence, mean=mean), x.targets.episode_log_weight
+    own = jax.vmap(combined)(x.log_weight, x.sequence, x.targets.mask)
+    return x._replace(log_weight=jnp.where(jnp.isnan(given), own, given)), ()
 
 
 @term()
@@ -189,13 +188,6 @@ def _own(x: TokenInputs, function: OwnLoss) -> Applied:
     inputs |= {"reference_logprobs": x.reference, "engine_logprobs": x.engine}
     loss, figures = function(inputs, x.sequence, x.targets.used, x.step)
     return x._replace(loss=loss), tuple(figures[name] for name in function.metric_names)
-
-
-def _one_weight(x: TokenInputs, given: jax.Array, mean: bool) -> TokenInputs:
-    """The branches of an episode may lie in other micro-batches, so theirs is `given`."""
-    combined = jax.vmap(partial(losses.over_sequence, mean=mean))
-    own = combined(x.log_weight, x.sequence, x.targets.mask)
-    return x._replace(log_weight=jnp.where(jnp.isnan(given), own, given))
 
 
 def _by_token(ratio: Any, logprobs: jax.Array) -> Any:

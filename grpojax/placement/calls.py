@@ -90,7 +90,7 @@ def _scoring_passes(plan: MemoryPlan, replica: Mesh, validates: bool) -> Iterato
     loss = loss_of(plan.config)
     trainable, frozen = (weights(architecture, replica, kind) for kind in (True, False))
     scores_validation = validates and (algorithm.teacher or not plan.placement.has_engine)
-    scores_branches = loss.weighs_episodes and plan.config.environment.is_set
+    scores_branches = "episode_log_weight" in loss.reads and plan.config.environment.is_set
     if loss.reads_old or scores_validation or scores_branches:
         yield _scoring("scoring", *_passes(plan, replica), frozen | trainable)
     if plan.placement.has_engine:
