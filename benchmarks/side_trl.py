@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.job import GRANITE, REWARDS, Driver
+from benchmarks.job import GRANITE, REWARDS, Driver, Job
 
 ON_GPU = torch.cuda.is_available()
 
@@ -66,37 +66,42 @@ class Turns(TrainerCallback):
         )
 
 
+def common_settings(job: Job, batch: int) -> dict[str, Any]:
+    """Give what every trainer of TRL's is told, for steps of `batch` completions or pairs."""
+    options = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, **job.options}
+    dtype = job.dtype if job.lora_rank else "float32"
+    return {
+        "output_dir": job.folder,
+        "model_init_kwargs": {"dtype": dtype, "revision": job.revision},
+        "bf16": job.dtype == "bfloat16",
+        "use_cpu": not ON_GPU,
+        "gradient_accumulation_steps": batch // options["per_device_train_batch_size"],
+        "max_steps": job.steps,
+        "learning_rate": job.learning_rate,
+        "lr_scheduler_type": "constant",
+        "seed": job.seed,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **options,
+    }
+
+
 def main() -> None:
     """Train with the job's settings."""
     driver = Driver()
     job, turns = driver.job, Turns(driver)
-    batch = job.prompts_per_step * job.group_size
-    options = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, **job.options}
+    settings = common_settings(job, job.prompts_per_step * job.group_size)
     if job.model == GRANITE:
-        options["router_aux_loss_coef"] = 0.0
+        settings["router_aux_loss_coef"] = 0.0
     config = GRPOConfig(
-        output_dir=job.folder,
-        model_init_kwargs={
-            "dtype": job.dtype if job.lora_rank else "float32",
-            "revision": job.revision,
-        },
-        bf16=job.dtype == "bfloat16",
-        use_cpu=not ON_GPU,
-        gradient_accumulation_steps=batch // options["per_device_train_batch_size"],
         num_generations=job.group_size,
         max_completion_length=job.max_new_tokens,
-        max_steps=job.steps,
-        learning_rate=job.learning_rate,
-        lr_scheduler_type="constant",
         temperature=1.0,
         beta=0.0,
         loss_type="dapo",
         shuffle_dataset=False,
-        seed=job.seed,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **options,
+        **settings,
     )
     rows = Dataset.from_json(job.data, cache_dir=str(Path(job.folder) / "cache"))
     lora = None

@@ -19,7 +19,7 @@ TRL_PYTHON = ROOT / ".venv-trl" / "bin" / "python"
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
-def write_prompts(path: Path, rows: Iterable[dict[str, str]]) -> str:
+def write_prompts(path: Path, rows: Iterable[dict[str, Any]]) -> str:
     """Store rows as conversations, so that both trainers apply the chat template."""
     chats = ({**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows)
     path.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
@@ -58,7 +58,9 @@ def side(
     runs in its own environment, if there is one.
     """
     if not python:
-        python = str(TRL_PYTHON) if name == "trl" and TRL_PYTHON.exists() else sys.executable
+        python = (
+            str(TRL_PYTHON) if name.startswith("trl") and TRL_PYTHON.exists() else sys.executable
+        )
     # Another checkout's jobs may lack the newer fields, so defaults are left out.
     told = {f.name: value for f in fields(job) if (value := getattr(job, f.name)) != f.default}
     log = Path(job.folder).with_suffix(".log")

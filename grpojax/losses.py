@@ -7,6 +7,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 @jax.jit
@@ -141,3 +142,9 @@ def value_loss(
     """
     near_T = jnp.clip(values_T, old_values_T - clip, old_values_T + clip)
     return jnp.maximum((values_T - returns_T) ** 2, (near_T - returns_T) ** 2) / 2
+
+
+@jax.jit
+def preference(margins: jax.Array | np.ndarray) -> jax.Array:
+    """Bradley and Terry's loss of pairs: −log σ(the chosen side's score − the rejected one's)."""
+    return -jax.nn.log_sigmoid(margins)

@@ -79,6 +79,7 @@ class Row:
 
     `source` is its source's name in a mixture, and otherwise any `data_source` column.
     `is_padded` says that a null inside it may be Arrow's, for a key that only other rows have.
+    `is_plain` keeps a prompt of text out of the chat template.
     """
 
     id: str
@@ -88,6 +89,7 @@ class Row:
     columns: Mapping[str, Any]
     source: str | None = None
     is_padded: bool = False
+    is_plain: bool = False
 
     @property
     def system(self) -> str:

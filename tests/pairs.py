@@ -24,6 +24,7 @@ FEATURES = {
 }
 """The first value of each is the quickest to run."""
 WITH_EXPERTS = [family for family in FEATURES["family"] if "moe" in family]
+SAMPLE_NOTHING = "sft", "dpo", "reward_model"
 REFUSED = {
     **{
         (("algorithm", "rltt"), ("family", family)): "needs a looped model"
@@ -33,8 +34,8 @@ REFUSED = {
     **{(("family", f), ("weights", "nf4")): "cannot be held in 4 bits" for f in WITH_EXPERTS},
     (("engine", "vllm"), ("layout", "inline")): "inline runs the JAX engine only",
     (("slices", True), ("staleness", 0)): "older than rollout.max_staleness allows",
-    (("algorithm", "sft"), ("dynamic", True)): "does not apply to sft",
-    (("algorithm", "sft"), ("teacher", True)): "sft samples nothing",
+    **{(("algorithm", x), ("dynamic", True)): f"does not apply to {x}" for x in SAMPLE_NOTHING},
+    **{(("algorithm", x), ("teacher", True)): f"{x} samples nothing" for x in SAMPLE_NOTHING},
     (("algorithm", "distill"), ("teacher", False)): "distill needs algorithm.teacher",
 }
 """Each with words of the message. A case that is refused covers no other pair."""
@@ -48,7 +49,7 @@ def pairs_in(case):
 def tried_by(case):
     """sft samples nothing, so it shows nothing of how the features of sampling meet others."""
     pairs, always = pairs_in(case), {"family", "weights", "hosts"}
-    if case.get("algorithm") != "sft":
+    if case.get("algorithm") not in SAMPLE_NOTHING:
         return pairs
     return {(a, b) for a, b in pairs if a[0] == "algorithm" or {a[0], b[0]} <= always}
 
@@ -130,6 +131,7 @@ def job_of(case, request):
     job = tiny.Job(folder := models(family, **settings), tmp_path)
     (tmp_path / "parts.py").write_text(PARTS)
     rows = [{"prompt": f"{n} + {n}?", "completion": str(2 * n)} for n in range(9)]
+    rows = [row | {"chosen": row["completion"], "rejected": "no"} for row in rows]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     job.edit(
         model={

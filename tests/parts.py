@@ -74,7 +74,7 @@ def make_algorithm(
         teacher = FrozenModel(replace(forward, architecture=frozen), shapes, held, lambda: None)
     shapes = replace(shapes, set_width=set_width)
     learner = Learner(forward, shapes, learner_settings(config), params, teacher=teacher)
-    made = ALGORITHMS[algorithm.baseline](config, learner.forward)
+    made = ALGORITHMS[algorithm.kind](config, learner.forward)
     made.learner, made.loss = learner, loss_of(config)  # For `train_on`, and tests to look at.
     return made
 

@@ -17,7 +17,7 @@ from grpojax.config.loading import load, schema_keys
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = "agents", "examples", "own_agents", "own_loop", "teachers", "tutorial"
+SLOW = "agents", "examples", "own_agents", "own_loop", "preferences", "teachers", "tutorial"
 SIZED = "own_loop", "tutorial"
 
 

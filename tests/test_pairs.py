@@ -48,6 +48,9 @@ def test_a_case_resumes_to_the_same_bits_verifies_and_exports(case, request, tmp
     assert len(job.run().manifest()["starts"]) == 2
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     exported, initial = (Weights(weight_files(folder)) for folder in (tmp_path / "out", model))
+    if case["algorithm"] == "reward_model":
+        assert exported.shapes.pop("score.weight")[0] == 1
+        initial.shapes.pop("lm_head.weight", None)
     assert exported.shapes == initial.shapes
     assert any((exported.read(name) != initial.read(name)).any() for name in initial.shapes)
 

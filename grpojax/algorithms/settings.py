@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.config.schema import Config
-from grpojax.config.sections import AlgorithmConfig, TrainConfig
+from grpojax.config.sections import ON_GIVEN_ANSWERS, AlgorithmConfig, TrainConfig
 from grpojax.learner import terms
 from grpojax.learner.learner import LearnerSettings
 from grpojax.learner.loss import Loss, Term
@@ -17,7 +17,10 @@ from grpojax.learner.optimizer import AdamW
 def loss_of(config: Config) -> Loss:
     """Put the loss together. `algorithm.importance_cap` must have been decided."""
     algorithm, train, listed = config.algorithm, config.train, []
-    has_critic, has_ratio = algorithm.baseline == "value", algorithm.objective != "cross_entropy"
+    has_critic, has_ratio = (
+        algorithm.baseline == "value",
+        algorithm.objective not in ON_GIVEN_ANSWERS,
+    )
     if algorithm.objective == "sequence_clip":
         listed.append(terms.sequence_ratio())
     if algorithm.teacher:
@@ -50,6 +53,10 @@ def _policy_loss(config: Config) -> Term:
         return terms.own(own)
     if algorithm.objective == "cross_entropy":
         return terms.cross_entropy()
+    if algorithm.objective == "dpo":
+        return terms.dpo(algorithm.beta)
+    if algorithm.objective == "reward_model":
+        return terms.reward_model()
     if algorithm.objective == "rltt":
         powers = {"uniform": 0.0, "progressive": algorithm.loop_alpha, "exit_pdf": None}
         return terms.rltt(powers[algorithm.loop_weights])
@@ -74,8 +81,8 @@ def _importance(algorithm: AlgorithmConfig) -> Iterator[Term]:
 
 def needs_reference(config: Config) -> bool:
     """Tell whether samples must have the initial policy's log-probabilities."""
-    own = own_loss_of(config)
-    return bool(config.algorithm.kl_coef or (own and own.reads_reference))
+    algorithm, own = config.algorithm, own_loss_of(config)
+    return bool(algorithm.kl_coef or algorithm.objective == "dpo" or (own and own.reads_reference))
 
 
 def follows_advantage(config: Config) -> bool:

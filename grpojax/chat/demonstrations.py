@@ -40,15 +40,30 @@ class Demonstrations:
     """Takes rows from `data.conversations.split`, whose `completion` is a list of messages.
 
     Of the training rows that `fitting` has kept, `digest` hashes the ids and their marks, and
-    `first_delicate_row` is the origin of the first that is not plain.
+    `first_delicate_row` is the origin of the first that is not plain. `longest` counts the most
+    tokens after any kept row's prompt. The `limit` on those is the model's `positions`, if these
+    are given, and else `rollout.max_new_tokens`.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, renderer: Renderer, config: Config, vocabulary: int
+        self,
+        tokenizer: Tokenizer,
+        renderer: Renderer,
+        config: Config,
+        vocabulary: int,
+        positions: int | None = None,
     ) -> None:
         self._tokenizer, self._renderer, self._vocabulary = tokenizer, renderer, vocabulary
-        self._limit, self._overlong = config.rollout.max_new_tokens, config.data.overlong
-        self.digest, self.first_delicate_row = "", ""
+        self.limit, self._overlong = (
+            positions or config.rollout.max_new_tokens,
+            config.data.overlong,
+        )
+        self._limit_name = "the model's context" if positions else "rollout.max_new_tokens"
+        self.digest, self.first_delicate_row, self.longest = "", "", 0
+
+    def episodes(self, prompt: Prompt) -> tuple[Episode, ...]:
+        """Give a row's answers, or none if one is too long."""
+        return self._shown(prompt)[0]
 
     def completion(self, prompt: Prompt) -> Episode | None:
         """Give all that follows a prompt, with the trained tokens marked. None if too long."""
@@ -58,39 +73,49 @@ class Demonstrations:
         """Check every row, and refuse or drop those that are too long. None is ever cut."""
         kept, overlong, delicate, hashed = [], [], "", hashlib.sha256()
         for prompt in prompts:
-            row, written = prompt.row, self._written(prompt.row)
-            if not (one := self._encoded(prompt, written)):
+            row, (episodes, is_plain) = prompt.row, self._shown(prompt)
+            if not episodes:
                 overlong.append(row)
                 continue
             kept.append(row)
-            hashed.update(one.ids.tobytes() + one.branches[0].sampled.tobytes())
-            if not (written.is_plain or delicate):
+            for one in episodes:
+                hashed.update(one.ids.tobytes() + one.branches[0].sampled.tobytes())
+                self.longest = max(self.longest, len(one.ids))
+            if not (is_plain or delicate):
                 delicate = row.origin
         if overlong and (self._overlong == "error" or not kept):
             raise Refusal(
-                f"{overlong[0].origin}: more than {self._limit} tokens follow the prompt, which "
-                f"is rollout.max_new_tokens. {len(overlong)} of {len(prompts)} rows are too "
+                f"{overlong[0].origin}: more than {self.limit} tokens follow the prompt, which "
+                f"is {self._limit_name}. {len(overlong)} of {len(prompts)} rows are too "
                 "long. Raise the limit, or set data.overlong=drop."
             )
         if overlong:
-            log.warning("%s: dropped %d rows over rollout.max_new_tokens.", key, len(overlong))
+            log.warning("%s: dropped %d rows over %s.", key, len(overlong), self._limit_name)
         if key == "data.train":
             self.digest, self.first_delicate_row = hashed.hexdigest(), delicate
         return kept
 
+    def _shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
+        """Give a row's answers, and whether it is plain."""
+        one = self._encoded(prompt, written := self._written(prompt.row))
+        return (one,) if one else (), written.is_plain
+
+    def _check_vocabulary(self, row: Row, ids: np.ndarray) -> None:
+        if ids.max() >= self._vocabulary:
+            raise Refusal(f"{row.origin}: token {ids.max()} is past the model's vocabulary.")
+
     def _encoded(self, prompt: Prompt, written: _Written) -> Episode | None:
         row, asked = prompt.row, self._tokenizer.template.render(prompt.row)
         whole = Rendered(asked.text + written.text, asked.has_frame)
-        if self._tokenizer.is_far_too_long(whole.text, len(prompt.ids) + self._limit):
+        if self._tokenizer.is_far_too_long(whole.text, len(prompt.ids) + self.limit):
             return None
         ids, places = self._tokenizer.with_places(whole)
         starts, ends = places - len(asked.text)
         is_own = np.any([(starts < end) & (ends > start) for start, end in written.spans], axis=0)
         first, end = max((ends > 0).argmax(), 1), len(ids) - is_own[::-1].argmax()
-        if end - first > self._limit:
+        if end - first > self.limit:
             return None
-        if ids.max() >= self._vocabulary:
-            raise Refusal(f"{row.origin}: token {ids.max()} is past the model's vocabulary.")
+        self._check_vocabulary(row, ids)
         return Episode(
             (Branch.given(ids[:first], ids[first:end], is_own[first:end]),),
             text=unshielded(written.text),

@@ -1,5 +1,6 @@
 """A prompt and its completion as a reward model's token ids, as TRL's `GRPOTrainer` makes them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
@@ -17,10 +18,20 @@ from grpojax.types import Episode, Messages, Row, conversation
 
 
 class RewardText:
-    """The reward model's own tokenizer and template. `policy` says how a row was shown."""
+    """The reward model's own tokenizer and template. `policy` says how a row was shown.
 
-    def __init__(self, folder: Path, data: DataConfig, day: date, policy: Template | None) -> None:
-        self._tokenizer = Tokenizer(folder, DataConfig(train=None), day)
+    A model that `learns` to be one has the run's template, and the padding that its export will.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        data: DataConfig,
+        day: date,
+        policy: Template | None,
+        learns: Tokenizer | None = None,
+    ) -> None:
+        self._tokenizer = learns or Tokenizer(folder, DataConfig(train=None), day)
         inner, self._data, self._policy = self._tokenizer.inner, data, policy
         own = self._tokenizer.template
         read = {name: value for name, value in data.template_args.items() if own.reads(name)}
@@ -28,7 +39,8 @@ class RewardText:
         settings = DataConfig(train=None, template_args=read)
         self._template = Template(inner, settings, day)
         self._with_calls_as_text = Template(inner, settings, day, calls_as_text=True)
-        self._padding = text_config(read_config(folder)).get("pad_token_id")
+        stated = text_config(read_config(folder)).get("pad_token_id")
+        self._padding = padding_of(learns) if learns else stated
 
     def ids(self, row: Row, episode: Episode) -> np.ndarray:
         """Encode up to the scored token. As in transformers, the last but for its padding."""
@@ -62,3 +74,15 @@ class RewardText:
             self._template.check_shown([one for one in messages if "tool_calls" in one], text)
             return text
         return self._with_calls_as_text.apply(messages, asks=False)
+
+
+def padding_of(tokenizer: Tokenizer) -> int | None:
+    """Give the token with which TRL would pad, and which a trained reward model so never reads."""
+    padding: int | None = tokenizer.inner.pad_token_id
+    return tokenizer.inner.eos_token_id if padding is None else padding
+
+
+def common_length(texts: Sequence[np.ndarray]) -> int:
+    """Count the tokens with which all the texts begin."""
+    starts_NT = np.stack([ids[: min(map(len, texts))] for ids in texts])
+    return int(np.cumprod((starts_NT == starts_NT[0]).all(axis=0)).sum())

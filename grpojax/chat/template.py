@@ -93,7 +93,7 @@ class Template:
     def render(self, row: Row) -> Rendered:
         """Give a row's text, or refuse the row."""
         if isinstance(row.prompt, str) and not self.is_chat(row):
-            return self._as_it_stands(row.prompt, row, is_templated=self._wraps_text)
+            return self._as_it_stands(row.prompt, row, self._wraps_text and not row.is_plain)
         turns, tools = self.turns(row), self.tools_of(row)
         if tools and not self.shows_tools:
             raise Refusal(
@@ -110,7 +110,8 @@ class Template:
         """Tell whether a row's prompt goes through the template. Text may be in it already."""
         if not isinstance(row.prompt, str):
             return True
-        return self._wraps_text and not row.prompt.lstrip().startswith(self._markers)
+        is_as_it_stands = row.is_plain or row.prompt.lstrip().startswith(self._markers)
+        return self._wraps_text and not is_as_it_stands
 
     def check(self, row: Row, text: str) -> None:
         """Refuse a row if the template has left any of its messages out of `text`."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_BY_LOSS = {"metric": "validation/loss", "mode": "min"}
+_OF_PAIRS = {"baseline": "none", "aggregation": "sequence_mean"}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "grpo": {},
     "rloo": {"algorithm": {"baseline": "leave_one_out", "scale": "none"}},
@@ -34,6 +36,11 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "distill": {"algorithm": {"baseline": "teacher"}},
     "sft": {
         "algorithm": {"baseline": "none", "objective": "cross_entropy"},
-        "checkpoint": {"metric": "validation/loss", "mode": "min"},
+        "checkpoint": _BY_LOSS,
+    },
+    "dpo": {"algorithm": {**_OF_PAIRS, "objective": "dpo"}, "checkpoint": _BY_LOSS},
+    "reward_model": {
+        "algorithm": {**_OF_PAIRS, "objective": "reward_model"},
+        "checkpoint": _BY_LOSS,
     },
 }

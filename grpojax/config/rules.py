@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.sections import (
+    ON_GIVEN_ANSWERS,
     AlgorithmConfig,
     ClusterConfig,
     ModelConfig,
@@ -96,7 +97,7 @@ def of_teacher(algorithm: AlgorithmConfig) -> Iterator[str]:
         if getattr(algorithm, key) and not algorithm.teacher:
             yield f"algorithm.{key} needs algorithm.teacher."
     if algorithm.teacher and algorithm.is_supervised:
-        yield "algorithm.teacher scores what the policy samples, and sft samples nothing."
+        yield f"A teacher scores what the policy samples, and {algorithm.kind} samples nothing."
     for key in ("advantage", "overlong_buffer"):
         if distills and getattr(algorithm, key):
             yield (
@@ -110,11 +111,7 @@ def of_algorithm(
 ) -> Iterator[str]:
     """Yield a message for each setting that the algorithm cannot work with."""
     has_critic = algorithm.baseline == "value"
-    if algorithm.is_supervised != (algorithm.objective == "cross_entropy"):
-        yield "algorithm.baseline: none and algorithm.objective: cross_entropy go together, as sft."
-    for key in ("advantage", "dynamic_sampling", "dual_clip", "mask_truncated", "overlong_buffer"):
-        if algorithm.is_supervised and getattr(algorithm, key):
-            yield f"algorithm.{key} does not apply to sft, which has no rewards."
+    yield from _of_given_answers(algorithm)
     if (
         rollout.group_size == 1
         and algorithm.uses_rewards
@@ -155,6 +152,25 @@ def of_algorithm(
     if algorithm.entropy_target and algorithm.entropy_coef > algorithm.entropy_coef_max:
         yield "algorithm.entropy_coef cannot start above algorithm.entropy_coef_max."
     yield from _of_importance(algorithm, rollout)
+
+
+def _of_given_answers(algorithm: AlgorithmConfig) -> Iterator[str]:
+    kind = algorithm.kind
+    if algorithm.is_supervised != (algorithm.objective in ON_GIVEN_ANSWERS):
+        yield (
+            "algorithm.baseline: none and algorithm.objective: cross_entropy go together, as sft. "
+            "The objectives dpo and reward_model need that baseline too."
+        )
+    for key in ("advantage", "dynamic_sampling", "dual_clip", "mask_truncated", "overlong_buffer"):
+        if algorithm.is_supervised and getattr(algorithm, key):
+            yield f"algorithm.{key} does not apply to {kind}, which has no rewards."
+    for key in ("kl_coef", "entropy_coef", "entropy_target", "loss"):
+        if algorithm.has_pairs and getattr(algorithm, key):
+            yield f"algorithm.{key} does not apply to {kind}, whose loss is that of whole pairs."
+    if algorithm.has_pairs and algorithm.aggregation != "sequence_mean":
+        yield f"{kind} averages over pairs, so leave algorithm.aggregation at sequence_mean."
+    if kind != "dpo" and algorithm.beta != AlgorithmConfig().beta:
+        yield "algorithm.beta is dpo's. What TRL's GRPO calls beta is algorithm.kl_coef here."
 
 
 def _of_importance(algorithm: AlgorithmConfig, rollout: RolloutConfig) -> Iterator[str]:

@@ -9,6 +9,7 @@ from grpojax.config import rules
 from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.presets import PRESETS
 from grpojax.config.sections import (
+    ON_GIVEN_ANSWERS,
     AlgorithmConfig,
     CheckpointConfig,
     ClusterConfig,
@@ -57,11 +58,14 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _leave_out_what_is_not_needed(cls, tree: Any) -> Any:
-        """An environment may bring its own prompts and reward, and two presets need no reward."""
+        """An environment may bring its own prompts and reward, and some presets need no reward."""
         if not isinstance(tree, Mapping):
             return tree
         has_task = any(_key(tree.get("environment"), k) for k in ("factory", "openenv", "agent"))
-        if has_task or _key(tree.get("algorithm"), "name") in ("sft", "distill"):
+        if has_task or _key(tree.get("algorithm"), "name") in (
+            *ON_GIVEN_ANSWERS.values(),
+            "distill",
+        ):
             tree = {"rewards": [], **tree}
         if has_task and isinstance(data := tree.get("data", {}), Mapping):
             tree = {**tree, "data": {"train": {"task": "blank"}, **data}}

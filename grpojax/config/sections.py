@@ -29,7 +29,11 @@ Projection = Literal[
     "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
     "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
 ]  # fmt: skip
-Objective = Literal["clip", "sequence_clip", "cispo", "dppo", "sapo", "rltt", "cross_entropy"]
+Objective = Literal[
+    "clip", "sequence_clip", "cispo", "dppo", "sapo", "rltt", "cross_entropy", "dpo", "reward_model"
+]
+ON_GIVEN_ANSWERS = {"cross_entropy": "sft", "dpo": "dpo", "reward_model": "reward_model"}
+"""The objectives for rows that hold the answers, each with its preset."""
 
 
 class Section(BaseModel):
@@ -141,7 +145,7 @@ class RewardConfig(Section):
     function: str | None = None
     """A built-in name, `file.py:function` or `package.module:function`."""
     model: str | None = None
-    """In place of `function`: a sequence classifier with one label, as a hub id or a folder."""
+    """In place of `function`: a classifier with one label, as a hub id, a folder or a run."""
     revision: str | None = None
     """That model's hub branch, tag or commit."""
     overlong: Literal["error", "cut"] = "error"
@@ -215,6 +219,8 @@ class AlgorithmConfig(Section):
     """Adapt `kl_coef` toward this KL per completion."""
     kl_horizon: Count = 10_000
     """The completions over which `kl_coef` adapts."""
+    beta: Positive = 0.1
+    """DPO's factor on log p − log p_reference. More keeps the policy closer to the reference."""
     teacher: str | None = None
     """A model or a run. Its log-probability, less the policy's, adds to each token's advantage."""
     teacher_coef: NonNegative = 1.0
@@ -283,6 +289,16 @@ class AlgorithmConfig(Section):
         return self.baseline == "none"
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether each row holds a chosen and a rejected completion."""
+        return self.objective in ("dpo", "reward_model")
+
+    @property
+    def kind(self) -> str:
+        """What gives the credit: the baseline, or the preset for rows that hold the answers."""
+        return ON_GIVEN_ANSWERS.get(self.objective, self.baseline)
+
+    @property
     def is_dppo(self) -> bool:
         """Whether the policy loss is DPPO's, whose ratio is to the engine."""
         return self.objective == "dppo" and not self.loss
@@ -331,7 +347,7 @@ class RolloutConfig(Section):
     group_size: Count = 8
     """Completions in a group."""
     max_new_tokens: Count = 512
-    """The most tokens after a prompt, tools' results included."""
+    """The most tokens after a prompt, tools' results included. Unset, it fits given answers."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end a turn, which keeps the token that completes one."""
     temperature: Positive = 1.0

@@ -60,7 +60,7 @@ def split(row: Row, is_needed: bool = True) -> Row:
     try:
         prompt, rest = _parts(row)
         if is_needed:
-            _check([*as_messages(prompt), *rest], rest)
+            check_answer([*as_messages(prompt), *rest], rest)
     except ValueError as problem:
         raise Refusal(f"{row.origin}: {problem}") from None
     own = [n for n, message in enumerate(rest) if message["role"] == "assistant"]
@@ -70,19 +70,27 @@ def split(row: Row, is_needed: bool = True) -> Row:
         prompt = [*as_messages(prompt), *rest[: own[0]]]
     if not prompt:
         raise Refusal(f"{row.origin}: the first message is the assistant's, so nothing prompts it.")
-    last = max((n for n in own if is_trained(rest[n])), default=own[0])
-    rest = [{"content": "", **message} for message in rest[own[0] : last + 1]]
+    rest = answer_of(rest[own[0] :])
     columns = {**row.columns, "completion": rest}
     return replace(row, id=digest([prompt, rest])[:16], prompt=prompt, columns=columns)
 
 
+def answer_of(messages: Messages) -> Messages:
+    """Leave out what follows the last message to be learnt. The first is the assistant's."""
+    last = max((n for n, message in enumerate(messages) if is_trained(message)), default=0)
+    return [{"content": "", **message} for message in messages[: last + 1]]
+
+
+def as_text(value: Any, name: str) -> Any:
+    """Make text of a column's number, the same for 7 and 7.0. Leave any other value as it is."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return text_of(value, repr(name)) if isinstance(value, int | float) else value
+
+
 def _parts(row: Row) -> tuple[str | Messages, Messages]:
-    completion = row.columns.get("completion")
+    completion = as_text(row.columns.get("completion"), "completion")
     messages = row.columns.get("messages") or row.columns.get("conversations")
-    if isinstance(completion, float) and completion.is_integer():
-        completion = int(completion)
-    if isinstance(completion, int | float):
-        completion = text_of(completion, "'completion'")
     if completion is not None and not (completion == "" and messages):
         read = read_prompt(completion, "completion", isinstance(completion, list), row.is_padded)
         return row.prompt, as_messages(read, "assistant")
@@ -90,7 +98,7 @@ def _parts(row: Row) -> tuple[str | Messages, Messages]:
     return (row.prompt, []) if isinstance(whole, str) else ([], whole)
 
 
-def _check(whole: Messages, rest: Messages) -> None:
+def check_answer(whole: Messages, rest: Messages, may_be_empty: bool = False) -> None:
     """Raise ValueError for a row that would teach nothing, or not what it means to."""
     if strange := [message["role"] for message in whole if message["role"] not in _ROLES]:
         raise ValueError(
@@ -104,7 +112,7 @@ def _check(whole: Messages, rest: Messages) -> None:
         )
     if not (trained := list(filter(is_trained, rest))):
         raise ValueError("all the assistant's messages are marked as not to be trained.")
-    for message in trained:
+    for message in () if may_be_empty else trained:
         if not (
             message.get("content", "").strip() or "tool_calls" in message or own_fields(message)
         ):

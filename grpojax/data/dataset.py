@@ -15,6 +15,7 @@ from grpojax.config.schema import Config
 from grpojax.data import difficulty
 from grpojax.data.conversations import split
 from grpojax.data.holding_out import Keyed, by_task, hold_out, prompt_key
+from grpojax.data.pairs import split_pair
 from grpojax.data.rows import read_rows
 from grpojax.data.sources import IN_MEMORY
 from grpojax.data.stream import prompt_at, take_turns
@@ -49,11 +50,13 @@ class Rows:
         for_training: bool = True,
         by_prompt: bool = True,
         with_answers: bool = False,
+        with_pairs: bool = False,
     ) -> "Rows":
         """Read both sides: the config's, unless Python passed them, or the held-out rows `ready`.
 
         An evaluation can do without training rows that Python passed. Unless `by_prompt`, rows
-        are held out by their ids. Rows `with_answers` are split into a prompt and what follows it.
+        are held out by their ids. Rows `with_answers` are split into a prompt and what follows it,
+        which `with_pairs` is two answers.
         """
         data, dropped = config.data, Counter[str]()
         train = data.train if train is None else train
@@ -64,6 +67,10 @@ class Rows:
             return Rows(ready, ready, {}, weights[1])
 
         def read(named: Any, key: str) -> list[Keyed]:
+            if with_pairs:  # A pair's prompt may lie inside its two sides.
+                rows = read_rows(named, key, data, False, dropped)
+                pairs = (split_pair(row, for_training) for row in rows)
+                return [Keyed(prompt_key(pair, False), pair) for pair in pairs]
             rows = read_rows(named, key, data, True, dropped, config.environment.brings_its_task)
             return [
                 Keyed(prompt_key(r, with_answers), split(r, for_training) if with_answers else r)

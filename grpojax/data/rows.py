@@ -28,7 +28,7 @@ from grpojax.types import Messages, Row, copied, digest
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 ANSWER_FIELDS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
-_OTHER_FIELDS = ("completion", "data_source", "extra_info", "reward_model")
+_OTHER_FIELDS = ("completion", "data_source", "extra_info", "reward_model", "chosen", "rejected")
 _TEMPLATE_FIELDS = (
     *("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "enable_thinking"),
 )

@@ -77,16 +77,20 @@ class ForwardPass:
         def loss_of(readout: Readout, part: Part) -> jax.Array:
             return loss(_scores(readout, part(jax.lax.stop_gradient(extras))), part)[0]
 
-        slopes = jax.grad(loss_of)
-        whole = None if by_token else slopes(head.read(), _whole)
-        readout, gradients = head.differentiate(
-            slopes if by_token else lambda _, part: part(whole), self.entropy_gradient
-        )
+        if self.architecture.classifier:  # It has no head over the vocabulary.
+            zeros = jnp.zeros(inputs[0].shape[:3])
+            readout, gradients = Readout(zeros, zeros), jax.tree.map(jnp.zeros_like, inputs)
+        else:
+            slopes = jax.grad(loss_of)
+            whole = None if by_token else slopes(head.read(), _whole)
+            readout, gradients = head.differentiate(
+                slopes if by_token else lambda _, part: part(whole), self.entropy_gradient
+            )
         total, sums = loss(_scores(readout, extras), _whole)
         if routing:
             total += self.router_aux_coef * share * routing.balance_loss()
             sums |= routing_sums(routing, sums["tokens"])
-        # `total` reaches the value head and the routers alone. Each x · d has the gradient d.
+        # `total` reaches heads of one number and routers alone. Each x · d has the gradient d.
         return total + sum((x * d).sum() for x, d in zip(inputs, gradients, strict=True)), sums
 
     def _below_head(

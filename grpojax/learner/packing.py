@@ -56,6 +56,7 @@ class Shapes:
     `sequences` samples, if that is set. With `routes`, the numbers of layers and of a token's
     experts, a row comes with the engine's choices. Prefixes end, and samples start, at multiples
     of `alignment`. With a `set_width`, a row comes with its tokens' sets.
+    With `whole_groups`, all samples of one prefix lie side by side in one row.
     """
 
     rows: int
@@ -65,6 +66,7 @@ class Shapes:
     routes: tuple[int, int] | None = None
     alignment: int = 1
     set_width: int = 0
+    whole_groups: bool = False
 
     def room(self, tokens: int) -> int:
         """Give the places that a prefix or a sample of so many tokens takes."""
@@ -119,27 +121,27 @@ def pack(
     samples: Sequence[TrainingSample], shapes: Shapes, replica: int = 0, replicas: int = 1
 ) -> Iterator[tuple[list[PackedRow], Microbatch]]:
     """Yield one replica's part of the micro-batches that cost least, each with its samples."""
-    sharing: dict[tuple[int, bytes], list[int]] = {}
-    for index, sample in enumerate(samples):
-        sharing.setdefault(sample.prefix_key, []).append(index)
+    sharing: dict[tuple[int, bytes], list[TrainingSample]] = {}
+    for sample in samples:
+        sharing.setdefault(sample.prefix_key, []).append(sample)
     # A sample that counts as this long leaves no room for one too many.
     most = shapes.sequences
     least = shapes.sizes[-1] // (most + 1) + 1 if most and len(samples) > most else 0
-    bundles = tuple(
-        _Bundle(
-            shapes.room(len(samples[indices[0]].prefix)),
-            tuple((max(shapes.room(len(samples[n].ids)), least), n) for n in indices),
-        )
-        for indices in sharing.values()
-    )
-    for size, indices_by_row in _plan(bundles, shapes.rows * replicas, shapes.sizes):
+    bundles, units = [], list[list[TrainingSample]]()  # A unit is never parted.
+    for group in sharing.values():
+        members = []
+        for unit in [group] if shapes.whole_groups else ([sample] for sample in group):
+            members.append((sum(max(shapes.room(len(s.ids)), least) for s in unit), len(units)))
+            units.append(unit)
+        bundles.append(_Bundle(shapes.room(len(group[0].prefix)), tuple(members)))
+    for size, indices_by_row in _plan(tuple(bundles), shapes.rows * replicas, shapes.sizes):
         own = indices_by_row[replica::replicas]
-        rows: list[PackedRow] = [[samples[n] for n in indices] for indices in own]
+        rows: list[PackedRow] = [[s for n in indices for s in units[n]] for indices in own]
         yield rows, lay_out(rows, size, shapes)
 
 
 _Member = tuple[int, int]
-"""A sample's length, and its place in the list that is being packed."""
+"""The length of a sample, or of a whole group's samples, and its number."""
 
 
 class _Bundle(NamedTuple):

@@ -1,7 +1,7 @@
 """The learner's only input."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,6 +59,15 @@ class TrainingSample:
     def prefix_key(self) -> tuple[int, bytes]:
         """Equal for the samples whose prefix is computed once for all."""
         return self.prefix_id, ModelInput(self.prefix).key
+
+    def read_to_its_end(self) -> "TrainingSample":
+        """Add a slot, the only trained one, in which a classifier reads the last token.
+
+        Without it that token would only be predicted.
+        """
+        longer = TrainingSample.of(self.prefix_id, self.prefix, np.append(self.ids, np.int32(0)))
+        is_last = np.arange(len(longer.ids)) == len(self.ids)
+        return replace(longer, trained=is_last, episode=self.episode)
 
     @staticmethod
     def of(prefix_id: int, prefix: np.ndarray, ids: np.ndarray) -> "TrainingSample":

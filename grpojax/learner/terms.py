@@ -13,6 +13,8 @@ from grpojax.learner.own_loss import OwnLoss
 
 _CLIP_RATIOS = "clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"
 
+_OF_PAIRS = "pairs/accuracy", "pairs/margin", "pairs/chosen", "pairs/rejected"
+
 
 def term(
     reads: tuple[str, ...] = (), logs: tuple[str, ...] = ()
@@ -60,6 +62,18 @@ def teacher_advantage(x: TokenInputs, coef: float) -> Applied:
 def cross_entropy(x: TokenInputs) -> Applied:
     """The loss of supervised training."""
     return x._replace(loss=-x.logprobs), ()
+
+
+@term(reads=("used", "reference"), logs=_OF_PAIRS)
+def dpo(x: TokenInputs, beta: float) -> Applied:
+    """DPO's loss, in which a side's score is β × Σ (log p − log p_reference)."""
+    return _preference(x, beta * (x.logprobs - x.reference))
+
+
+@term(reads=("used",), logs=_OF_PAIRS)
+def reward_model(x: TokenInputs) -> Applied:
+    """A reward model's loss. Each side has one trained slot, whose value is its score."""
+    return _preference(x, x.scores.values_RT)
 
 
 @term()
@@ -188,6 +202,22 @@ def _own(x: TokenInputs, function: OwnLoss) -> Applied:
     inputs |= {"reference_logprobs": x.reference, "engine_logprobs": x.engine}
     loss, figures = function(inputs, x.sequence, x.targets.used, x.step)
     return x._replace(loss=loss), tuple(figures[name] for name in function.metric_names)
+
+
+def _preference(x: TokenInputs, scores_RT: Any) -> Applied:
+    """Give each token its pair's loss, where a side's score is the sum over its tokens.
+
+    A row holds whole pairs, so its samples 0 and 1 are one pair, 2 and 3 the next. With
+    `sequence_mean` a pair's weights add up to 1 / pairs, which makes the update's loss their mean.
+    """
+    total = jax.vmap(partial(losses.over_sequence, mean=False))
+    chosen, rejected = (
+        total(scores_RT, x.sequence // 2, x.targets.mask & (x.advantage == sign))
+        for sign in (1, -1)
+    )
+    margin = chosen - rejected
+    figures = tuple(x.targets.weight * y for y in (margin > 0, margin, chosen, rejected))
+    return x._replace(loss=losses.preference(margin)), figures
 
 
 def _by_token(ratio: Any, logprobs: jax.Array) -> Any:

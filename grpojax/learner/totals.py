@@ -36,7 +36,7 @@ class Totals(Counter[str]):
             )
 
     def metrics(self, rate: float) -> dict[str, float]:
-        """Average the loss and the norm over the updates, and the rest over the trained tokens."""
+        """Average the loss, the norm and pairs' figures over updates, and the rest over tokens."""
         apart = *_HIDDEN, "skipped_", "replayed", "replaced", "tokens", "operations", "updates"
         tokens = max(self["tokens"], 1)
         metrics = {name: x / tokens for name, x in self.items() if not name.startswith(apart)}
@@ -49,7 +49,8 @@ class Totals(Counter[str]):
         metrics["entropy"] = (self["entropy"] + self["skipped_entropy"]) / with_skipped
         if (gap := self._engines_gap()) is not None:
             metrics[_GAP] = gap
-        metrics |= {name: self[name] / self["updates"] for name in ("loss", "grad_norm")}
+        by_update = "loss", "grad_norm", *(name for name in self if name.startswith("pairs/"))
+        metrics |= {name: self[name] / self["updates"] for name in by_update}
         return metrics | {"learning_rate": rate, "tokens/computed": self["tokens/computed"]}
 
     def _engines_gap(self) -> float | None:

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from grpojax.models import unloading
 from grpojax.models.folder import SMALL_FILES, Weights, read_json, weight_files
 from grpojax.models.storage import adapter_names, cut_up, layout_of
-from grpojax.models.tensors import Architecture, Params
+from grpojax.models.tensors import PEFT_PREFIX, Architecture, Params
 
 _SHARD_BYTES = 4 * 2**30
 
@@ -74,6 +74,17 @@ def write_stop_ids(out: Path, stop_ids: Collection[int]) -> None:
         _write_json(path, settings | {"eos_token_id": own + further})
 
 
+def write_classifier(out: Path, padding: int | None) -> None:
+    """Have the folder load as a sequence classifier with one label."""
+    config = read_json(out / "config.json")
+    family = (config.get("architectures") or [config["model_type"].title()])[0].partition("For")[0]
+    config["architectures"] = [f"{family}ForSequenceClassification"]
+    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    for settings in filter(None, (config, config.get("text_config"))):
+        settings["pad_token_id"] = padding
+    _write_json(out / "config.json", config)
+
+
 def write_chat_template(out: Path, template: str | None) -> None:
     """Make a run's own template, if it had one, the only one in the folder."""
     if template:
@@ -108,6 +119,9 @@ def write_adapter(
         "lora_alpha": architecture.lora.alpha,
         "target_modules": list(architecture.lora.targets),
     }
+    if architecture.classifier:
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        tensors[f"{PEFT_PREFIX}score.weight"] = np.asarray(params["score.weight"].astype(dtype))
     _write_json(out / "adapter_config.json", config)
     save_file(tensors, out / "adapter_model.safetensors", {"format": "pt"})
     shutil.copymode(out / "adapter_config.json", out / "adapter_model.safetensors")

@@ -36,7 +36,10 @@ def check_weights(architecture: Architecture, weights: Weights, with_adapter: bo
     """Refuse files that lack a tensor, or have one that is misshapen or unknown."""
     wanted: dict[str, tuple[int, ...]] = {}
     for tensor in architecture.dense.tensors.values():
-        if with_adapter or not tensor.is_adapter:
+        is_new = (
+            tensor.role == "score" and tensor.trainable and "score.weight" not in weights.shapes
+        )
+        if not is_new and (with_adapter or not tensor.is_adapter):
             wanted |= dict.fromkeys(tensor.public, tensor.public_shape)
     matrices = (t for t in architecture.dense.tensors.values() if t.role == "weight")
     packed = {n for t in matrices for n in t.public if n + QUANT_STATE in weights.shapes}
@@ -69,7 +72,7 @@ def load(
     seed: int = 0,
     wanted: Callable[[str], bool] = lambda _: True,
 ) -> Params:
-    """Load the wanted tensors. Adapters and a value head that the files lack start fresh."""
+    """Load the wanted tensors. Adapters and heads of one number that the files lack start fresh."""
     reader = _Reader(weights, architecture.spec.repeats, seed)
     places = shardings(architecture, mesh)
     return {
@@ -110,7 +113,7 @@ class _Reader:
         if tensor.role == "lora_A":  # Uniform within 1 / sqrt(inputs), as PEFT starts it.
             draws = np.random.default_rng([self._seed, *name.encode()])
             return (draws.uniform(-1, 1, shape) / np.sqrt(shape[1]))[index]
-        assert tensor.role in ("lora_B", "value_head"), name
+        assert tensor.role in ("lora_B", "value_head", "score"), name
         return np.zeros(shape)[index]
 
     def _quantized(self, name: str) -> dict[str, np.ndarray]:

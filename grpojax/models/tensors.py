@@ -208,7 +208,7 @@ class Architecture:
         self, axes: tuple[str, ...], role: Role, part: str | None, public: tuple[str, ...]
     ) -> Tensor:
         sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0}
-        is_added = role in ("lora_A", "lora_B", "value_head")
+        is_added = role in ("lora_A", "lora_B", "value_head", "score") and not self.frozen
         trainable = is_added or not (self.base_is_frozen or role == "exit_gate")
         shape, dtype = tuple(sizes[axis] for axis in axes), "float32" if trainable else self.dtype
         return Tensor(shape, axes, dtype, trainable, role, part, public)

@@ -91,6 +91,7 @@ def architecture_of(config: Config, spec: Spec, on_cpus: bool = False) -> Archit
         Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))) if lora else None,
         quantized=config.model.quantize is not None,
         value_head=config.algorithm.baseline == "value",
+        classifier=config.algorithm.objective == "reward_model",
     )
 
 
@@ -166,7 +167,7 @@ def fit(
 def _without_sampling(config: Config) -> Config:
     """Keep only the size of a batch, so that any job's config can be run as `sft`."""
     kept = config.rollout.model_dump(include={"prompts_per_step", "max_new_tokens"})
-    rollout = RolloutConfig(**kept, group_size=1)
+    rollout = RolloutConfig(**kept, group_size=2 if config.algorithm.has_pairs else 1)
     return config.model_copy(update={"rollout": rollout}).changed("algorithm", importance_cap=None)
 
 

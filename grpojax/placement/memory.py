@@ -6,6 +6,7 @@ from functools import cached_property
 from jax.sharding import Mesh
 
 from grpojax.algorithms.own_loss import own_loss_of
+from grpojax.algorithms.settings import needs_reference
 from grpojax.config.schema import Config
 from grpojax.learner.forward import ForwardPass
 from grpojax.learner.own_loss import OwnLoss
@@ -82,7 +83,7 @@ class MemoryPlan:
     @property
     def reference_bytes(self) -> int:
         """A device's part of the initial weights that KL is measured against."""
-        if not (self.config.algorithm.kl_coef or (self.own_loss and self.own_loss.reads_reference)):
+        if not needs_reference(self.config):
             return 0
         return self._trained_bytes * self.architecture.value_bytes // 4
 
@@ -122,6 +123,7 @@ class MemoryPlan:
         """Give the shapes of the micro-batches."""
         row = self.choose()[0]
         shapes = Shapes.of(self.placement.mesh.fsdp, row, self.prompt_tokens, kernels.attention)
+        shapes = replace(shapes, whole_groups=self.config.algorithm.has_pairs)
         if self.own_loss:
             shapes = replace(shapes, sequences=self.own_loss.sequences_a_row)
         if (spec := self.architecture.spec).experts and self.replays_routes:

@@ -16,10 +16,13 @@ def row_options(
     config: Config, spec: Spec, placement: Placement, prompt_tokens: int
 ) -> Iterator[tuple[int, bool]]:
     """Yield (row size, rematerialize) from the fastest to the smallest."""
-    lengths = prompt_tokens, config.rollout.max_new_tokens
+    algorithm = config.algorithm
+    read = 1 if algorithm.objective == "reward_model" else 0  # The slot for the last token.
+    lengths = prompt_tokens, config.rollout.max_new_tokens + read
     prompt, limit = (round_up(tokens, alignment_of(spec)) for tokens in lengths)
     chosen, wanted = config.train.rematerialize, _sizes(config, placement, prompt, limit)
-    sizes = [round_up(max(size, prompt + limit), 64) for size in wanted]
+    together = 2 if algorithm.has_pairs else 1  # A pair's loss needs both its sides in one row.
+    sizes = [round_up(max(size, prompt + together * limit), 64) for size in wanted]
     # Each micro-batch casts all weights, and a mesh gathers them. In short rows that costs a
     # GPU more than rematerializing long ones.
     least = min(2048 if placement.mesh.fsdp == 1 else 4096, sizes[0])

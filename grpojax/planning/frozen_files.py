@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from tempfile import TemporaryDirectory
 
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.schema import Config
@@ -15,14 +16,9 @@ from grpojax.models.families import FAMILIES, read_spec
 from grpojax.models.spec import HubConfig
 from grpojax.placement.frozen import FrozenPlan, FrozenSpec, about
 from grpojax.planning.model_files import ModelFiles, has_begun
-from grpojax.planning.stages import TEACHER
+from grpojax.planning.stages import TEACHER, kept_model, reward_key
 
 log = logging.getLogger(__name__)
-
-
-def reward_key(number: int) -> str:
-    """Give the config key of a reward's model."""
-    return f"rewards.{number}.model"
 
 
 def find_frozen(
@@ -35,10 +31,16 @@ def find_frozen(
     if not (trains and algorithm.is_supervised):
         entries = enumerate(config.rewards)
         named |= {reward_key(n): (one.model, one.revision) for n, one in entries if one.model}
-    return {
-        key: ModelFiles.named(config, key, name, revision, weights, exports)
-        for key, (name, revision) in named.items()
-    }
+
+    def located(key: str, name: str, revision: str | None) -> ModelFiles:
+        if trains or kept_model(config, key):
+            return ModelFiles.named(config, key, name, revision, weights, exports)
+        scratch = TemporaryDirectory()  # Only training keeps a copy of a run that it names.
+        elsewhere = config.changed("run", dir=scratch.name)
+        found = ModelFiles.named(elsewhere, key, name, revision, weights, exports)
+        return replace(found, scratch=found.scratch or scratch)
+
+    return {key: located(key, *where) for key, where in named.items()}
 
 
 def find_all(config: Config, trains: bool = True, exports: bool = True) -> ModelFiles:

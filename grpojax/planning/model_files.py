@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from grpojax.config.loading import load
 from grpojax.config.schema import Config
@@ -54,13 +54,12 @@ class ModelFiles:
         config: Config, key: str, name: str, revision: str | None, weights: bool, exports: bool
     ) -> "ModelFiles":
         """Locate a model. The hub's `weights` come if asked for, and a run's if it `exports`."""
-        if key in (stages.POLICY, stages.TEACHER):
-            if weights and exports:
-                stages.keep_model(config, key)
-            if stage := stages.earlier_stage(config, key):
-                scratch = _settings_of(stage[0])
-                return ModelFiles(Path(scratch.name), None, scratch, has_weights=False)
-            name = str(stages.kept_model(config, key) or name)
+        if weights and exports:
+            stages.keep_model(config, key)
+        if stage := stages.earlier_stage(config, key):
+            scratch = _settings_of(stage[0])
+            return ModelFiles(Path(scratch.name), None, scratch, has_weights=False)
+        name = str(stages.kept_model(config, key) or name)
         found = model_folder.find(name, revision, key, weights)
         return ModelFiles(found, None, has_weights=weights or Path(name).is_dir())
 
@@ -101,10 +100,18 @@ def has_begun(config: Config, trains: bool) -> bool:
     return any(start["config"]["model"]["name"] == config.model.name for start in starts)
 
 
+def settings_to_train(config: Config, source: ModelFiles) -> dict[str, Any]:
+    """Read the initial model's `config.json`. A reward model may start from a classifier."""
+    settings = model_folder.read_config(source.model)
+    if config.algorithm.objective == "reward_model":
+        return {**settings, "architectures": []}
+    return settings
+
+
 def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
     """Read the model's settings, and let an initial adapter set the adapters' shape."""
     source = ModelFiles.find(config, weights=False)
-    settings = model_folder.read_config(source.model)
+    settings = settings_to_train(config, source)
     spec = read_spec(settings, config.model.loops)
     if model_folder.is_nf4(settings):
         if not config.model.lora:
@@ -148,8 +155,10 @@ def _with_its_targets(config: Config, spec: Spec) -> Config:
 def _settings_of(earlier: RunFolder) -> "tempfile.TemporaryDirectory[str]":
     """Write what an export of a run would have beside its weights."""
     start, scratch = earlier.manifest()["starts"][-1], tempfile.TemporaryDirectory()
-    _, source, spec = read_model(load(start["config"], {"run.dir": earlier.path}))
+    config, source, spec = read_model(load(start["config"], {"run.dir": earlier.path}))
     export.write_settings(Architecture(spec), source.model, out := Path(scratch.name), "float32")
     export.write_stop_ids(out, start["stop_ids"])
     export.write_chat_template(out, start["chat_template"])
+    if config.algorithm.objective == "reward_model":
+        export.write_classifier(out, start["padding"])
     return scratch

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from grpojax.algorithms.own_advantage import OwnAdvantage
-from grpojax.chat.demonstrations import Demonstrations
 from grpojax.chat.parser import Parser
 from grpojax.chat.prompts import Prompts
 from grpojax.chat.renderer import Renderer
@@ -32,6 +31,7 @@ from grpojax.placement.hardware import Hardware, fit
 from grpojax.placement.memory import MemoryPlan
 from grpojax.planning import commits, frozen_files, stages
 from grpojax.planning.episodes import longest_prompt, parser_for
+from grpojax.planning.given_answers import with_answers
 from grpojax.planning.lineage import EpochsFrom, Lineage, Start
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.planning.python_objects import PythonObjects
@@ -110,6 +110,11 @@ def make_plan(
     A run that is `evaluated` keeps its chat template, and the template's date.
     """
     refuse_masks(config.model_dump())
+    if config.algorithm.objective == "reward_model" and not for_training:
+        raise Refusal(
+            "A reward model writes no text. Its held-out figures are in validation.jsonl, and "
+            "`grpojax score FILE --reward RUN` scores rows with it."
+        )
     earlier: Start = {}
     own_template = config.data.chat_template
     lineage, template = Lineage(evaluated.manifest()["starts"] if evaluated else []), None
@@ -139,8 +144,10 @@ def make_plan(
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
     renderer = Renderer(tokenizer, stop_ids)
     samples = needs_engine(config, for_training)
-    shown = None if samples else Demonstrations(tokenizer, renderer, config, spec.vocabulary)
-    data = Dataset(rows, tokenizer, config, shown)
+    if samples:
+        data = Dataset(rows, tokenizer, config, None)
+    else:
+        config, data = with_answers(config, rows, source.model, spec, renderer, tokenizer, earlier)
     kept, parser = [*data.train.rows, *data.validation.rows], None
     if samples and has_rows:
         parser = parser_for(catalog, tokenizer, renderer, kept)
@@ -242,8 +249,8 @@ def read_scored_rows(
     if config.algorithm.advantage:
         OwnAdvantage(config)
     sides = given.train, given.validation, given.validation_rows
-    with_answers = config.algorithm.is_supervised
-    return Rows.read(config, *sides, for_training, by_prompt, with_answers), rewards
+    holds = config.algorithm.is_supervised, config.algorithm.has_pairs
+    return Rows.read(config, *sides, for_training, by_prompt, *holds), rewards
 
 
 def planned_steps(config: Config, rows: int, since: EpochsFrom) -> int:
@@ -266,7 +273,7 @@ def _reward_texts(
     if config.environment.is_set:
         answer = replace(answer, transcript=Transcript(as_messages("?", "assistant")))
     for number, reward in enumerate(config.rewards):
-        if (key := frozen_files.reward_key(number)) not in files:
+        if (key := stages.reward_key(number)) not in files:
             continue
         own = (row for row in rows if not reward.sources or row.source in reward.sources)
         kinds = {(type(r.prompt), *(m["role"] for m in r.messages)): r for r in own}
@@ -307,9 +314,8 @@ def _past_the_positions(memory_plan: MemoryPlan, data: Dataset) -> str | None:
             may_pass = prompts.lengths + config.rollout.max_new_tokens > positions
             for index in np.flatnonzero(may_pass):
                 prompt = prompts[index]
-                shown = data.demonstrations.completion(prompt)
-                assert shown
-                if (length := len((shown.prompt or prompt).ids) + len(shown.ids)) > positions:
+                shown = (episode.branches[0] for episode in data.demonstrations.episodes(prompt))
+                if (length := max(len(one.prompt) + len(one.ids) for one in shown)) > positions:
                     return (
                         f"{prompt.row.origin}: its {length} tokens {past}. To drop such rows, "
                         "lower data.max_prompt_tokens or rollout.max_new_tokens, with "

@@ -1,14 +1,14 @@
-"""A run, or one of its checkpoints, named as the initial model or as the teacher.
+"""A run, or one of its checkpoints, named as the initial model, the teacher or a reward model.
 
 The new run keeps an export of those weights in its own folder, so that it can resume, and has its
-reference and its teacher, whatever becomes of the earlier run.
+reference and its frozen models, whatever becomes of the earlier run.
 """
 
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
@@ -16,7 +16,12 @@ from grpojax.records import files
 from grpojax.records.folder import RunFolder, run_of
 
 POLICY, TEACHER = "model.name", "algorithm.teacher"
-"""The config keys that may name a run."""
+"""The config keys that may name a run, beside those of `reward_key`."""
+
+
+def reward_key(number: int) -> str:
+    """Give the config key of a reward's model."""
+    return f"rewards.{number}.model"
 
 
 class _Stage(NamedTuple):
@@ -29,7 +34,11 @@ class _Stage(NamedTuple):
     def of(config: Config, key: str) -> "_Stage":
         if key == TEACHER:
             return _Stage(Path(str(config.algorithm.teacher)), Path(config.run.dir, "teacher"))
-        return _Stage(Path(config.model.name), Path(config.run.dir, "initial_model"))
+        if key == POLICY:
+            return _Stage(Path(config.model.name), Path(config.run.dir, "initial_model"))
+        number = int(key.split(".")[1])
+        named = config.rewards[number].reference
+        return _Stage(Path(named), Path(config.run.dir, f"reward_model_{number}"))
 
     @property
     def record(self) -> str:
@@ -44,7 +53,7 @@ def earlier_stage(config: Config, key: str = POLICY) -> tuple[RunFolder, int] | 
     if run_of(path).resolve() == folder.path.resolve():
         raise Refusal(f"{key} and run.dir are both {folder.path}. Choose a new run.dir.")
     if folder.has_trained():
-        use = "have the teacher" if key == TEACHER else "start from"
+        use = {POLICY: "start from", TEACHER: "have the teacher"}.get(key, "have the reward model")
         raise Refusal(
             f"{folder.path} holds a run that did not {use} {path}. Choose another run.dir."
         )
@@ -73,12 +82,18 @@ def kept_model(config: Config, key: str = POLICY) -> Path | None:
 
 def pinned(config: Config) -> Config:
     """Name the very checkpoints that were kept, so that a stored config repeats its run."""
-    for key in (POLICY, TEACHER) if config.algorithm.teacher else (POLICY,):
-        if kept_model(config, key):
-            stage, (section, name) = _Stage.of(config, key), key.split(".")
-            step = RunFolder(Path(config.run.dir)).read(stage.record)["step"]
-            config = config.changed(section, **{name: str(_checkpoint_of(stage.path, step))})
-    return config
+
+    def pin(section: Any, key: str) -> Any:
+        name = key.rpartition(".")[2]
+        if not (getattr(section, name) and kept_model(config, key)):
+            return section
+        stage = _Stage.of(config, key)
+        step = RunFolder(Path(config.run.dir)).read(stage.record)["step"]
+        return section.model_copy(update={name: str(_checkpoint_of(stage.path, step))})
+
+    rewards = [pin(reward, reward_key(n)) for n, reward in enumerate(config.rewards)]
+    parts = {"model": pin(config.model, POLICY), "algorithm": pin(config.algorithm, TEACHER)}
+    return config.model_copy(update=parts | {"rewards": rewards})
 
 
 def keep_model(config: Config, key: str = POLICY) -> None:

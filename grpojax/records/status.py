@@ -27,7 +27,9 @@ _SHOWN = (
     "teacher_kl",
     "grad_norm",
     "step_time",
+    "pairs/accuracy",
     "validation/reward",
+    "validation/accuracy",
 )
 
 

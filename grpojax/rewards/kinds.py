@@ -1,5 +1,6 @@
 """From an entry of `rewards` to a function, a judge or a reward model."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ class ModelReward(Reward):
 
     def __init__(self, config: RewardConfig) -> None:
         super().__init__(config, lambda: None)
-        self.name = config.name or Path(config.reference).name
+        of_its_run = re.sub(r"/checkpoints/\d+$", "", config.reference)
+        self.name = config.name or Path(of_its_run).name
 
     @property
     def counts(self) -> list[str]:

@@ -4,11 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Protocol
 
-import numpy as np
-
-from grpojax.algorithms.supervised import samples_of
+from grpojax.algorithms.supervised import Supervised
 from grpojax.data.dataset import Dataset
-from grpojax.learner.scoring import Forward
 from grpojax.models.tensors import Params
 from grpojax.runtime.metrics import means
 from grpojax.types import Batch, Group, Prompt, SourceState
@@ -34,7 +31,7 @@ class BatchSource(Protocol):
 
 
 class DatasetSource:
-    """A `BatchSource` of `count` demonstrations a step. Its whole state is the next draw."""
+    """A `BatchSource` of `count` rows a step. Its whole state is the next draw."""
 
     def __init__(self, data: Dataset, count: int, state: SourceState) -> None:
         self._data, self._count, self._state = data, count, state
@@ -48,7 +45,7 @@ class DatasetSource:
         prompts, turns = self._data.draw(first, self._count, self._state.turns, weights)
         groups = _groups(self._data, prompts, first)
         self._state = SourceState(first + self._count, turns)
-        lengths = [group.episodes[0].own_tokens for group in groups]
+        lengths = [episode.own_tokens for group in groups for episode in group.episodes]
         metrics = dict(zip(_METRICS, (fmean(lengths), sum(lengths)), strict=True))
         return Batch(groups, self._state.cursor, metrics, turns)
 
@@ -60,31 +57,31 @@ class DatasetSource:
         return self._state
 
 
-def metric_names(data: Dataset) -> list[str]:
+def metric_names(data: Dataset, algorithm: type[Supervised]) -> list[str]:
     """List what the batches and `validate_by_loss` report."""
-    return [*_METRICS, *{name for row in data.validation.rows for name in _names(row.source)}]
+    sources, figures = {row.source for row in data.validation.rows}, algorithm.held_out_names
+    return [*_METRICS, *{name for s in sources for x in figures for name in _names(s, x)}]
 
 
-def validate_by_loss(data: Dataset, forward: Forward, step: int) -> dict[str, float]:
-    """Average the cross-entropy over the held-out rows' trained tokens, and over each source's."""
-    losses, counts = [], []
+def validate_by_loss(data: Dataset, algorithm: Supervised, step: int) -> dict[str, float]:
+    """Average the algorithm's figures over all held-out rows, and over each source's."""
+    sums, counts = [], []
     for first in range(0, len(data.validation), _ROWS_AT_ONCE):
         groups = _groups(data, data.validation[first : first + _ROWS_AT_ONCE], first)
-        samples = samples_of(groups)
-        for group, sample, (logprobs, _) in zip(groups, samples, forward(samples), strict=True):
-            for name in _names(group.prompt.row.source):
-                losses.append((name, -logprobs[sample.trained].sum(dtype=np.float64)))
-                counts.append((name, int(sample.trained.sum())))
-    tokens = means(counts)
-    return {"step": step} | {name: float(x / tokens[name]) for name, x in means(losses).items()}
+        for group, judged in zip(groups, algorithm.judge(groups), strict=True):
+            for figure, value in judged.sums.items():
+                for name in _names(group.prompt.row.source, figure):
+                    sums.append((name, value))
+                    counts.append((name, judged.size))
+    sizes = means(counts)
+    return {"step": step} | {name: float(x / sizes[name]) for name, x in means(sums).items()}
 
 
-def _names(source: str | None) -> list[str]:
-    return ["validation/loss", f"validation/{source}/loss"] if source else ["validation/loss"]
+def _names(source: str | None, figure: str) -> list[str]:
+    return [f"validation/{figure}", *([f"validation/{source}/{figure}"] if source else [])]
 
 
 def _groups(data: Dataset, prompts: Sequence[Prompt], first: int) -> tuple[Group, ...]:
     assert data.demonstrations
-    shown = map(data.demonstrations.completion, prompts)
-    pairs = enumerate(zip(prompts, shown, strict=True), first)
-    return tuple(Group(draw, prompt, (one,)) for draw, (prompt, one) in pairs if one)
+    episodes = data.demonstrations.episodes
+    return tuple(Group(n, prompt, episodes(prompt)) for n, prompt in enumerate(prompts, first))

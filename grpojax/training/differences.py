@@ -103,7 +103,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Differen
         note(Change.OTHER, f"the description or the parameters of the tool {tools}")
     # Only a template's part in prompts shows in their hash.
     has_environment = Config.model_validate(new["config"]).environment.is_set
-    has_turns = has_environment or now["algorithm.baseline"] == "none"
+    has_turns = has_environment or after["demonstrations"]
     has_other_prompts = before["prompts"] != after["prompts"]
     if (has_turns or has_other_prompts) and old["chat_template"] != new["chat_template"]:
         note(Change.OTHER, f"the chat template: {now['data.chat_template']} has another text")

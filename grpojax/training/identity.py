@@ -11,6 +11,7 @@ from typing import Any
 
 import grpojax
 from grpojax.chat.prompts import Prompts
+from grpojax.chat.reward_text import padding_of
 from grpojax.config.functions import source_file
 from grpojax.config.own_function import entry_of
 from grpojax.data import sources
@@ -98,6 +99,7 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         "train_rows": len(plan.train),
         "first_delicate_row": shown and shown.first_delicate_row,
         "stop_ids": sorted(plan.stop_ids),
+        "padding": padding_of(plan.tokenizer),
         **plan.handed_on,
         "scoring": _scoring(plan, hashes["objects"]),
         "config": without_keys(stages.pinned(config).model_dump(mode="json")),

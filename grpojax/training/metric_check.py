@@ -3,6 +3,7 @@
 from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.distillation import TEACHER_KL
 from grpojax.algorithms.settings import loss_of
+from grpojax.algorithms.supervised import Supervised
 from grpojax.chat.prompts import Prompts
 from grpojax.errors import Refusal
 from grpojax.learner import expert_metrics, totals
@@ -18,10 +19,14 @@ from grpojax.training import dataset_source
 
 def metric_names(plan: Plan) -> list[str]:
     """Collect the names that each part declares. Users' reward functions may add their own."""
-    config, data = plan.config, plan.data
+    config, data, kind = plan.config, plan.data, ALGORITHMS[plan.config.algorithm.kind]
     return [
-        *(dataset_source.metric_names(data) if data.demonstrations else _of_rollouts(plan)),
-        *ALGORITHMS[config.algorithm.baseline].metric_names(config),
+        *(
+            dataset_source.metric_names(data, kind)
+            if issubclass(kind, Supervised)
+            else _of_rollouts(plan)
+        ),
+        *kind.metric_names(config),
         *totals.metric_names(loss_of(config)),
         *(expert_metrics.METRICS if plan.memory_plan.architecture.spec.experts else []),
         *([expert_metrics.MISMATCH] if plan.memory_plan.replays_routes else []),

@@ -1,10 +1,8 @@
 """Scoring groups with a reward model on the trainer's devices."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from grpojax.chat.reward_text import RewardText
+from grpojax.chat.reward_text import RewardText, common_length
 from grpojax.config.sections import RewardConfig
 from grpojax.errors import Refusal, RunFailure
 from grpojax.learner.sample import TrainingSample
@@ -27,11 +25,10 @@ class RewardModel:
             texts = [self._ids(item, limit) for item in group]
             cut += sum(len(ids) > limit for ids in texts)
             texts = [ids[-limit:] for ids in texts]
-            shared = max(_common_length(texts), 1)
+            shared = max(common_length(texts), 1)
             for ids in texts:
-                # A sample's last token is only predicted, so one more has the text's last read.
-                rest = np.append(ids[shared:], np.int32(0))
-                samples.setdefault(ids.tobytes(), TrainingSample.of(number, ids[:shared], rest))
+                sample = TrainingSample.of(number, ids[:shared], ids[shared:]).read_to_its_end()
+                samples.setdefault(ids.tobytes(), sample)
                 keys.append(ids.tobytes())
         values = (scores.values for scores in self._model(list(samples.values())))
         found = {key: x[-1] for key, x in zip(samples, values, strict=True) if x is not None}
@@ -58,8 +55,3 @@ class RewardModel:
                 f"{item[0].origin}: token {ids.max()} is past the reward model's vocabulary."
             )
         return ids
-
-
-def _common_length(texts: Sequence[np.ndarray]) -> int:
-    starts_NT = np.stack([ids[: min(map(len, texts))] for ids in texts])
-    return int(np.cumprod((starts_NT == starts_NT[0]).all(axis=0)).sum())

@@ -99,6 +99,8 @@ def export_run(
             else:
                 export.write_model(params, architecture, source.model, staging, dtype)
                 export.write_stop_ids(staging, start["stop_ids"])
+                if architecture.classifier:
+                    export.write_classifier(staging, start["padding"])
             export.write_chat_template(staging, start["chat_template"])
             _put_in_place(staging, out)
     finally:

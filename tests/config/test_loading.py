@@ -129,7 +129,7 @@ def test_a_refusal_names_the_key_and_the_remedy(read, text, message):
         ("actor_rollout_ref.rollout.val_kwargs.n", "validation.samples"),
         ("actor_rollout_ref.model.path", "model.name"),
         ("train.lr", "train.learning_rate"),
-        ("algorithm.beta", "algorithm.kl_coef"),
+        ("beta", "algorithm.kl_coef"),
         ("algorithm.epsilon", "algorithm.clip_low"),
         ("num_generations", "rollout.group_size"),
     ],

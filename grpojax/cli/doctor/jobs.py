@@ -16,7 +16,7 @@ from grpojax.models.spec import HubConfig, Spec
 from grpojax.placement.frozen import FrozenSpec
 from grpojax.placement.hardware import Hardware
 from grpojax.planning.frozen_files import find_frozen, read_frozen
-from grpojax.planning.model_files import read_model
+from grpojax.planning.model_files import read_model, settings_to_train
 from grpojax.planning.plan import fit_unread, needs_engine
 from grpojax.planning.stages import TEACHER
 from grpojax.runtime.hosts import Hosts
@@ -50,7 +50,7 @@ class Job:
         others = find_frozen(config, trains=True, weights=False)
         teacher = read_config(others[TEACHER].model) if TEACHER in others else None
         frozen = tuple(read_frozen(config, *item) for item in others.items())
-        return Job(config, read_config(source.model), teacher, frozen)
+        return Job(config, settings_to_train(config, source), teacher, frozen)
 
     @property
     def spec(self) -> Spec:
@@ -128,6 +128,9 @@ class Job:
 def _rows(folder: Path, config: Config) -> Any:
     if needs_engine(config):
         return {"task": "arithmetic", "rows": 64}
-    rows = [{"prompt": f"What is {n} + {n}?", "completion": str(2 * n)} for n in range(64)]
+    rows = [
+        {"prompt": f"What is {n} + {n}?", "completion": 2 * n, "chosen": 2 * n, "rejected": n}
+        for n in range(1, 65)
+    ]
     (folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return str(folder / "rows.jsonl")

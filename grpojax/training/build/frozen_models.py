@@ -17,6 +17,7 @@ from grpojax.placement.layouts import Placement
 from grpojax.planning import frozen_files
 from grpojax.planning.model_files import ModelFiles
 from grpojax.planning.plan import Plan
+from grpojax.planning.stages import reward_key
 from grpojax.rewards.runner import RewardRunner
 from grpojax.runtime.hosts import ALONE, Hosts
 from grpojax.training.reward_models import RewardModel
@@ -44,7 +45,7 @@ def load_reward_models(
 ) -> None:
     """Give the runner its reward models. The engine must have measured its GPUs first."""
     for number, reward in enumerate(plan.config.rewards):
-        if model := plan.memory_plan.frozen.get(key := frozen_files.reward_key(number)):
+        if model := plan.memory_plan.frozen.get(key := reward_key(number)):
             loaded = load_frozen(model, files.frozen[key], mesh, plan.hardware.hosts, check_stop)
             rewards.add_model(number, RewardModel(reward, plan.reward_texts[key], loaded))
 

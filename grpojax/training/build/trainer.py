@@ -8,6 +8,7 @@ from pathlib import Path
 from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.distillation import teacher_kl
 from grpojax.algorithms.settings import learner_settings, loss_of, minibatches_of
+from grpojax.algorithms.supervised import Supervised
 from grpojax.learner.kernels import agreed_kernels
 from grpojax.learner.learner import Learner
 from grpojax.models.loading import load
@@ -69,7 +70,7 @@ class TrainerParts:
             check_stop,
             teacher,
         )
-        self.algorithm = ALGORITHMS[config.algorithm.baseline](config, self.learner.forward)
+        self.algorithm = ALGORITHMS[config.algorithm.kind](config, self.learner.forward)
         self.loss, self.minibatches = loss_of(config), minibatches_of(config)
         self.max_logprob_gap = float(config.rollout.max_logprob_gap)
         self.source = self._source_from(SourceState())
@@ -93,8 +94,9 @@ class TrainerParts:
                 with self.meters("validation"):
                     metrics |= teacher_kl(forward, groups, config.rollout.max_new_tokens)
         else:
+            assert isinstance(self.algorithm, Supervised)
             with self.meters("validation"):
-                metrics = validate_by_loss(self._plan.data, forward, step)
+                metrics = validate_by_loss(self._plan.data, self.algorithm, step)
         self.learner.take_counts()  # This was no step's work.
         return groups, metrics
 

@@ -1,0 +1,62 @@
+"""Rows of preferences, as two episodes that share the very same prompt's tokens."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from grpojax.chat.demonstrations import Demonstrations
+from grpojax.chat.reward_text import RewardText, common_length
+from grpojax.errors import Refusal
+from grpojax.types import Branch, Episode, Prompt, Transcript
+
+SIDES = "chosen", "rejected"
+
+
+class Pairs(Demonstrations):
+    """Takes rows from `data.pairs.split_pair`. Each side has the tokens that sft would give it.
+
+    A prompt's last token may merge with the first of one answer only. The shared prompt then ends
+    before that token.
+    """
+
+    def _shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
+        row = prompt.row
+        rows = (replace(row, columns={**row.columns, "completion": row.columns[x]}) for x in SIDES)
+        sides = [one for own in rows if (one := self._side(replace(prompt, row=own)))]
+        if len(sides) < len(SIDES):
+            return (), True
+        branches = [side.branches[0] for side in sides]
+        texts = [branch.context(len(branch.ids)).ids for branch in branches]
+        if not (shared := min(common_length(texts), *(len(b.prompt) for b in branches))):
+            raise Refusal(f"{row.origin}: the two sides do not begin with the same token.")
+        if max(map(len, texts)) - shared > self.limit:
+            return (), True
+        episodes, asked = [], replace(prompt, ids=texts[0][:shared])
+        for side, branch, ids in zip(sides, branches, texts, strict=True):
+            marks = np.pad(branch.sampled, (len(branch.prompt) - shared, 0))
+            own = Branch.given(asked.ids, ids[shared:], marks)
+            episodes.append(replace(side, branches=(own,), prompt=asked))
+        return tuple(episodes), True
+
+    def _side(self, prompt: Prompt) -> Episode | None:
+        return self.completion(prompt)
+
+
+class ScoredPairs(Pairs):
+    """Each side has the tokens that `rewards` will give the finished reward model."""
+
+    def __init__(self, text: RewardText, *rest: Any) -> None:
+        super().__init__(*rest)
+        self._text = text
+
+    def _side(self, prompt: Prompt) -> Episode | None:
+        row, written = prompt.row, self._written(prompt.row)
+        if self._tokenizer.is_far_too_long(written.text, self.limit):
+            return None
+        messages = row.columns["completion"]
+        side = Episode((), text=messages[-1]["content"], transcript=Transcript(messages))
+        is_chat = self._tokenizer.template.is_chat(row)
+        ids = self._text.ids(row, side if is_chat else replace(side, transcript=None))
+        self._check_vocabulary(row, ids)
+        return replace(side, branches=(Branch.given(*np.split(ids, [len(prompt.ids)])),))
