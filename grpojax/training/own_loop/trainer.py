@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -61,6 +62,11 @@ class Trainer:
             self._parts, self._run = start.load()
         start.narration.close()
         self._stack.enter_context(phase("in your loop", is_announced=False))
+        # A later Trainer needs the devices' memory, while a variable may still hold this one.
+        self._stack.callback(vars(self._parts.learner).clear)
+        if start.hosts.count == 1:  # `atexit` comes too late, when no thread can write a save.
+            left_open = partial(self._end, Interrupted("the end of the program", 0))
+            threading._register_atexit(left_open)  # type: ignore[attr-defined]
         self._plan, self._losses = start.plan, Losses(start.plan.config)
         self._state: Any = next(iter(as_stored(self._run.progress.steering.states)), {})
         self._saved_step = self.step if start.origin.run and not start.origin.is_fork else None
