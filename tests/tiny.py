@@ -204,13 +204,13 @@ class Job:
         return first_broken_link(self.run(name))
 
 
-def start_pair(job, name, *words):
+def start_pair(job, name, *words, **more):
     """Start two hosts on loopback, with two devices each."""
     usual = "train.mesh.fsdp=auto", "train.epsilon=1e-4", "cluster.heartbeat_seconds=10"
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = f"cluster.coordinator=127.0.0.1:{free.getsockname()[1]}", "cluster.processes=2"
-    options = {"devices": 2, "env": {"GLOO_SOCKET_IFNAME": "lo"}}
+    options = {"devices": 2, "env": {"GLOO_SOCKET_IFNAME": "lo"}, **more}
     return [
         job.start(name, *usual, *cluster, f"cluster.process_id={n}", *words, **options)
         for n in (0, 1)

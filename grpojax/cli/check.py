@@ -121,8 +121,8 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
         "rows_digest": digest_each(row.id for row in plan.train.rows),
         **_memory(plan.memory_plan, compiled),
         "not_checked": unchecked,
-        "first_answer": plan.train[0].row.answer,
-        "first_prompt": plan.train[0].text,
+        "first_answer": plan.train[0].row.answer if plan.train else None,
+        "first_prompt": plan.train[0].text if plan.train else None,
         "verdict": asdict(verdict_on(plan.memory_plan, compiled)),
     }
 
@@ -139,7 +139,7 @@ def _without_a_tokenizer(
     except Unavailable as absence:
         unchecked.append(f"the rows, and the rewards against them: {absence}")
     else:
-        if memory_plan.placement.has_engine:
+        if memory_plan.placement.has_engine and rows.train:
             check_rewards(config, rewards, [*rows.train, *rows.validation])
         facts = {
             "train_rows": len(rows.train),

@@ -69,6 +69,8 @@ class Config(Section):
             tree = {"rewards": [], **tree}
         if has_task and isinstance(data := tree.get("data", {}), Mapping):
             tree = {**tree, "data": {"train": {"task": "blank"}, **data}}
+        if _key(tree.get("run"), "own_loop") and isinstance(data := tree.get("data", {}), Mapping):
+            tree = {"rewards": [], **tree, "data": {"train": None, **data}}
         return tree
 
     @model_validator(mode="after")

@@ -77,7 +77,8 @@ class Rows:
                 for r in rows
             ]
 
-        if not (for_training or is_count) and str(data.train).endswith(IN_MEMORY):
+        has_none = data.train is None or str(data.train).endswith(IN_MEMORY)
+        if has_none and not (for_training or is_count):
             rows = [row for _, row in read(held, "data.validation")]
             return Rows(rows, rows, {}, weights[1])
         keyed, overlapping = read(train, "data.train"), 0

@@ -135,9 +135,7 @@ def make_plan(
     catalog = Catalog(config.environment, lineage.shows_row_tools)
     agent = _agent_of(config, for_training)
     by_prompt = lineage.holds_out_by_prompt(config)
-    rows, rewards = Rows([], [], {}, {}), list[Reward]()
-    if has_rows := not (for_training and config.run.own_loop):
-        rows, rewards = read_scored_rows(config, given, catalog, for_training, by_prompt)
+    rows, rewards = read_scored_rows(config, given, catalog, for_training, by_prompt)
     hub_commits = {**lineage.commits, **commits.downloaded(config)}
     config = commits.pinned(config, hub_commits)
     tokenizer = Tokenizer(source.model, config.data, lineage.day, template, catalog.schemas)
@@ -149,7 +147,7 @@ def make_plan(
     else:
         config, data = with_answers(config, rows, source.model, spec, renderer, tokenizer, earlier)
     kept, parser = [*data.train.rows, *data.validation.rows], None
-    if samples and has_rows:
+    if samples and kept:
         parser = parser_for(catalog, tokenizer, renderer, kept)
         check_rewards(config, rewards, kept, for_training)
     if stages.TEACHER in others:
@@ -188,11 +186,8 @@ def make_plan(
     callbacks = Callbacks(config.callbacks, data.weights)
     epochs_from = lineage.epochs_from(data)
     steps = lineage.last["planned_steps"] if evaluated else 0
-    if config.run.own_loop:
-        steps = config.train.steps or 0
-    else:
-        steps = steps or planned_steps(config, len(data.train), epochs_from)
-    if has_rows and lineage.fork and steps <= epochs_from.step:
+    steps = steps or planned_steps(config, len(data.train), epochs_from)
+    if kept and lineage.fork and steps <= epochs_from.step:
         raise Refusal(
             f"run.resume_from is at step {epochs_from.step}, and this run would end at step "
             f"{steps}. Set a higher train.steps or train.epochs."
@@ -242,6 +237,8 @@ def read_scored_rows(
     by_prompt: bool = True,
 ) -> tuple[Rows, list[Reward]]:
     """Load the user's functions, and read the rows. That needs nothing of the model."""
+    if config.run.own_loop and for_training:
+        return Rows([], [], {}, {}), []
     rewards = [reward_of(config, n, given.rewards.get(n)) for n in range(len(config.rewards))]
     rewards += [EarnedReward(name, applies) for name, applies in catalog.rewards().items()]
     if _agent_of(config):
@@ -255,6 +252,8 @@ def read_scored_rows(
 
 def planned_steps(config: Config, rows: int, since: EpochsFrom) -> int:
     """Give the run's last step."""
+    if config.run.own_loop:
+        return config.train.steps or 0
     epochs, prompts = config.train.epochs or 1, config.rollout.prompts_per_step
     draws_left = Fraction(str(epochs)) * rows - since.draws
     if steps := config.train.steps or since.step + math.floor(draws_left / prompts):

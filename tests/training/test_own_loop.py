@@ -124,7 +124,8 @@ def test_the_manuals_script_resumes_bit_for_bit_and_has_the_records(job, monkeyp
     )
     assert steps[0]["reward"] == np.mean([line["reward"] for line in job.samples(1)]) > 0
     assert all(0 <= step["sampling/logprob_gap"] < 1e-4 for step in steps)
-    for words in ("compare run other", "verify other", "report other", "status other"):
+    evaluate = "eval run data.validation=rows.jsonl rewards=[exact]"
+    for words in ("compare run other", "verify other", "report other", "status other", evaluate):
         assert main(words.split()) == 0, words
     assert "Finished after step 4" in capsys.readouterr().out
 

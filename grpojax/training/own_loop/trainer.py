@@ -48,9 +48,10 @@ class Trainer:
 
     def __init__(self, config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> None:
         started = time.monotonic()
-        own = dict(overrides or {}) | {"run.own_loop": True, "rewards": [], "data.validation": None}
+        own = dict(overrides or {}) | {"run.own_loop": True, "rewards": []}
+        own |= {"data.train": None, "data.validation": None}
         with masking_output(), ExitStack() as stack:
-            loaded, given = load_with_objects(config, own, train=[], validation=None)
+            loaded, given = load_with_objects(config, own, train=None, validation=None)
             refuse_what_is_not_read(loaded)
             self._start = start = Start(loaded, given, started, stack)
             # Between calls, Ctrl-C is the script's. Several hosts must agree on any stop.
