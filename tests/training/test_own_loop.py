@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 
 import jax.numpy as jnp
 import numpy as np
@@ -128,6 +129,23 @@ def test_the_manuals_script_resumes_bit_for_bit_and_has_the_records(job, monkeyp
     for words in ("compare run other", "verify other", "report other", "status other", evaluate):
         assert main(words.split()) == 0, words
     assert "Finished after step 4" in capsys.readouterr().out
+
+
+def test_under_top_p_a_datum_brings_its_sets_for_later_steps_too(job):
+    with opened(job, rollout__top_p=0.5) as trainer:
+        group = trainer.sample([5, 6], n=4).result()
+        data = [Datum(c.prompt_ids, c.ids, c.logprobs, advantages=1) for c in group]
+        bare, engines = (
+            [replace(x, logprobs=None) for x in data],
+            [*chain(*(c.logprobs for c in group))],
+        )
+        assert (np.concatenate(trainer.forward(bare)) < np.array(engines) - 0.1).all()
+        for _ in range(2):
+            found = trainer.forward_backward(data, "importance_sampling")
+            assert found["loss"] == pytest.approx(-len(engines), rel=1e-4)
+            trainer.optim_step(0)
+        with pytest.raises(Refusal, match=r"rollout\.top_p"):
+            trainer.forward_backward([replace(data[0], logprobs=list(group[0].logprobs))], "ppo")
 
 
 def test_a_loss_goes_by_what_it_computes(job):

@@ -79,6 +79,11 @@ def checked(
         own, origin = None, (plan.config.run.dir, ModelInput(prompt).key, ids.tobytes())
         if isinstance(datum.logprobs, Logprobs) and datum.logprobs.origin == origin:
             own = datum.logprobs.completion
+        if plan.memory_plan.set_width and "logprobs" in needs and not own:
+            raise Refusal(
+                f"{name}: under rollout.top_p or top_k, logprobs must be a sampled completion's "
+                "own list, with its prompt and ids. That list carries the sets it was drawn from."
+            )
         is_fresh = own and own.version == version and np.array_equal(own.logprobs, logprobs)
         sample = replace(
             TrainingSample.of(0, prompt, ids),
@@ -88,6 +93,7 @@ def checked(
             engine_logprobs=logprobs,
             stale_tokens=0 if is_fresh else len(ids),
             routes=own.routes if own else None,
+            sets=own.sets if own else None,
         )
         reason, sampled_by = (own.finish_reason, own.version) if own else ("stop", version)
         branch = Branch(ModelInput(prompt), ids, logprobs, sample.trained, ((0, sampled_by),))

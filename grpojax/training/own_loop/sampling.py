@@ -19,7 +19,7 @@ from grpojax.types import Completion
 
 
 class Logprobs(list[float]):
-    """A list that also brings a `Datum` what else the engine said, such as its experts.
+    """A list that also brings a `Datum` what else the engine said: its experts and its sets.
 
     `origin` has the run, the prompt and the ids, for which alone that holds.
     """
