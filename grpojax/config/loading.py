@@ -183,6 +183,8 @@ def _explain(error: ValidationError) -> str:
         key = ".".join(parts)
         if not key:
             lines[key] = message
+        elif problem["type"] == "missing" and isinstance(problem["input"], list):
+            lines[key] = f"{key} cannot be {problem['input']}: it takes two numbers"
         elif problem["type"] == "missing":
             needed = {"model": "model.name", "data": "data.train"}.get(key, key)
             lines[key] = f"{needed} is missing. Set it in the file, or add {needed}=..."

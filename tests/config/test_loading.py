@@ -99,6 +99,8 @@ def test_what_is_written_reads_back_the_same():
         ("train: {microbatch_tokens: big}", "valid integer.*or 'auto'"),
         ("train: {steps: 1, epochs: 1}", "Set one of them"),
         ("train: {minibatches: 9}", "whole groups"),
+        ("algorithm: {importance_mask: [0.5]}", "importance_mask cannot be .* two numbers"),
+        ("train: {betas: [0.9]}", "betas cannot be .* two numbers"),
         ("rollout: {top_k: 5000}", "rollout.top_k"),
         ("algorithm: {top_entropy_quantile: 0.2}", "not supported. Every sampled token"),
         ("algorithm: {sync_ref_model: true}", "not supported. The reference"),
