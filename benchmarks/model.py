@@ -26,6 +26,7 @@ RECIPES = LONG | {
     "code_8gpu": "8xH100",
     "qwen3_moe_lora_8gpu": "8xH100",
     "qwen3_calculator_8gpu": "8xH100",
+    "qwen3_5_agent_8gpu": "8xH100",
     "qwen3_distill_8gpu": "8xH100",
     "qwen3_8b_ppo_nf4": "1xH100",
     "gsm8k_qwen_gpu": "1xH100",

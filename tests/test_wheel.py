@@ -67,6 +67,7 @@ COMPILED = {
     ("qwen3_moe_16gpu", "2x8xH100"): (56.3, 169.0),
     ("qwen3_distill_8gpu", "8xH100"): (29.3, 9.7),
     ("qwen3_5_8gpu", "8xH100"): (53.0, 44.5),
+    ("qwen3_5_agent_8gpu", "8xH100"): (54.7, 44.5),
 }
 """The most GiB that a device may hold, and exchange for one micro-batch."""
 
@@ -78,6 +79,7 @@ def test_every_gpu_recipe_is_compiled_for_h100s():
         "gsm8k_smollm2_cpu",
         "calculator_sft",
         "calculator_rl",
+        "calculator_agent",
         "distill_cpu",
     }
     compiled = {recipe for recipe, devices in COMPILED if devices.endswith("H100")}

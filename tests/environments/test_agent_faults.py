@@ -296,3 +296,16 @@ def test_a_stored_call_is_not_made_again_by_either_kind_of_function():
     for agent in (plain, awaits, wraps, lambda client, row: awaits(client, row)):
         speaker = SlowSpeaker(stored={"old": 10})
         assert play(agent, speaker=speaker) == [12] and speaker.stored == {"old": 10, "new": 2}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the mark")
+def test_a_command_ends_with_a_trainer_that_is_killed():
+    trainer = (
+        "import os, sys; from grpojax.environments import children\n"
+        "print(children.start_command(['sleep', '3600'], os.environ, sys.stdin).pid, flush=True)\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    pid = int(
+        subprocess.run([sys.executable, "-c", trainer], stdout=subprocess.PIPE, check=False).stdout
+    )
+    assert soon(lambda: not is_alive(pid))

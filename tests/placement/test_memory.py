@@ -82,6 +82,8 @@ RECIPE_HOSTS = {
     "gsm8k_smollm2_cpu": "1x16GB",
     "calculator_sft": "1x16GB",
     "calculator_rl": "1x16GB",
+    "calculator_agent": "1x16GB",
+    "qwen3_5_agent_8gpu": "8x80GB",
     "qwen3_calculator_8gpu": "8x80GB",
     "qwen3_moe_lora_8gpu": "8x80GB",
     "qwen3_moe_16gpu": "2x8x80GB",
