@@ -28,7 +28,7 @@ def job(models, tmp_path_factory):
     """Its `greedy` has what `eval` says to each row, before training and after it."""
     job = agents.make_job(models, tmp_path_factory.mktemp("served"))
     job.edit(environment={"tools": []}, rewards=["rewards.py:digits"])
-    job.edit(rollout={"max_new_tokens": 16, "group_size": 8}, train={"learning_rate": 0.03})
+    job.edit(rollout={"max_new_tokens": 16, "group_size": 8}, train={"learning_rate": 0.003})
     job.train()
     keys, job.greedy = {"data.validation": job.folder / "rows.jsonl"}, []
     for step in (0, 1):
@@ -42,7 +42,7 @@ def job(models, tmp_path_factory):
 
 def test_it_answers_concurrent_requests_with_the_steps_weights_until_ctrl_c(job):
     before, after = job.greedy
-    assert before != after
+    assert before != after and len(set(after.values())) > 3, ascii(after.values())
     server = grpojax_command("serve", job.run().path, "rollout.temperature=1e-6")
     try:
         assert "Serving step 1" in server.stdout.readline()
@@ -58,6 +58,14 @@ def test_it_answers_concurrent_requests_with_the_steps_weights_until_ctrl_c(job)
         asked = [{"role": "user", "content": questions[0]}]
         short = theirs.messages.create(model="m", messages=asked, max_tokens=2)
         assert (short.usage.output_tokens, short.stop_reason) == (2, "max_tokens")
+        pairs = zip(questions, after.values(), strict=False)
+        question, whole, stop = next((q, a, x) for q, a in pairs for x in a[:8] if x.isascii())
+        asked = [{"role": "user", "content": question}]
+        cut = theirs.messages.create(
+            model="m", messages=asked, max_tokens=16, stop_sequences=[stop]
+        )
+        assert (cut.content[0].text, cut.stop_sequence) == (whole.partition(stop)[0], stop)
+        assert cut.usage.output_tokens < 16
         server.send_signal(signal.SIGINT)
         assert not any(server.communicate(timeout=60)) and server.returncode == 0
     finally:
