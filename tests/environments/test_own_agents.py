@@ -58,7 +58,8 @@ async def answer(client):
 @pytest.mark.slow
 @pytest.mark.parametrize("learner", [NumpyLearner, pytest.param(Learner, marks=pytest.mark.extra)])
 @pytest.mark.parametrize(
-    ("harness", "turns"), [("agents_sdk", 2), ("smolagents", 2), ("verifiers", 1)]
+    ("harness", "turns"),
+    [("agents_sdk", 2), ("smolagents", 2), pytest.param("verifiers", 1, marks=pytest.mark.extra)],
 )
 def test_a_public_harness_trains_as_the_manual_has_it(job, monkeypatch, harness, turns, learner):
     if not (folder := ROOT / ".venv-harnesses/bin").exists():
