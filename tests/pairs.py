@@ -18,7 +18,7 @@ FEATURES = {
     "staleness": [0, 2],
     "dynamic": [False, True],
     "environment": [False, "game", "agent"],
-    "teacher": [False, True],
+    "teacher": [False, True, "self"],
     "reward_model": [False, True],
     "hosts": [1, 2],
 }
@@ -35,7 +35,11 @@ REFUSED = {
     (("engine", "vllm"), ("layout", "inline")): "inline runs the JAX engine only",
     (("slices", True), ("staleness", 0)): "older than rollout.max_staleness allows",
     **{(("algorithm", x), ("dynamic", True)): f"does not apply to {x}" for x in SAMPLE_NOTHING},
-    **{(("algorithm", x), ("teacher", True)): f"{x} samples nothing" for x in SAMPLE_NOTHING},
+    **{
+        (("algorithm", x), ("teacher", teacher)): f"{x} samples nothing"
+        for x, teacher in product(SAMPLE_NOTHING, [True, "self"])
+    },
+    (("environment", "agent"), ("teacher", "self")): "turns have prompts of their own",
     (("algorithm", "distill"), ("teacher", False)): "distill needs algorithm.teacher",
 }
 """Each with words of the message. A case that is refused covers no other pair."""
@@ -147,7 +151,9 @@ def job_of(case, request):
             "slice_tokens": (12 if case["environment"] else 4) if case["slices"] else None,
         },
     )
-    if case["teacher"]:
+    if case["teacher"] == "self":
+        job.edit(algorithm={"teacher": "self", "teacher_context": "completion"})
+    elif case["teacher"]:
         job.edit(algorithm={"teacher": str(models("qwen3", seed=1))})
     if case["reward_model"]:
         job.edit(rewards=["parts.py:noise", {"model": str(models("qwen2", num_labels=1))}])

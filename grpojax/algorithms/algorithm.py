@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -15,7 +15,10 @@ from grpojax.config.schema import Config
 from grpojax.learner.loss import Loss
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import Forward, Model, TokenScores
-from grpojax.types import Episode, Group
+from grpojax.types import Episode, Group, Prompt
+
+Context = Callable[[Prompt], np.ndarray]
+"""Gives the tokens that the policy reads in place of a prompt, when it is its own teacher."""
 
 _SET_SIZE = "sampling/set_size"
 
@@ -83,11 +86,22 @@ def spans(samples: Sequence[TrainingSample]) -> Iterator[tuple[int, slice]]:
         yield n, slice(ends[n] - len(sample.ids), ends[n])
 
 
+def with_context(
+    samples: list[TrainingSample], groups: Sequence[Group], context: Context | None
+) -> list[TrainingSample]:
+    """Add any prompts that the policy reads as its own teacher, by each sample's `episode`."""
+    if not context:
+        return samples
+    prompts = [group.prompt_of(episode) for group in groups for episode in group.episodes]
+    ids = {prompt: context(prompt) for prompt in dict.fromkeys(prompts)}
+    return [replace(s, teacher_prefix=ids[prompts[s.episode or 0]]) for s in samples]
+
+
 class Algorithm(ABC):
     """Turns scored groups into training samples. A subclass writes `assign`."""
 
-    def __init__(self, config: Config, forward: Forward) -> None:
-        self.config, self._forward = config, forward
+    def __init__(self, config: Config, forward: Forward, context: Context | None = None) -> None:
+        self.config, self._forward, self._context = config, forward, context
         self._needs_reference = needs_reference(config)
         self.kl_coef = config.algorithm.kl_coef
         self._bonus = EntropyBonus(config.algorithm) if config.algorithm.entropy_target else None
@@ -118,6 +132,7 @@ class Algorithm(ABC):
             if episode.reward is not None:
                 rewards_N[n] = episode.reward - self.overlong_penalty(episode)
             samples += self._samples(number, n, episode)
+        samples = with_context(samples, groups, self._context)
         credit = self.assign(samples, Outcomes(rewards_N, group_N, valid_N, groups))
         algorithm = self.config.algorithm
         is_taught = (

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from grpojax import advantages
-from grpojax.algorithms.algorithm import Algorithm, Credit, Outcomes, spans
+from grpojax.algorithms.algorithm import Algorithm, Context, Credit, Outcomes, spans
 from grpojax.algorithms.own_advantage import OwnAdvantage
 from grpojax.algorithms.settings import follows_advantage
 from grpojax.config.schema import Config
@@ -21,8 +21,8 @@ from grpojax.learner.scoring import Forward
 class GroupBaseline(Algorithm):
     """Every token of an episode gets the same advantage, unless the user's function differs."""
 
-    def __init__(self, config: Config, forward: Forward) -> None:
-        super().__init__(config, forward)
+    def __init__(self, config: Config, forward: Forward, context: Context | None = None) -> None:
+        super().__init__(config, forward, context)
         self._follows_advantage = follows_advantage(config)
         self._custom = OwnAdvantage(config) if config.algorithm.advantage else None
 

@@ -58,7 +58,7 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         "run.resume_from": path,
         "model.name": folder_or_hub_id,
         "model.lora.init": folder_or_hub_id,
-        "algorithm.teacher": folder_or_hub_id,
+        "algorithm.teacher": lambda text: text if text == "self" else folder_or_hub_id(text),
         "rewards.model": folder_or_hub_id,
         "data.train": path,
         "data.validation": path,

@@ -71,6 +71,11 @@ def of_episodes(
             "algorithm.draw_by_difficulty compares the rewards within a sampled group, so it needs "
             "rewards, and a rollout.group_size of 2 or more."
         )
+    if algorithm.teacher_context and (environment.agent or environment.history == "template"):
+        yield (
+            "algorithm.teacher_context is added to a row's prompt, and with environment.agent or "
+            "environment.history: template, turns have prompts of their own."
+        )
     if environment.max_episodes == 1 and rollout.is_sliced:
         yield "With rollout.slice_tokens, environment.max_episodes must be 2 or more."
 
@@ -96,6 +101,13 @@ def of_teacher(algorithm: AlgorithmConfig) -> Iterator[str]:
     for key in ("teacher_revision", "teacher_quantize"):
         if getattr(algorithm, key) and not algorithm.teacher:
             yield f"algorithm.{key} needs algorithm.teacher."
+        elif getattr(algorithm, key) and algorithm.teacher == "self":
+            yield f"algorithm.{key} does not apply to `self`, which is the policy as it is."
+    if (algorithm.teacher == "self") != bool(algorithm.teacher_context):
+        yield (
+            "algorithm.teacher: self and algorithm.teacher_context go together. The policy can "
+            "teach itself only by what that column tells it."
+        )
     if algorithm.teacher and algorithm.is_supervised:
         yield f"A teacher scores what the policy samples, and {algorithm.kind} samples nothing."
     for key in ("advantage", "overlong_buffer"):

@@ -222,7 +222,9 @@ class AlgorithmConfig(Section):
     beta: Positive = 0.1
     """DPO's factor on log p − log p_reference. More keeps the policy closer to the reference."""
     teacher: str | None = None
-    """A model or a run. Its log-probability, less the policy's, adds to each token's advantage."""
+    """A model, a run or `self`. Its log-probability, less the policy's, adds to each advantage."""
+    teacher_context: str | None = None
+    """With `teacher: self`, the column whose text only the teacher sees."""
     teacher_coef: NonNegative = 1.0
     """The factor on that difference."""
     teacher_revision: str | None = None

@@ -19,6 +19,7 @@ from grpojax.data.pairs import split_pair
 from grpojax.data.rows import read_rows
 from grpojax.data.sources import IN_MEMORY
 from grpojax.data.stream import prompt_at, take_turns
+from grpojax.data.teacher_context import TeacherContext
 from grpojax.errors import Refusal
 from grpojax.types import MixtureState, Prompt, Row
 
@@ -129,7 +130,8 @@ def _count_overlap(train: Sequence[Keyed], held: Sequence[Keyed], config: Config
 class Dataset:
     """The prompts. `weights` are a mixture's first shares: as stated, or else by its rows.
 
-    For supervised training, `demonstrations` gives what follows each prompt.
+    For supervised training, `demonstrations` gives what follows each prompt. For
+    self-distillation, `teacher_context` gives the teacher's prompts.
     """
 
     def __init__(
@@ -137,14 +139,17 @@ class Dataset:
         rows: Rows,
         tokenizer: Tokenizer,
         config: Config,
-        demonstrations: Demonstrations | None,
+        demonstrations: Demonstrations | None = None,
+        teacher_context: TeacherContext | None = None,
     ) -> None:
         def prompts(rows: Sequence[Row], key: str) -> Prompts:
             found = tokenizer.prompts(rows, key)
-            kept = demonstrations.fitting(found, key) if demonstrations else found.rows
+            further = demonstrations or teacher_context
+            kept = further.fitting(found, key) if further else found.rows
             return found if len(kept) == len(found) else tokenizer.prompts(kept, key)
 
         self._tokenizer, self.demonstrations = tokenizer, demonstrations
+        self.teacher_context = teacher_context
         self.train = prompts(rows.train, "data.train")
         self.validation = prompts(rows.validation, "data.validation")
         self.dropped, self._order = rows.dropped, (config.run.seed, config.data.shuffle)

@@ -143,12 +143,13 @@ def _completed(columns: dict[str, Any], finds_format: bool) -> dict[str, Any]:
     return columns
 
 
-def _lookup(columns: Mapping[str, Any], field: str) -> Any:
+def look_up(columns: Mapping[str, Any], field: str) -> Any:
+    """Give a column, or what a dotted name finds inside one, or None."""
     if field in columns:
         return columns[field]
     head, _, rest = field.partition(".")
     inner = columns.get(head)
-    return _lookup(inner, rest) if rest and isinstance(inner, Mapping) else None
+    return look_up(inner, rest) if rest and isinstance(inner, Mapping) else None
 
 
 def _prompt(
@@ -164,12 +165,12 @@ def _prompt(
                 f"{problem} the prompt. Set data.prompt_field to one of {list(columns)!s:.300}."
             )
         field = present[0]
-    return read_prompt(_lookup(columns, field), field, may_be_blank, is_padded)
+    return read_prompt(look_up(columns, field), field, may_be_blank, is_padded)
 
 
 def _answer(columns: Mapping[str, Any], field: str, from_table: bool) -> str | None:
     """Give the answer as text, the same for 18, 18.0 and "18"."""
-    found = (_lookup(columns, name) for name in (ANSWER_FIELDS if field == "auto" else [field]))
+    found = (look_up(columns, name) for name in (ANSWER_FIELDS if field == "auto" else [field]))
     value = next((value for value in found if value is not None and value != ""), None)
     if value is None and field != "auto":
         raise ValueError(f"data.answer_field {field!r} is missing or empty in {list(columns)}.")

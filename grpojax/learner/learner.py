@@ -99,8 +99,12 @@ class Learner:
         self, samples: Sequence[TrainingSample], model: Model = "policy"
     ) -> list[TokenScores]:
         """Score samples without a gradient. The reference is the initial weights."""
-        if model == "teacher":
+        if model == "teacher" and self._teacher:
             return self._taught(samples)
+        if model == "teacher":  # The policy, by its own routers and over its whole vocabulary.
+            samples = [
+                TrainingSample.of(s.prefix_id, np.asarray(s.teacher_prefix), s.ids) for s in samples
+            ]
         if model == "reference":
             by_its_own_routers = [replace(sample, routes=None) for sample in samples]
             return self._passes.score(self.frozen | self._reference, by_its_own_routers)
@@ -114,6 +118,8 @@ class Learner:
         earlier, self._gradient, params = self._gradient, None, self.arrays["params"]
         if (lazy := self.settings.lazy_updates) is not None and self._own_updates >= lazy:
             self._passes.compile_the_rest(params, self.frozen, self._reference, loss)
+            if "teacher" in loss.reads and not self._teacher:
+                self._passes.compile_scoring(self.frozen | params)
             if self.settings.expects_skipped:
                 self._entropy.compile_scoring(self.frozen | params)
         entropy, tokens = self._entropy.sums(self.frozen | params, samples)

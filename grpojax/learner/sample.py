@@ -25,6 +25,7 @@ class TrainingSample:
     `weights` are each trained token's share of the update's loss. The optional arrays are those
     that the `Loss` reads. `old_logprobs` and `old_values` are from before the step's first update.
     The first `stale_tokens` were sampled by older weights. The learner fills `episode_log_*`.
+    A policy that is its own teacher reads `teacher_prefix` in that role, in place of `prefix`.
     `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].
     With `sets`, the `token_sets` of the ids, each log-probability is normalized over its set.
     """
@@ -38,6 +39,7 @@ class TrainingSample:
     old_logprobs: np.ndarray | None = None
     reference_logprobs: np.ndarray | None = None
     teacher_logprobs: np.ndarray | None = None
+    teacher_prefix: np.ndarray | None = None
     old_values: np.ndarray | None = None
     returns: np.ndarray | None = None
     skipped: bool = False

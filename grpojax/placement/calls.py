@@ -91,7 +91,7 @@ def _scoring_passes(plan: MemoryPlan, replica: Mesh, validates: bool) -> Iterato
     trainable, frozen = (weights(architecture, replica, kind) for kind in (True, False))
     scores_validation = validates and (algorithm.teacher or not plan.placement.has_engine)
     scores_branches = "episode_log_weight" in loss.reads and plan.config.environment.is_set
-    if loss.reads_old or scores_validation or scores_branches:
+    if loss.reads_old or scores_validation or scores_branches or algorithm.teacher == "self":
         yield _scoring("scoring", *_passes(plan, replica), frozen | trainable)
     if plan.placement.has_engine:
         yield _scoring("entropy", *_passes(plan, replica), frozen | trainable, entropy_program)

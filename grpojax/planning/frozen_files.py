@@ -26,7 +26,7 @@ def find_frozen(
 ) -> dict[str, ModelFiles]:
     """Locate those that are needed: no teacher to evaluate, and no reward model for sft."""
     algorithm, named = config.algorithm, {}
-    if trains and algorithm.teacher:
+    if trains and algorithm.teacher and algorithm.teacher != "self":
         named[TEACHER] = algorithm.teacher, algorithm.teacher_revision
     if not (trains and algorithm.is_supervised):
         entries = enumerate(config.rewards)

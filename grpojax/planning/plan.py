@@ -19,6 +19,7 @@ from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.callbacks import Callbacks
 from grpojax.config.schema import Config, check_preset
 from grpojax.data.dataset import Dataset, Rows
+from grpojax.data.teacher_context import TeacherContext
 from grpojax.environments.catalog import Catalog
 from grpojax.environments.own_agent import OwnAgent
 from grpojax.errors import Refusal
@@ -143,7 +144,9 @@ def make_plan(
     renderer = Renderer(tokenizer, stop_ids)
     samples = needs_engine(config, for_training)
     if samples:
-        data = Dataset(rows, tokenizer, config, None)
+        column = config.algorithm.teacher_context if for_training else None
+        context = TeacherContext(tokenizer, column) if column else None
+        data = Dataset(rows, tokenizer, config, teacher_context=context)
     else:
         config, data = with_answers(config, rows, source.model, spec, renderer, tokenizer, earlier)
     kept, parser = [*data.train.rows, *data.validation.rows], None
@@ -162,6 +165,7 @@ def make_plan(
     read = (
         [data.train, data.validation] if not samples or stages.TEACHER in others else [data.train]
     )
+    read += _teachers_prompts(data)
     lengths = (longest_prompt(config, prompts) for prompts in read if prompts)
     longest = max(lengths, default=config.data.max_prompt_tokens)
     memory_plan = fit(config, spec, longest, hardware, earlier, for_training, frozen, samples)
@@ -284,8 +288,12 @@ def _reward_texts(
     return texts
 
 
+def _teachers_prompts(data: Dataset) -> list[Prompts]:
+    return list(filter(None, data.teacher_context.prompts)) if data.teacher_context else []
+
+
 def _check_vocabulary(data: Dataset, vocabulary: int) -> None:
-    for prompts in (data.train, data.validation):
+    for prompts in (data.train, data.validation, *_teachers_prompts(data)):
         if prompts.largest_id() >= vocabulary:
             prompt = next(prompt for prompt in prompts if prompt.ids.max() >= vocabulary)
             raise Refusal(
@@ -308,7 +316,8 @@ def _past_the_positions(memory_plan: MemoryPlan, data: Dataset) -> str | None:
     """Name a row that, with all that may follow it, is longer than the model can read."""
     config, positions = memory_plan.config, memory_plan.architecture.spec.max_positions
     past = f"pass the model's {positions} positions"
-    for prompts, limit in _sides(memory_plan, data):
+    taught = [(prompts, config.rollout.max_new_tokens) for prompts in _teachers_prompts(data)]
+    for prompts, limit in _sides(memory_plan, data) + taught:
         if data.demonstrations:
             may_pass = prompts.lengths + config.rollout.max_new_tokens > positions
             for index in np.flatnonzero(may_pass):

@@ -10,6 +10,8 @@ import torch
 from benchmarks.models import stand_in
 from grpojax import Refusal
 from grpojax.cli.main import main
+from grpojax.config.loading import load
+from grpojax.planning.plan import make_plan
 from tests import naive, tiny
 from tests.families import model_of
 from tests.parts import make_algorithm, make_groups, state_of, train_on, with_gaps
@@ -234,3 +236,84 @@ def test_a_teacher_with_too_few_positions_is_refused(student, models):
     short = models("qwen3", max_position_embeddings=12)
     with pytest.raises(Refusal, match=r"algorithm\.teacher: the model has 12 positions"):
         student.train(algorithm__teacher=short)
+
+
+HINTED = [
+    {"prompt": f"{n} + {n}?", "extra": {"hint": "it is " * n + str(2 * n)}} for n in (1, 2, 3)
+]
+
+
+@pytest.fixture
+def self_taught(job):
+    (job.folder / "rows.jsonl").write_text("\n".join(map(json.dumps, HINTED)))
+    keys = {"name": "distill", "teacher": "self", "teacher_context": "extra.hint"}
+    job.edit(rewards=[], algorithm=keys)
+    return job
+
+
+def test_two_updates_as_its_own_teacher_match_plain_pytorch_and_resume(self_taught, models):
+    from safetensors.numpy import load_file
+    from transformers import AutoTokenizer
+
+    job = self_taught
+    job.edit(
+        data={"validation": "rows.jsonl"},
+        train={"steps": 2, "learning_rate": RATE, "epsilon": 1e-3, "max_grad_norm": None},
+    )
+    result, model = job.train(), naive.load(models())
+    tokenizer = AutoTokenizer.from_pretrained(models())
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, eps=1e-3, weight_decay=0)
+
+    def own_and_taught(samples):
+        for s in samples:
+            [row] = (row for row in HINTED if row["prompt"] in s["prompt"])
+            text = f"<|im_start|>u{row['prompt']}\n\n{row['extra']['hint']}<|im_end|>"
+            prompts = map(tokenizer.encode, (s["prompt"], f"{text}<|im_start|>a"))
+            yield torch.cat([naive.forward(model, p, s["completion_ids"])[0] for p in prompts])
+
+    for step, metrics in enumerate(result.metrics, 1):
+        own, taught = torch.cat(list(own_and_taught(job.samples(step))), 1)
+        assert metrics["teacher_kl"] == pytest.approx((own - taught).mean().item(), abs=1e-4)
+        optimizer.zero_grad()
+        (own * (own - taught).detach()).mean().backward()
+        optimizer.step()
+    held_out = job.run().records("validation/step_000002.jsonl")
+    for line in held_out:
+        ids = torch.tensor([tokenizer.encode(line["prompt"])])
+        greedy = model.generate(ids, max_new_tokens=8, do_sample=False, eos_token_id=[0, 2])
+        line["completion_ids"] = greedy[0, ids.shape[1] :].tolist()
+    own, taught = torch.cat(list(own_and_taught(held_out)), 1)
+    wanted = pytest.approx((own - taught).mean().item(), abs=1e-4)
+    assert result.validation[-1]["validation/teacher_kl"] == wanted
+    assert main(["export", str(job.folder / "run"), str(job.folder / "out")]) == 0
+    weights = {name: x.detach().numpy() for name, x in model.named_parameters()}
+    tiny.assert_close(load_file(job.folder / "out" / "model.safetensors"), weights, 1e-4)
+
+    job.train("other", run__stop_after=1)
+    job.train("other")
+    assert job.difference() is None
+
+
+def test_its_own_teacher_has_no_weights_and_its_prompts_are_planned_for(self_taught):
+    taught = make_plan(load(self_taught.file)).memory_plan
+    plain = make_plan(load(self_taught.file, {"data.chat": False})).data
+    assert (taught.frozen, taught.prompt_tokens) == ({}, 5 + len("3 + 3?\n\nit is it is it is 6"))
+    assert plain.teacher_context.prompts[0][0].text == "it is 2\n\n1 + 1?"
+    short = {"data.max_prompt_tokens": 26, "data.overlong": "drop"}
+    assert len(make_plan(load(self_taught.file, short)).train) == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"algorithm__teacher_context": "hint"}, "line 1: .*'hint' must be text, not None"),
+        ({"algorithm__teacher_context": "extra"}, "line 1: .*'extra' must be text"),
+        ({"data__max_prompt_tokens": 26}, "line 3, with its 'extra.hint': the prompt has 32"),
+        ({"rollout__max_new_tokens": 2020}, "line 3, with its 'extra.hint': .* 2048 positions"),
+        ({"algorithm__teacher_context": None}, "go together"),
+        ({"algorithm__teacher_quantize": "nf4"}, "does not apply to `self`"),
+    ],
+)
+def test_what_its_own_teacher_could_not_read_is_refused(self_taught, keys, cause):
+    with pytest.raises(Refusal, match=cause):
+        self_taught.train(**keys)

@@ -94,6 +94,7 @@ class Job:
             self._saved(self.teacher, folder / "teacher", seed=1)
             tree["algorithm"] |= {"teacher": str(folder / "teacher"), "teacher_revision": None}
         tree["algorithm"] |= {
+            "teacher_context": config.algorithm.teacher_context and "answer",
             "advantage": None,
             "filter_metric": "reward",
             "prompts_per_round": None,

@@ -70,7 +70,9 @@ class TrainerParts:
             check_stop,
             teacher,
         )
-        self.algorithm = ALGORITHMS[config.algorithm.kind](config, self.learner.forward)
+        self.algorithm = ALGORITHMS[config.algorithm.kind](
+            config, self.learner.forward, plan.data.teacher_context
+        )
         self.loss, self.minibatches = loss_of(config), minibatches_of(config)
         self.max_logprob_gap = float(config.rollout.max_logprob_gap)
         self.source = self._source_from(SourceState())
@@ -92,7 +94,8 @@ class TrainerParts:
             groups, metrics = self.rollout.validate(step)
             if config.algorithm.teacher:
                 with self.meters("validation"):
-                    metrics |= teacher_kl(forward, groups, config.rollout.max_new_tokens)
+                    limit, context = config.rollout.max_new_tokens, self._plan.data.teacher_context
+                    metrics |= teacher_kl(forward, groups, limit, context)
         else:
             assert isinstance(self.algorithm, Supervised)
             with self.meters("validation"):

@@ -1,0 +1,52 @@
+"""Self-distillation's prompts: a row's own, with the text that only the teacher sees."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from grpojax.chat.prompts import Prompts
+from grpojax.chat.tokenizer import Tokenizer
+from grpojax.data.conversations import as_text
+from grpojax.data.rows import look_up
+from grpojax.errors import Refusal
+from grpojax.types import Prompt, Row
+
+
+class TeacherContext:
+    """Adds a column's text to prompts. `prompts` has the teacher's, for all that `fitting` kept.
+
+    In a chat the text follows the user's last message, after a blank line. A prompt of plain text
+    is continued by the completion, so there it goes in front.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, column: str) -> None:
+        self._tokenizer, self._column = tokenizer, column
+        self.prompts: list[Prompts] = []
+
+    def __call__(self, prompt: Prompt) -> np.ndarray:
+        """Give the tokens that the teacher reads in place of a prompt's."""
+        return next(self._tokenizer.prompts([self._shown(prompt.row)], "data").all_ids())
+
+    def fitting(self, prompts: Prompts, key: str) -> Sequence[Row]:
+        """Check every row, and refuse or drop those that are too long with the text."""
+        shown = [self._shown(row) for row in prompts.rows]
+        self.prompts.append(found := self._tokenizer.prompts(shown, key))
+        kept = set(map(id, found.rows))
+        return [row for row, own in zip(prompts.rows, shown, strict=True) if id(own) in kept]
+
+    def _shown(self, row: Row) -> Row:
+        text = look_up(row.columns, self._column)
+        text = as_text(text, self._column) if text == text else None  # A missing value may be NaN.
+        if not (isinstance(text, str) and text.strip()):
+            raise Refusal(
+                f"{row.origin}: algorithm.teacher_context {self._column!r} must be text, not "
+                f"{text!r:.60}. The row has {list(row.columns)!s:.300}."
+            )
+        row = replace(row, origin=f"{row.origin}, with its {self._column!r}")
+        if not self._tokenizer.template.is_chat(row):
+            return replace(row, prompt=f"{text}\n\n{row.prompt}")
+        turns = list(row.messages)
+        last = max((n for n, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+        turns[last] = {**turns[last], "content": f"{turns[last].get('content', '')}\n\n{text}"}
+        return replace(row, prompt=turns)
