@@ -340,6 +340,28 @@ def test_state_is_saved_from_step_0_on_and_periods_wait_for_it(job):
         assert (trainer.step, trainer.state) == (4, {"mine": 4})
 
 
+LEFT_OPEN = """
+import multiprocessing, sys
+import grpojax
+from tests.numpy_learner import stand_in
+
+stand_in()
+trainer = grpojax.Trainer(sys.argv[1])
+for _ in range(2):
+    child = multiprocessing.get_context("fork").Process(target=print)
+    child.start()
+    child.join()
+    trainer.forward_backward([grpojax.Datum([5], [6], advantages=1)], "cross_entropy")
+    trainer.optim_step()
+"""
+
+
+def test_a_trainer_that_is_left_open_is_saved_by_its_process_and_not_by_a_fork(job):
+    output = tiny.finish(tiny.grpojax_command(job.file, program=("-c", LEFT_OPEN)))
+    assert output.count("Interrupted by the end of the program") == 1
+    assert (job.run().saved_steps(), job.broken_link()) == ([2], None)
+
+
 def test_ctrl_c_inside_an_update_waits_until_the_step_is_on_record(job, monkeypatch):
     def interrupted(self, rate, update=Learner.optim_step):
         found = update(self, rate)

@@ -1,6 +1,7 @@
 """`grpojax.Trainer`."""
 
 import logging
+import os
 import signal
 import threading
 import time
@@ -47,7 +48,7 @@ class Trainer:
     """
 
     def __init__(self, config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> None:
-        started = time.monotonic()
+        started, self._pid = time.monotonic(), os.getpid()
         own = dict(overrides or {}) | {"run.own_loop": True, "rewards": []}
         own |= {"data.train": None, "data.validation": None}
         with masking_output(), ExitStack() as stack:
@@ -297,6 +298,8 @@ class Trainer:
                 raise
 
     def _end(self, cause: BaseException | None, can_save: bool = True) -> None:
+        if os.getpid() != self._pid:  # A fork inherits what is to be called at the program's end.
+            return
         with self._lock:
             if self._is_open:
                 self._is_open = False
