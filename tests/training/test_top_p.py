@@ -152,6 +152,7 @@ def test_two_updates_match_pytorch(job, models, request, engine, keys):
 def test_episodes_in_slices_resume_bit_for_bit(job, request, engine):
     (job.folder / "parts.py").write_text(pairs.PARTS)
     rollout = {"top_p": 0.7, "max_new_tokens": 48, "max_staleness": 5, "slice_tokens": 8}
+    job.edit(rewards=["parts.py:noise"])
     job.edit(rollout=rollout | {"stop": ["a", "7"]}, environment={"factory": "parts.py:Game"})
     keys = request.getfixturevalue("vllm") if engine == "vllm" else {}
     metrics = job.train(**keys).metrics
