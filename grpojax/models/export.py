@@ -78,9 +78,11 @@ def write_classifier(out: Path, padding: int | None) -> None:
     """Have the folder load as a sequence classifier with one label."""
     config = read_json(out / "config.json")
     family = (config.get("architectures") or [config["model_type"].title()])[0].partition("For")[0]
+    if config["model_type"].endswith("_text"):
+        family = f"{family.removesuffix('Text')}Text"
     config["architectures"] = [f"{family}ForSequenceClassification"]
-    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     for settings in filter(None, (config, config.get("text_config"))):
+        settings |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         settings["pad_token_id"] = padding
     _write_json(out / "config.json", config)
 

@@ -13,6 +13,8 @@ from grpojax.config.loading import load
 from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 from tests import tiny
+from tests.families import model_of
+from tests.models.test_qwen3_5 import save_with_a_tower
 
 slow = pytest.mark.slow
 RATE, EPSILON = 3e-3, 1e-3
@@ -154,9 +156,9 @@ def test_two_updates_of_a_reward_model_are_trls_on_a_mesh(job, models, tmp_path)
 
 def scores_by(model, folder, conversations):
     """Score as TRL's GRPOTrainer does: in one padded batch."""
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     texts = tokenizer.apply_chat_template(conversations, tokenize=False)
     inputs = tokenizer(texts, padding=True, add_special_tokens=False, return_tensors="pt")
     return model(**inputs).logits[:, 0].detach().numpy()
@@ -202,6 +204,32 @@ def test_a_trained_reward_model_gives_its_scores_in_trl_in_peft_and_as_a_reward(
     talks = [[*s["row"]["prompt"], said(s["completion"])] for s in samples]
     found = [sample["rewards"]["scorer"] for sample in samples]
     np.testing.assert_allclose(found, scores_by(model, folder, talks), atol=1e-4)
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "qwen3_5", "qwen3_5_text"])
+def test_transformers_gives_the_held_out_loss_of_other_families_on_replicas(job, models, family):
+    from transformers import AutoModelForSequenceClassification
+
+    has_tower = family == "qwen3_5"
+    start = (
+        save_with_a_tower(job.folder / "model", family) if has_tower else model_of(models, family)
+    )
+    with_rows(job, "reward_model", PAIRS)
+    job.edit(
+        model={"name": str(start)},
+        data={"validation": "rows.jsonl"},
+        train={"mesh": {"replica": 2, "fsdp": 1}},
+    )
+    found, folder = job.train().validation[-1]["validation/loss"], exported(job)
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    assert model.config.architectures == [type(model).__name__]
+    good, bad = (
+        scores_by(model, folder, [pair["prompt"] + pair[side] for pair in PAIRS])
+        for side in ("chosen", "rejected")
+    )
+    assert found == pytest.approx(np.logaddexp(0, bad - good).mean(), 1e-3)
+    assert found < math.log(2) - 0.01
 
 
 def texts_of(job, **keys):
@@ -288,3 +316,14 @@ def test_an_unset_limit_fits_the_longest_answer_up_to_the_models_context(job, na
     assert (limit(5), limit(900)) == (512, 901)
     with pytest.raises(Refusal, match=r"line 1: more than 2048 tokens.*the model's context"):
         limit(2048)
+
+
+@slow
+def test_a_run_keeps_the_limit_that_it_began_with_and_so_its_rows(job):
+    with_rows(job, "sft", [{"prompt": "a", "completion": "b" * n} for n in (5, 600)])
+    job.edit(data={"overlong": "drop"})
+    job.train(run__stop_after=1)
+    job.file.write_text(job.file.read_text().replace("  max_new_tokens: 24\n", ""))
+    assert len(make_plan(load(job.file, {"run.dir": job.folder / "new"})).train) == 2
+    job.train()
+    assert column(job.run().manifest()["starts"], "train_rows") == [1, 1]
