@@ -227,7 +227,7 @@ def checked_result(what: str, read: Callable[[Any], Any], result: Any) -> Any:
     """Read what users' code has returned, or raise EnvironmentFailed."""
     try:
         return read(result)
-    except (TypeError, ValueError) as problem:
+    except Exception as problem:
         shown = masked(repr(result))
         shown = shown if len(shown) <= 60 else f"{shown[:60]}…"
         raise EnvironmentFailed(masked(f"{what} returned {shown}, but {problem}")) from None

@@ -121,6 +121,7 @@ async def blocks_the_loop(client, row):
         (blocks_the_loop, "No request or result came"),
         (lambda client, row: "1", "returned '1', but a reward is a finite number"),
         (lambda client, row: float("nan"), "a reward is a finite number"),
+        (lambda client, row: 10**400, "too large"),
         (lambda client, row: [1], "returned [1]"),
         (lambda client, row: {"reward": 1}, "a dict needs `score`"),
         (shell("echo 1; echo broken >&2; exit 3"), "exit status was 3. broken"),
