@@ -58,7 +58,7 @@ class AgentClient:
                 stored.cancel()
 
         stored = asyncio.run_coroutine_threadsafe(self._speaker.call(name, work), self._episodes)
-        stored.add_done_callback(lambda _: is_due.done() or is_due.set_result(False))
+        stored.add_done_callback(lambda _: None if is_due.done() else is_due.set_result(False))
         if _is_in_a_loop():
             return in_a_loop()
         try:
