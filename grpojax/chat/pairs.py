@@ -17,7 +17,7 @@ class Pairs(Demonstrations):
     """Takes rows from `data.pairs.split_pair`. Each side has the tokens that sft would give it.
 
     A prompt's last token may merge with the first of one answer only. The shared prompt then ends
-    before that token.
+    before that token, and both sides are trained from there, so that they can be compared.
     """
 
     def _shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
@@ -34,7 +34,7 @@ class Pairs(Demonstrations):
             return (), True
         episodes, asked = [], replace(prompt, ids=texts[0][:shared])
         for side, branch, ids in zip(sides, branches, texts, strict=True):
-            marks = np.pad(branch.sampled, (len(branch.prompt) - shared, 0))
+            marks = np.pad(branch.sampled, (len(branch.prompt) - shared, 0), constant_values=True)
             own = Branch.given(asked.ids, ids[shared:], marks)
             episodes.append(replace(side, branches=(own,), prompt=asked))
         return tuple(episodes), True

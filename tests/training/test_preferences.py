@@ -263,6 +263,16 @@ def test_two_whole_texts_part_before_a_word_and_stay_out_of_the_template(job):
     assert texts_of(job) == [["the sky is", " blue<|endoftext|>", " green<|endoftext|>"]]
 
 
+def test_a_token_that_merges_with_one_answer_is_trained_on_both_sides(job, models):
+    folder = shutil.copytree(models(), job.folder / "model")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["ab"] = len(tokenizer["model"]["vocab"])
+    tokenizer["model"]["merges"] = [["a", "b"]]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with_rows(job, "dpo", [{"chosen": "xab", "rejected": "xac"}])
+    assert texts_of(job, **{"model.name": folder}) == [["x", "ab<|endoftext|>", "ac<|endoftext|>"]]
+
+
 def test_earlier_turns_are_context_and_saying_nothing_may_be_rejected(job):
     before = [user("a"), said("b"), user("c")]
     with_rows(job, "dpo", [{"chosen": [*before, said("d")], "rejected": [*before, said("")]}])
