@@ -94,7 +94,7 @@ def train_on(algorithm, groups, rate, max_gap=math.inf):
         source=SimpleNamespace(catch_up=lambda: None),
     )
     credit = algorithm.credit(groups)
-    totals = loop.update(trainer, credit.samples, 1, rate, SimpleNamespace())
+    totals = loop.update(trainer, groups, credit.samples, 1, rate, SimpleNamespace())
     return algorithm.observe(credit, totals.metrics(rate))
 
 

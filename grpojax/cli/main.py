@@ -136,6 +136,8 @@ def parser() -> argparse.ArgumentParser:
     prepare.add_argument("--validation", type=int, required=True, metavar="M")
     prepare.add_argument("--seed", type=int, default=42, metavar="S")
     command("status", "runs", "Show a run's progress and latest figures.", "RUN")
+    explain = command("explain", "runs", "Say what went wrong, and where the time went.", "RUN")
+    explain.add_argument("--json", action="store_true", help="print JSON")
     report = command("report", "runs", "Write one self-contained HTML page.")
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument(
@@ -147,7 +149,15 @@ def parser() -> argparse.ArgumentParser:
         action="store_true",
         help="leave out the model, data and code, which lie outside the folder",
     )
-    command("compare", "runs", "Tell whether two runs are identical.", "RUN_A", "RUN_B")
+    summary = "Tell whether two runs are identical, or compare their held-out scores."
+    compare = command("compare", "runs", summary, "RUN_A", "RUN_B")
+    compare.add_argument(
+        "--scores", action="store_true", help="pair the rows of last validations or eval's files"
+    )
+    compare.add_argument(
+        "--steps", nargs=2, type=int, metavar=("A", "B"), help="pair those of these validations"
+    )
+    compare.add_argument("--json", action="store_true", help="print the scores as JSON")
     return top
 
 

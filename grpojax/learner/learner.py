@@ -40,6 +40,10 @@ class LearnerSettings:
     lazy_updates: int | None = 1
 
 
+class NotFinite(RunFailure):
+    """An update was refused, and the weights are as they were."""
+
+
 class _Gradient(NamedTuple):
     arrays: Params
     norm: jax.Array
@@ -139,7 +143,7 @@ class Learner:
         gradient, self._gradient = self._gradient, None
         assert gradient, "forward_backward comes first"
         if not gradient.is_finite:
-            raise RunFailure(
+            raise NotFinite(
                 "The gradient or the loss is not finite, so it was kept from the weights. Look for "
                 "huge rewards, a custom loss that divides by zero, or too high a "
                 "train.learning_rate."
@@ -154,6 +158,12 @@ class Learner:
                 "train.weight_decay, in a new run.dir."
             )
         return {"updates": 1, "grad_norm": float(to_host(gradient.norm)), **self.take_counts()}
+
+    def has_finite_gradient(self, samples: Sequence[TrainingSample], loss: Loss) -> bool:
+        """Try some samples between two updates, and keep nothing of it."""
+        self.forward_backward(samples, loss)
+        gradient, self._gradient = self._gradient, None
+        return bool(gradient and gradient.is_finite)
 
     def take_counts(self) -> dict[str, int]:
         """Give the tokens computed and the operations needed since the last call."""

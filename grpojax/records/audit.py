@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpojax.records import files, migrations
-from grpojax.records.folder import CHAIN, LOGS, SEAL, Damaged, RunFolder, samples_name
+from grpojax.records.folder import CHAIN, LOGS, SEAL, WORST, Damaged, RunFolder, samples_name
 from grpojax.types import digest
 
 _INPUTS = "data", "model", "tokenizer", "teacher", "reward_models", "code", "imports"
@@ -81,7 +81,7 @@ def _log_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[st
                 yield f"{name}, line {number} is not in the chain {_AFTER_A_CRASH}"
             elif line is None or files.sha256(line) != entry["line"]:
                 yield f"{name}, line {number} (step {entry['step']}) differs from its stored hash"
-    for kind, key in (("samples", "samples"), ("validation", "completions")):
+    for kind, key in (("samples", "samples"), (WORST, "worst"), ("validation", "completions")):
         linked_files = {samples_name(e["step"], kind): e[key] for e in entries if e.get(key)}
         found = folder.hashes(n for n in folder.names(kind) if n.startswith(f"{kind}/step_"))
         yield from _changed(folder.path, linked_files, found)

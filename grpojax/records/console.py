@@ -1,11 +1,10 @@
-"""What a run tells its user: log lines, a progress bar, and advice when nothing is being learnt."""
+"""What a run tells its user: log lines, a progress bar, and a warning when a fault shows."""
 
 import logging
 import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,21 +13,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
+from grpojax.config.schema import Config
+from grpojax.records.findings import FAULTS, WINDOW, Logs
 from grpojax.runtime import phases
 from grpojax.runtime.masking import masked, masked_error
 from grpojax.runtime.text import clock, printable
 
 HEADLINES = "reward", "teacher_kl", "loss"
 """What tells best how a step or a validation went, in that order."""
-_PATIENCE = 10
 _QUIET_SECONDS = 7
-_ADVICE = {
-    "flat": "The last %d steps had nothing to learn from: no group had differing rewards. Read "
-    "samples/ and try the reward with `grpojax score`; then raise rollout.group_size or "
-    "rollout.temperature, or use rows that this model sometimes solves.",
-    "cut": "In the last %d steps most completions were cut off. If they lose their answers by it, "
-    "raise rollout.max_new_tokens or set algorithm.mask_truncated=true.",
-}
 log = logging.getLogger("grpojax")
 
 
@@ -154,8 +147,10 @@ def log_file(path: Path) -> logging.Handler:
 class Display:
     """A bar on a terminal, and one plain line for each step anywhere else."""
 
-    def __init__(self, step: int, planned_steps: int) -> None:
-        self._planned, self._streaks = planned_steps, Counter[str]()
+    def __init__(self, config: Config, step: int, planned_steps: int) -> None:
+        self._config, self._planned = config, planned_steps
+        self._steps: list[Mapping[str, float]] = []
+        self._faults: set[str] = set()
         self._bar: Progress | None = None
         if sys.stdout.isatty():
             columns = (
@@ -172,7 +167,7 @@ class Display:
             self._bar.start()
             _Terminal.has_bar = True
 
-    def show(self, metrics: Mapping[str, float], was_useful: bool) -> None:
+    def show(self, metrics: Mapping[str, float]) -> None:
         """Show a step."""
         shown = HEADLINES if "tokens/trained" in metrics else HEADLINES[:2]
         figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
@@ -192,13 +187,18 @@ class Display:
         )
         if self._bar:
             self._bar.update(self._task, completed=metrics["step"], description=figures)
-        for sign, holds in (
-            ("flat", not was_useful),
-            ("cut", metrics.get("completions/clipped_ratio", 0) > 0.5),
-        ):
-            self._streaks[sign] = streak = self._streaks[sign] + 1 if holds else 0
-            if streak == _PATIENCE or (streak and streak % (10 * _PATIENCE) == 0):
-                log.warning(_ADVICE[sign], streak)
+        self._steps.append(metrics)
+        if len(self._steps) % WINDOW == 0:
+            self._warn_of_new_faults()
+
+    def _warn_of_new_faults(self) -> None:
+        """One that began within the last window may yet pass, so it waits for the next look."""
+        logs, old = Logs(self._config, self._steps), self._steps[-WINDOW]["step"]
+        found = [one for find in FAULTS for one in find(logs) if one.step <= old]
+        for one in found:
+            if one.finding not in self._faults:
+                log.warning("%s", one)
+        self._faults = {one.finding for one in found}
 
     def close(self) -> None:
         """Leave the bar as it stands."""

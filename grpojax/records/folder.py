@@ -18,6 +18,7 @@ FORMAT_VERSION = 3
 SEAL = "seal.json"
 CHAIN = "chain.jsonl"
 LOGS = {"step": "metrics.jsonl", "validation": "validation.jsonl"}
+WORST = "samples/worst"
 _INDEX = "arrays/manifest.ocdbt"
 _OWN_NAMES = "config.yaml", *LOGS.values(), CHAIN, "checkpoints", "samples", "proof.json"
 
@@ -142,6 +143,10 @@ class RunFolder:
         """List the steps that have a file of `samples_name`. One of any other name is not ours."""
         found = (re.fullmatch(rf"{kind}/step_([0-9]+)\.jsonl", name) for name in self.names(kind))
         return sorted(int(n[1]) for n in found if n and samples_name(int(n[1]), kind) == n[0])
+
+    def samples(self, step: int) -> list[dict[str, Any]]:
+        """Read the lines of a step's first groups, and then those of its worst."""
+        return self.records(samples_name(step)) + self.records(samples_name(step, WORST))
 
     def has_trained(self) -> bool:
         """Tell whether any step is on record."""

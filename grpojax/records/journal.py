@@ -13,7 +13,7 @@ import numpy as np
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
-from grpojax.records.folder import CHAIN, FORMAT_VERSION, LOGS, RunFolder, samples_name
+from grpojax.records.folder import CHAIN, FORMAT_VERSION, LOGS, WORST, RunFolder, samples_name
 from grpojax.records.sample_lines import completion_lines
 from grpojax.types import Group, digest
 
@@ -55,8 +55,8 @@ class Journal:
         for name, length in lengths.items():
             folder.set_aside(name, aside, keep=sum(map(len, logs[name][:length])))
         self._chained &= set(folder.saved_steps())
-        last_kept = {"samples": step, "validation": step if self.validated == step else step - 1}
-        for kind, last in last_kept.items():
+        validated = step if self.validated == step else step - 1
+        for kind, last in {"samples": step, WORST: step, "validation": validated}.items():
             for later in (n for n in folder.sampled_steps(kind) if n > last or not step):
                 folder.set_aside(samples_name(later, kind), aside)
 
@@ -80,12 +80,19 @@ class Journal:
         self._note(entry, line)
 
     def add_step(
-        self, metrics: Mapping[str, float], groups: Sequence[Group], samples: bytes, weights: str
+        self,
+        metrics: Mapping[str, float],
+        groups: Sequence[Group],
+        samples: bytes,
+        weights: str,
+        worst: bytes = b"",
     ) -> None:
         """Store a step: its samples, its metrics, then its link."""
         step = int(metrics["step"])
         if samples:
             self.folder.write(samples_name(step), samples)
+        if worst:
+            self.folder.write(samples_name(step, WORST), worst)
         episodes = [episode for group in groups for episode in group.episodes]
         branches = [branch for episode in episodes for branch in episode.branches]
         trajectory = {
@@ -99,6 +106,7 @@ class Journal:
             "step",
             metrics,
             samples=files.sha256(samples) if samples else None,
+            worst=files.sha256(worst) if worst else None,
             trajectory=trajectory,
             format=FORMAT_VERSION,
         )

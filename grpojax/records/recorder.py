@@ -9,7 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.callbacks import Callbacks, CallbackState
@@ -23,7 +26,7 @@ from grpojax.records.folder import LOGS, RunFolder
 from grpojax.records.journal import Journal
 from grpojax.records.loggers import LOGGERS
 from grpojax.records.progress import Progress
-from grpojax.records.sample_lines import sample_lines
+from grpojax.records.sample_lines import sample_lines, worst_groups
 from grpojax.records.status import Heartbeat
 from grpojax.runtime.hosts import Hosts
 from grpojax.runtime.masking import masked
@@ -33,6 +36,7 @@ from grpojax.types import Batch, Group, digest
 
 T = TypeVar("T")
 METRICS = ("step", "eta_seconds")
+OF_ADVANTAGES = ("advantages/std", "advantages/max")
 _ASSUMED_DISK_BYTES_A_SECOND = 100e6
 log = logging.getLogger(__name__)
 
@@ -75,7 +79,7 @@ class Recorder:
         self._must_see_metric = plan.config.checkpoint.is_ranked
         self._recent: deque[float] = deque(maxlen=20)
         self._loggers = [LOGGERS[name](folder) for name in plan.config.run.loggers if journal]
-        self._display = Display(progress.step, plan.steps) if journal else None
+        self._display = Display(plan.config, progress.step, plan.steps) if journal else None
         for part in filter(None, [*self._loggers, self._display]):
             stack.callback(part.close)
         self._writer = stack.enter_context(ThreadPoolExecutor(1))
@@ -95,23 +99,27 @@ class Recorder:
         measured: Mapping[str, float],
     ) -> None:
         """Store the step that has just led to `progress`. Each episode has an advantage."""
-        step, was_useful = progress.step, progress.useful_updates > self.progress.useful_updates
+        step = progress.step
         # A start's first step also warms up, so it stands for the others only until there are some.
         seconds = max(measured["step_time"] - measured["time/compile"], 0.0)
         if self.step_seconds:
             self._recent.append(seconds)
         self.step_seconds = measured["step_time"]
         eta = max(self._plan.steps - step, 0) * statistics.fmean(self._recent or [seconds])
+        if advantages and not self._plan.config.algorithm.is_supervised:
+            spread = np.std(advantages), np.abs(advantages).max()
+            measured = {**measured, **dict(zip(OF_ADVANTAGES, map(float, spread), strict=True))}
         # The step comes first in its line, and no reward function's extra may replace it.
         metrics = {"step": step, **measured} | dict(zip(METRICS, (step, eta), strict=True))
         weights = digest(tree_checksums(self._learner.arrays["params"]))
         keep = self._plan.config.run.keep_groups
-        kept_groups = len(batch.groups) if keep == "all" else keep
+        first = range(len(batch.groups) if keep == "all" else keep)
 
         def write(journal: Journal) -> None:
             journal.add_checkpoints()
-            samples = sample_lines(batch.groups[:kept_groups], advantages, self._plan.tokenizer)
-            journal.add_step(metrics, batch.groups, samples, weights)
+            worst = worst_groups(batch.groups, advantages).difference(first) if keep else ()
+            lines = partial(sample_lines, batch.groups, advantages, self._plan.tokenizer)
+            journal.add_step(metrics, batch.groups, lines(first), weights, lines(worst))
             if self._heartbeat:
                 self._heartbeat.update(step=step, eta_seconds=eta if self._plan.steps else None)
 
@@ -121,7 +129,7 @@ class Recorder:
         self._lead(begin)
         self.progress, self._recorded_updates = progress, self._learner.updates
         if self._display:
-            self._display.show(metrics, was_useful)
+            self._display.show(metrics)
         self._mirror(metrics)
         self._require_metric(metrics, is_validation=False)
 

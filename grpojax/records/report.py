@@ -10,16 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from grpojax.config.schema import Config
+from grpojax.records.explain import explain, logs_of
+from grpojax.records.findings import Logs, own_length
 from grpojax.records.folder import RunFolder, samples_name
 from grpojax.records.sample_lines import by_episode
 from grpojax.runtime.masking import masked, without_keys
+from grpojax.runtime.text import ends_of
 
 Record = Mapping[str, Any]
 _TEXT_BYTES = 3 * 2**20
 """What the page spends on training samples, and again on validations, shared among its runs."""
 _POINTS, _SAMPLED_STEPS, _VALIDATIONS = 400, 200, 16
 _CONTEXT_CHARACTERS = 500
+_OF_A_GROUP = "group", "source", "row_id", "origin", "prompt", "answer"
 _OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason", "messages", "failure"
 
 
@@ -39,16 +42,16 @@ def _json(value: Any) -> str:
 
 
 def _run(folder: RunFolder, name: str, runs: int) -> dict[str, Any]:
-    # A key that came after the run is shown with its default, which is what that run did.
-    config = Config.model_validate(folder.manifest()["starts"][-1]["config"])
-    steps = folder.records("metrics.jsonl")
+    logs = logs_of(folder)
+    found = explain(folder, logs)
     return {
         "name": name,
-        "config": without_keys(config.model_dump(mode="json")),
-        "curves": _curves([*steps, *folder.records("validation.jsonl")]),
-        "seconds": _seconds(steps),
+        "findings": [one._asdict() for one in found],
+        "config": without_keys(logs.config.model_dump(mode="json")),
+        "curves": _curves([*logs.steps, *folder.records("validation.jsonl")]),
+        "seconds": _seconds(logs),
         "proof": folder.read("proof.json"),
-        "samples": _samples(folder, _TEXT_BYTES // runs),
+        "samples": _samples(folder, _TEXT_BYTES // runs, [one.step for one in found]),
         "validation": _validation(folder, _TEXT_BYTES // runs),
     }
 
@@ -70,28 +73,32 @@ def _curves(records: Iterable[Record]) -> dict[str, list[tuple[int, float]]]:
     }
 
 
-def _seconds(steps: Sequence[Record]) -> dict[str, float]:
-    """Split the mean step by phase. Steps that compiled count only if there are no others."""
-    warm = [step for step in steps if not step.get("compiles")] or steps
-    if not warm:
+def _seconds(logs: Logs) -> dict[str, float]:
+    """Split the mean step by phase."""
+    if not (warm := logs.warm_steps):
         return {}
     phases = "rollout", "reward", "train", "publish"
     seconds = {name: statistics.fmean(step[f"time/{name}"] for step in warm) for name in phases}
     other = statistics.fmean(step["step_time"] for step in warm) - sum(seconds.values())
-    saving = statistics.fmean(step["time/checkpoint"] for step in steps)
+    saving = statistics.fmean(step["time/checkpoint"] for step in logs.steps)
     return seconds | {"checkpoint": saving, "other": max(other, 0)}
 
 
-def _samples(folder: RunFolder, room: int) -> dict[str, Any]:
-    """Take the groups of evenly spread steps: as many steps as the last one's size allows."""
+def _samples(folder: RunFolder, room: int, named: Iterable[int] = ()) -> dict[str, Any]:
+    """Take the steps that findings have `named`, and as many evenly spread ones as fit."""
 
     def groups_of(step: int) -> list[Record]:
         groups: dict[int, dict[str, Any]] = {}
-        for _, lines in by_episode(folder.records(samples_name(step))):
+        for _, lines in by_episode(folder.samples(step)):
             line = lines[0]
-            about = {key: line.get(key) for key in ("group", "source", "prompt", "answer")}
+            about = {key: line.get(key) for key in _OF_A_GROUP}
+            columns = json.dumps(line.get("row", {}).get("columns", {}), ensure_ascii=False)
+            about["columns"] = ends_of(columns, 2 * _CONTEXT_CHARACTERS)
             group = groups.setdefault(line["group"], about | {"completions": []})
-            shown = _shown(line, group) | {"advantage": line["advantage"]}
+            shown = _shown(line, group) | {
+                "advantage": line["advantage"],
+                "length": sum(map(own_length, lines)),
+            }
             if len(lines) > 1:
                 shown["branches"] = list(map(_branch, lines))
             group["completions"].append(shown)
@@ -99,10 +106,13 @@ def _samples(folder: RunFolder, room: int) -> dict[str, Any]:
 
     steps = folder.sampled_steps()
     fitting = room // (2 * len(_json(groups_of(steps[-1])))) if steps else 0
-    shown = _spread(steps, min(max(fitting, 2), _SAMPLED_STEPS))
+    named = set(named).intersection(steps)
+    shown = sorted({*named, *_spread(steps, min(max(fitting, 2), _SAMPLED_STEPS))})
     taken = {step: _leading(groups_of(step), room // len(shown)) for step in shown}
-    while len(taken) > 2 and len(_json(taken)) > room:  # Other steps had much longer groups.
-        taken = {step: taken[step] for step in _spread(list(taken), (len(taken) + 1) // 2)}
+    spread = list(taken)
+    while len(spread) > 2 and len(_json(taken)) > room:  # Other steps had much longer groups.
+        spread = _spread(spread, (len(spread) + 1) // 2)
+        taken = {step: taken[step] for step in sorted({*named, *spread})}
     return {"of": len(steps), "steps": taken}
 
 

@@ -1,11 +1,12 @@
 """Completions as lines of `samples/` and `validation/`, with all that a reward function saw."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,34 @@ _REPEATED_ROW_CHARACTERS = 2**14
 """A larger row, such as one with a program's tests, is only in the first line of its group."""
 
 
+def worst_groups(groups: Sequence[Group], advantages: Iterable[float]) -> set[int]:
+    """Pick the group of the lowest reward, that of the longest episode, and that of the most push.
+
+    An episode's push on the weights is its tokens times its advantage.
+    """
+    remaining, signs = iter(advantages), []
+    for group in groups:
+        rewards = [one.reward for one in group.episodes if one.reward is not None]
+        lengths = [one.own_tokens for one in group.episodes]
+        pushes = [abs(next(remaining)) * length for length in lengths]
+        signs.append((-fmean(rewards or [-np.inf]), max(lengths), max(pushes)))
+    return set(np.argmax(signs, axis=0).tolist()) if signs else set()
+
+
 def sample_lines(
-    groups: Sequence[Group], advantages: Iterable[float], tokenizer: Tokenizer
+    groups: Sequence[Group],
+    advantages: Iterable[float],
+    tokenizer: Tokenizer,
+    chosen: Container[int] | None = None,
 ) -> bytes:
-    """Write a line for each branch that was trained on. Each episode has one advantage."""
+    """Write a line for each branch of the `chosen` groups, or all. An episode has an advantage."""
     remaining, lines = iter(advantages), []
     for number, group in enumerate(groups):
+        own = [next(remaining) for _ in group.episodes]
+        if chosen is not None and number not in chosen:
+            continue
         for place, (episode, line) in enumerate(zip(group.episodes, _lines(group), strict=True)):
-            line |= {"advantage": next(remaining), "engine_epoch": episode.engine_epoch}
+            line |= {"advantage": own[place], "engine_epoch": episode.engine_epoch}
             for n, branch in enumerate(episode.branches):
                 texts = _texts(branch, episode, group.prompt_of(episode), tokenizer)
                 where = {"group": number, "episode": place, "branch": n}
@@ -118,6 +139,7 @@ def _lines(group: Group) -> Iterator[dict[str, Any]]:
     for number, episode in enumerate(group.episodes):
         line: dict[str, Any] = {
             "row_id": row.id,
+            "origin": row.origin,
             "source": row.source,
             "prompt": group.prompt_of(episode).text,
             "answer": row.answer,

@@ -1,17 +1,20 @@
 """`status.json`: a heartbeat that anyone who can read the folder can judge, from any host."""
 
 import os
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
+from grpojax.records.explain import explain, logs_of
 from grpojax.records.folder import LOGS, RunFolder
 from grpojax.runtime import phases
 from grpojax.runtime.masking import masked_error
@@ -19,6 +22,7 @@ from grpojax.runtime.text import clock
 
 _BEAT_SECONDS = 5
 _SILENCE_SECONDS = 60
+_WARNINGS = 10
 _SHOWN = (
     "reward",
     "loss",
@@ -98,6 +102,14 @@ def describe(folder: RunFolder) -> list[str]:
         for record in folder.records(log)[-1:]:
             figures = ", ".join(f"{name} {record[name]:.4g}" for name in _SHOWN if name in record)
             lines.append(f"at step {record['step']}: {figures}")
+    logged = (folder.content("logs/trainer_0.log") or b"").decode(errors="replace")
+    warnings = list(dict.fromkeys(re.findall(r"(?m)^[-0-9]+ [:,0-9]+ WARNING (.*)", logged)))
+    if (earlier := len(warnings) - _WARNINGS) > 0:
+        lines.append(f"{earlier} earlier warnings are in logs/trainer_0.log")
+    lines += [f"warning: {text}" for text in warnings[-_WARNINGS:]]
+    without_samples = replace(logs_of(folder), samples=lambda _: ())
+    if found := dict.fromkeys(one.finding for one in explain(folder, without_samples)):
+        lines.append(f"`grpojax explain` finds: {', '.join(found)}")
     return lines
 
 

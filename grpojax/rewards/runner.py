@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -48,11 +49,19 @@ def _items(groups: Sequence[Group]) -> list[list[Item]]:
 
 
 class RewardRunner:
-    """Calls each function here or in its pool, and never turns a failure into a score."""
+    """Calls each function here or in its pool, and never turns a failure into a score.
+
+    `timed` is told the seconds of each call, from the thread that made it.
+    """
 
     def __init__(
-        self, rewards: Sequence[Reward], logs: Path, check_stop: Callable[[], None] = lambda: None
+        self,
+        rewards: Sequence[Reward],
+        logs: Path,
+        check_stop: Callable[[], None] = lambda: None,
+        timed: Callable[[str, float], None] = lambda *_: None,
     ) -> None:
+        self._timed = timed
         self._rewards = dict(zip(reward_names(rewards), rewards, strict=True))
         self._models: dict[str, ScoreGroups] = {}
         self._log, self._runs_check_stop, self._has_failed = logs / "rewards.log", check_stop, False
@@ -189,7 +198,9 @@ class RewardRunner:
         """Call a reward on the groups that it applies to. The others get None."""
         applies = self._rewards[name].applies_to
         own = [group for group in groups if applies(group[0][0])]
+        began = time.perf_counter()
         found = score(own) if own else RewardOutput()
+        self._timed(f"rewards/{name}", time.perf_counter() - began)
         results = zip(found.scores, found.extras, strict=True)
         output = replace(found, scores=[], extras=[])
         for row, _ in (item for group in groups for item in group):

@@ -17,6 +17,7 @@ _OF_COMPLETIONS: dict[str, Callable[[Episode], object]] = {
     "completions/mean_length": lambda episode: episode.own_tokens,
     "completions/clipped_ratio": lambda episode: episode.finish_reason == "length",
 }
+_MAX_LENGTH = "completions/max_length"
 _OF_SCORES: dict[str, Callable[[Episode], object]] = {
     "reward": lambda episode: episode.reward,
     "completions/invalid_ratio": lambda episode: episode.reward is None,
@@ -38,11 +39,11 @@ def metric_names(
     """List a summary's names for groups of `size`, apart from what reward functions report."""
 
     def of_functions(functions: Iterable[str]) -> list[str]:
-        own = [f"rewards/{name}/mean" for name in functions]
+        own = [f"rewards/{name}/{x}" for name in functions for x in ("mean", "frac_zero_std")]
         if own:
             own += [*_OF_SCORES, "pass@1", f"pass@{size}", "frac_reward_zero_std", "reward_std"]
         of_episodes = [*_OF_EPISODES, FAILURE_RATIO, *_OF_CALLS] if has_episodes else []
-        return [*_OF_COMPLETIONS, *of_episodes, *own]
+        return [*_OF_COMPLETIONS, _MAX_LENGTH, *of_episodes, *own]
 
     kinds = examples(rows)
     names = of_functions(name for row in kinds for name in names_for(rewards, row))
@@ -94,6 +95,8 @@ def _summary(groups: Sequence[Group], pass_reward: PassReward) -> dict[str, floa
     episodes = [episode for group in groups for episode in group.episodes]
     played = [episode for episode in episodes if not episode.has_failed]
     pairs = [(name, read(one)) for one in played for name, read in _OF_COMPLETIONS.items()]
+    if played:
+        pairs.append((_MAX_LENGTH, max(one.own_tokens for one in played)))
     pairs += [(FAILURE_RATIO, one.has_failed) for one in episodes if one.transcript]
     if transcripts := [e.transcript for e in played if e.transcript]:
         calls = max(sum(one.calls for one in transcripts), 1)
@@ -113,6 +116,9 @@ def _of_rewards(groups: Sequence[Group], pass_reward: PassReward) -> Iterator[tu
         )
         yield from ((name, read(episode)) for name, read in _OF_SCORES.items())
     for group in groups:
+        for name in dict.fromkeys(name for one in group.episodes for name in one.score.rewards):
+            if own := [x for e in group.episodes if (x := e.score.rewards.get(name)) is not None]:
+                yield f"rewards/{name}/frac_zero_std", is_tie(own)
         passed = [has_passed for _, has_passed in verdicts(group, pass_reward)]
         for k in sorted({1, len(group.episodes)}) if passed else ():
             yield f"pass@{k}", pass_at(min(k, len(passed)), len(passed), sum(passed))

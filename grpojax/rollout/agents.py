@@ -197,6 +197,7 @@ class Agents:
         if self._hosts.index == 0:
             self._result(begun(table.seat(new), "episodes"))
         sampler.finish(self._settings.lockstep, self._check)
+        self._scorer.meters.add("tools", sampler.idle_seconds)
         return self._hosts.lead(outcome)
 
     def _grouped(

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -83,6 +84,8 @@ class Sampler:
         self._ended: dict[int, Completion] = {}
         self._attendance, self._has_clients = Attendance(), False
         self._spare_numbers = itertools.count(-1, -1)
+        self.idle_seconds = 0.0
+        """How long the last round's `finish` gave the engine no orders, for clients were away."""
 
     @property
     def version(self) -> int | None:
@@ -193,6 +196,7 @@ class Sampler:
         """Drive the engine until this round has nothing more to sample. `check` may raise."""
         assert self._exchange
         ended: dict[int, Completion] = {}
+        self.idle_seconds = 0.0
         with self._round:
             while True:
                 next_orders = partial(self._orders, ended, lockstep, check)
@@ -213,9 +217,11 @@ class Sampler:
                 del self._open[number]
             check()
             self._changed.wait_for(lambda: not self._attendance.away, _GRACE_SECONDS)
+            since = time.perf_counter()
             while self._must_wait(lockstep):
                 self._changed.wait(_POLL_SECONDS)
                 check()
+            self.idle_seconds += time.perf_counter() - since
             orders = self._taken()
             return orders if self._open else None
 

@@ -1,7 +1,7 @@
 """What a step cost: seconds by phase, compilations, and its rates."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -35,6 +35,7 @@ class Meters:
     def __init__(self, peak: float | None) -> None:
         self._peak = peak
         self._totals: Counter[str] = Counter()
+        self._parts: defaultdict[str, float] = defaultdict(float)
         self._running: list[str] = []
         self._since = time.perf_counter()
         self._compiling: list[tuple[float, float]] = []
@@ -53,11 +54,17 @@ class Meters:
             self._lap()
             self._running.pop()
 
+    def add(self, part: str, seconds: float) -> None:
+        """Count a wait that lies inside some phase, or beside it. Any thread may call this."""
+        if "validation" not in self._running:
+            self._parts[f"time/{part}"] += seconds
+
     def read(self, began: float, tokens: float, operations: int) -> dict[str, float]:
         """Give the costs of a step that generated `tokens`, and start again from zero."""
         totals, self._totals = self._totals, Counter()
+        parts, self._parts = self._parts, defaultdict(float)
         seconds = time.perf_counter() - began
-        costs = {f"time/{phase}": float(totals[phase]) for phase in _PHASES}
+        costs = {f"time/{phase}": float(totals[phase]) for phase in _PHASES} | parts
         costs |= {"compiles": totals["compiles"], "step_time": seconds}
         costs["time/compile"] = self._compile_seconds(since=time.time() - seconds)
         costs["tokens/per_second"] = tokens / seconds

@@ -1,14 +1,19 @@
 """The training loop. Every algorithm, engine and layout runs through it."""
 
 import time
+from collections.abc import Sequence
+from functools import partial
 
 from grpojax.algorithms.settings import learning_rate
+from grpojax.learner.learner import NotFinite
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.totals import Totals
 from grpojax.planning.plan import Plan
 from grpojax.records.recorder import Recorder
+from grpojax.training import culprits
 from grpojax.training.build.trainer import TrainerParts
 from grpojax.training.stopping import Stopping
+from grpojax.types import Group
 
 
 def run_steps(plan: Plan, trainer: TrainerParts, run: Recorder, stopping: Stopping) -> None:
@@ -34,7 +39,7 @@ def take_step(
     batch = trainer.source.next_batch(step, run.progress.steering.weights)
     with trainer.meters("train"):
         credit = trainer.algorithm.credit(batch.groups)
-        totals = update(trainer, credit.samples, step, rate, stopping)
+        totals = update(trainer, batch.groups, credit.samples, step, rate, stopping)
     metrics = {**batch.metrics, **trainer.algorithm.observe(credit, totals.metrics(rate))}
     metrics |= trainer.meters.read(began, batch.tokens, totals["operations"])
     is_useful = credit.has_signal and metrics["grad_norm"] > 0
@@ -42,7 +47,12 @@ def take_step(
 
 
 def update(
-    trainer: TrainerParts, samples: list[TrainingSample], step: int, rate: float, stop: Stopping
+    trainer: TrainerParts,
+    groups: Sequence[Group],
+    samples: list[TrainingSample],
+    step: int,
+    rate: float,
+    stop: Stopping,
 ) -> Totals:
     """Make a step's optimizer updates. Until the first, the step can be abandoned."""
     learner, totals = trainer.learner, Totals()
@@ -53,7 +63,12 @@ def update(
         totals.check_gap(trainer.max_logprob_gap)
         if number == len(minibatches):
             trainer.source.catch_up()  # So weights are never saved without the batch ahead.
-        totals.update(learner.optim_step(rate))
+        try:
+            totals.update(learner.optim_step(rate))
+        except NotFinite as failure:
+            is_finite = partial(learner.has_finite_gradient, loss=loss)
+            found = culprits.narrowed(minibatch, is_finite, by_episode=bool(trainer.rollout))
+            raise NotFinite(f"{failure} {culprits.described(found, groups)}") from None
         stop.must_finish_step = number < len(minibatches)
     return totals
 

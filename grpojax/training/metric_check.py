@@ -48,6 +48,9 @@ def _of_rollouts(plan: Plan) -> list[str]:
         *(f"validation/{name}" for name in held_out if plan.validation),
         *([TEACHER_KL] if plan.validation and config.algorithm.teacher else []),
         *scheduler.metric_names(config),
+        *recorder.OF_ADVANTAGES,
+        *(f"time/rewards/{name}" for name in reward_names(plan.rewards)),
+        *(["time/tools"] if config.environment.is_set else []),
     ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
+from logging.handlers import MemoryHandler
 from pathlib import Path
 
 import jax
@@ -108,6 +109,8 @@ class Start:
             RunFolder(Path(config.run.dir)),
         )
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
+        self._early = MemoryHandler(0)  # Without a target, it keeps its records.
+        stack.enter_context(console.logging_to(self._early))
         self._stack, self.narration = stack, stack.enter_context(ExitStack())
         if hosts.index == 0:
             self.narration.enter_context(console.naming_phases())
@@ -141,6 +144,9 @@ class Start:
         with files.writing(logs):
             logs.mkdir(exist_ok=True)
             log_file = console.log_file(logs / f"trainer_{self.hosts.index}.log")
+        self._early.setTarget(log_file)
+        self._early.close()  # That hands over what was said before there was a folder.
+        console.log.removeHandler(self._early)
         self._stack.enter_context(console.logging_to(log_file))
         self._stack.enter_context(console.orbax_logging_to(log_file))
         what = algorithm_in_words(plan.config), plan.memory_plan.placement, plan.config.model.dtype

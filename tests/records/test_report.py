@@ -45,7 +45,7 @@ def test_the_page_works_offline_and_model_text_stays_text(job, browser_path):
         visible = {one.get_attribute("data-metric") for one in page.locator("figure:visible").all()}
         assert visible >= {"rewards/own/mean", "validation/rewards/digits/mean", "my_count", "kl"}
         assert visible >= {"completions/clipped_ratio", "learning_rate"}
-        assert not visible & {"tokens/computed", "time/reward"}
+        assert not visible & {"tokens/computed", "time/reward", "time/rewards/own"}
         lines = page.locator("figure").first.locator("polyline").all()
         assert [len(line.get_attribute("points").split()) for line in lines] == [3, 2]
         head = job.run().read("proof.json")["chain_head"]
@@ -72,6 +72,24 @@ def test_the_page_works_offline_and_model_text_stays_text(job, browser_path):
         assert list(map(float, shown)) == pytest.approx(
             [s["advantage"] for s in samples[:4]], abs=1e-3
         )
+        assert "truncation, from step 1" in page.inner_text("#findings")
+
+        stored = [line | {"step": step} for step in (1, 2, 3) for line in job.samples(step)]
+        rewards = page.locator("#groups td:nth-child(2)")
+        page.select_option("#order", label="highest reward")
+        groups = [sorted((x["reward"] for x in samples[n : n + 4]), reverse=True) for n in (0, 4)]
+        wanted = [x for group in sorted(groups, key=sum, reverse=True) for x in group]
+        assert list(map(float, rewards.all_text_contents())) == wanted
+        word = max((line["completion"] for line in job.samples(3)), key=len)
+        page.fill("#search", word.upper())
+        assert page.locator("#groups td:last-child").all_text_contents() == [word]
+        [line] = [line for line in stored if line["completion"] == word]
+        assert f"Row {line['row_id']}, from {line['origin']}" in page.inner_text("#groups")
+        page.click("#groups button")
+        assert rewards.count() == sum(one["row_id"] == line["row_id"] for one in stored)
+        page.locator("#findings button").first.click()
+        assert (page.input_value("#step"), page.input_value("#search")) == ("1", "")
+
         page.select_option("#run", label="<b>other")
         assert page.input_value("#step") == "2"
         assert (page.locator("img").count(), errors, requests) == (0, [], [out.as_uri()])

@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import threading
-from contextlib import closing, nullcontext
+from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,7 +161,8 @@ def test_results_keep_the_order_of_their_calls_and_episodes_that_of_their_seats(
         calls = "".join(agents.call("wait", centiseconds=x) for x in waits[number])
         return job.tokenizer.encode(("Done." if len(earlier) else calls) + agents.END).ids
 
-    engine, scorer = ScriptedEngine(reply), Scorer(None, None, None, nullcontext, Position())
+    meters = SimpleNamespace(add=lambda part, seconds: None)
+    engine, scorer = ScriptedEngine(reply), Scorer(None, None, None, meters, Position())
     chat = Chat(plan.catalog, plan.tokenizer, plan.renderer, plan.parser, positions=1024)
     parts = sampler_on(engine), scorer, chat, AgentSettings(lockstep=True)
     with closing(Agents(*parts, lambda: None, threading.Event())) as playing:

@@ -12,6 +12,7 @@ from grpojax import RunFailure
 from grpojax.engines.jax.engine import JaxEngine
 from grpojax.learner import learner
 from grpojax.learner.totals import Totals
+from grpojax.records.explain import explain
 from grpojax.records.folder import RunFolder
 from grpojax.records.storage import LocalStorage
 from tests.numpy_learner import stand_ins  # noqa: F401
@@ -67,8 +68,11 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(job):
     )
     keys = {"algorithm": {"loss": f"{job.folder}/own.py:loss", "scale": "none"}}
     rewards = reward_that(lambda scores: [99, *scores[1:]])
-    with pytest.raises(RunFailure, match="not finite"):
+    with pytest.raises(RunFailure, match="not finite") as failure:
         job.train(rewards=rewards, **keys)
+    [culprit] = str(failure.value).splitlines()[1:]
+    assert "rows.jsonl, line " in culprit and "completion 0, with a reward of 99" in culprit
+    assert explain(job.run())[0] == ("gradient_spike", 3, str(failure.value))
     job.train("other", rewards=rewards, run__stop_after=2, **keys)
     assert job.difference() is None
 

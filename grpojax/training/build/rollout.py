@@ -56,7 +56,8 @@ class Rollout:
         self.engine = stack.enter_context(
             closing(start_engine(plan, mesh, files.model, logs, check_wanted))
         )
-        self.rewards = stack.enter_context(closing(RewardRunner(plan.rewards, logs, check_stop)))
+        rewards = RewardRunner(plan.rewards, logs, check_stop, self.meters.add)
+        self.rewards = stack.enter_context(closing(rewards))
         if layout == "resident":
             self.engine.wake()  # vLLM measures the GPU as it starts, and would count our arrays.
         self.engines_turn: Callable[[], AbstractContextManager[None]] = nullcontext
