@@ -19,7 +19,7 @@ Series = dict[int, float]
 """A figure for each step that has it."""
 _LEAST_STEPS, WINDOW = 3, 10
 _TIED, _CUT = 0.95, 0.25
-_ENTROPY_KEPT, _NO_CHOICE, _MOSTLY_TIED = 0.25, 0.05, 0.9
+_ENTROPY_KEPT, _NO_CHOICE, _MOSTLY_TIED = 0.25, 0.02, 0.9
 _GAP, _RATIO_TAIL, _EFFECTIVE = 0.1, 0.05, 0.5
 _SPIKE, _BEFORE_A_SPIKE = 10, 20
 _WAIT, _TAIL = 0.2, 3
@@ -109,7 +109,7 @@ def _window(series: Series) -> int:
 
 def own_length(line: Record) -> int:
     """Count the tokens of a sample that the policy chose."""
-    return sum(line["sampled"]) if "sampled" in line else len(line["completion_ids"])
+    return sum(line["sampled"]) if "sampled" in line else len(line.get("completion_ids", ()))
 
 
 def _push(line: Record) -> float:
