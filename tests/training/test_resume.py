@@ -261,7 +261,7 @@ def test_a_key_that_the_stored_run_lacks_counts_as_its_default(job):
     changed["config"]["algorithm"]["entropy_coef"] = 0.1
     assert differences.differences(older, start) == []
     assert differences.differences(older, changed) == [
-        (Change.OTHER, "algorithm.entropy_coef: 0.0 → 0.1")
+        (Change.ENTROPY, "algorithm.entropy_coef: 0.0 → 0.1")
     ]
 
 
