@@ -67,8 +67,9 @@ def _is_a_runs(file: Path) -> bool:
 
 
 def _config(args: Namespace, start: dict[str, Any]) -> Config:
-    """Call the reward as the run did, if it had it. A judge's stored URL gets no key that way."""
-    entry = {"model" if ":" not in args.reward and "/" in args.reward else "function": args.reward}
+    """Call the reward as the run did, if it had it. But nothing goes to a server that it names."""
+    kind = "model" if ":" not in args.reward and "/" in args.reward else "function"
+    entry: dict[str, Any] = {kind: args.reward}
     data = {}
     if start:
         ran = Config.model_validate(start["config"])
@@ -76,6 +77,8 @@ def _config(args: Namespace, start: dict[str, Any]) -> Config:
         named = config_for(args.file, [], entry).rewards[0].reference
         same = [one for one in ran.rewards if one.reference == named != "judge"]
         entry |= same[0].model_dump(include={*_OF_A_CALL}) if same else {}
+        if same and named == "code":
+            entry["args"].pop("url", None)
     config = config_for(args.file, args.overrides, entry, **data)
     refuse_masks(config.model_dump())
     return config

@@ -163,7 +163,10 @@ class RewardConfig(Section):
     as_messages: bool = False
     """Give a function of TRL's kind lists of messages, also where the rows' prompts are text."""
     workers: Natural | Auto = "auto"
-    """Processes that share its calls; 0 is the trainer's. `auto` is 0, but up to 8 for `math`."""
+    """Processes that share its calls; 0 is the trainer's. `auto` is 0, but up to 8 for `math`.
+
+    For `code` it is the solutions that run at once, and `auto` is twice the cores, up to 32.
+    """
     timeout_seconds: Positive = 600
     """The deadline for one batch. Past it the run saves and stops."""
 

@@ -1,6 +1,7 @@
 """`score` on a run's own files gives the rewards of training."""
 
 import json
+import socket
 
 import pytest
 
@@ -59,6 +60,27 @@ def test_episodes(models, tmp_path, monkeypatch, capsys):
     agents.script(monkeypatch, job, [agents.call(x=1), "2"], ["three"])
     train(job, "x")
     assert_scored_alike(job, capsys, "samples/step_000002.jsonl", ["verl", "trl", "length"])
+
+
+def test_code_is_not_sent_to_the_server_that_a_stored_run_names(job, capsys):
+    row = {"prompt": "1?", "test_list": ["assert f() == 1"]}
+    (job.folder / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    job.edit(rewards=["code"])
+    job.train(train__steps=1)
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        manifest, url = (
+            job.run().read("manifest.json"),
+            f"http://127.0.0.1:{unanswered.getsockname()[1]}",
+        )
+        manifest["starts"][-1]["config"]["rewards"][0]["args"] = {"url": url}
+        (job.folder / "run/manifest.json").write_text(json.dumps(manifest))
+        capsys.readouterr()
+        assert (
+            main(["score", str(job.folder / "run/samples/step_000001.jsonl"), "--reward", "code"])
+            == 0
+        )
+    assert [json.loads(line)["reward"] for line in capsys.readouterr().out.splitlines()] == [0] * 8
 
 
 def test_a_sample_without_its_row_is_refused(tmp_path, capsys):
