@@ -118,7 +118,7 @@ def _push(line: Record) -> float:
 
 def no_signal(logs: Logs) -> Iterator[Finding]:
     """Judge the total, then each function, since a penalty that varies hides one that does not."""
-    if not (logs.steps and logs.config.algorithm.uses_rewards):
+    if not logs.config.algorithm.uses_rewards:
         return
     passing, rows = lately(logs.series("pass@1")), logs.examples(lambda _: 1)
     advice = (
