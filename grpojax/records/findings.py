@@ -121,10 +121,8 @@ def no_signal(logs: Logs) -> Iterator[Finding]:
     if not logs.config.algorithm.uses_rewards:
         return
     passing, rows = lately(logs.series("pass@1")), logs.examples(lambda _: 1)
-    advice = (
-        "Try the reward on samples/ with `grpojax score`. If it is fair, raise rollout.group_size, "
-        "or use rows that this model solves only at times; algorithm.draw_by_difficulty finds them."
-    )
+    advice = "Try the reward on samples/ with `grpojax score`. If it is fair, raise "
+    advice += "rollout.group_size, or set algorithm.draw_by_difficulty=true, or use other rows."
     total = logs.ties("frac_reward_zero_std")
     if step := began(total, lambda x: x >= _TIED):
         said = f"{lately(total):.0%} of the groups have equal rewards, and {passing:.0%} of the "

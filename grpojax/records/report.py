@@ -21,7 +21,7 @@ Record = Mapping[str, Any]
 _TEXT_BYTES = 3 * 2**20
 """What the page spends on training samples, and again on validations, shared among its runs."""
 _POINTS, _SAMPLED_STEPS, _VALIDATIONS = 400, 200, 16
-_CONTEXT_CHARACTERS = 500
+_CONTEXT_CHARACTERS = 1000
 _OF_A_GROUP = "group", "source", "row_id", "origin", "prompt", "answer"
 _OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason", "messages", "failure"
 
@@ -93,7 +93,7 @@ def _samples(folder: RunFolder, room: int, named: Iterable[int] = ()) -> dict[st
             line = lines[0]
             about = {key: line.get(key) for key in _OF_A_GROUP}
             columns = json.dumps(line.get("row", {}).get("columns", {}), ensure_ascii=False)
-            about["columns"] = ends_of(columns, 2 * _CONTEXT_CHARACTERS)
+            about["columns"] = ends_of(columns, _CONTEXT_CHARACTERS)
             group = groups.setdefault(line["group"], about | {"completions": []})
             shown = _shown(line, group) | {
                 "advantage": line["advantage"],
@@ -145,17 +145,11 @@ def _shown(line: Record, beside: Record) -> dict[str, Any]:
 
 def _branch(line: Record) -> dict[str, Any]:
     """Take all that was sampled, and the ends of long context, which many branches repeat."""
-
-    def ends(text: str) -> str:
-        if len(text) <= 3 * _CONTEXT_CHARACTERS:
-            return text
-        return f"{text[:_CONTEXT_CHARACTERS]}\n[…]\n{text[-_CONTEXT_CHARACTERS:]}"
-
     pieces = [(False, line["prompt"]), *line["pieces"]]
     return {
         "turns": line["turn_numbers"],
         "sampled": sum(line["sampled"]),
-        "pieces": [(is_sampled, text if is_sampled else ends(text)) for is_sampled, text in pieces],
+        "pieces": [(own, x if own else ends_of(x, _CONTEXT_CHARACTERS)) for own, x in pieces],
     }
 
 
