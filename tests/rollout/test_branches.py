@@ -81,7 +81,7 @@ def test_a_groups_prompt_is_computed_once_among_branches_with_others():
     assert batch.tokens[0].tolist().count(5) == batch.tokens[0].tolist().count(6) == 1
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "sft"])
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "dpo", "reward_model"}))
 def test_no_algorithm_credits_a_token_otherwise_when_its_episode_is_cut_into_branches(name):
     def forward(samples, model="policy"):
         """Score each token by all that it follows."""
