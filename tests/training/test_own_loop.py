@@ -262,6 +262,8 @@ def test_bad_input_is_named_and_changes_nothing(job):
         trainer.sample([5])
     with pytest.raises(Refusal, match=r"algorithm\.kl_coef: grpojax\.Trainer leaves that"):
         opened(job, "third", algorithm__kl_coef=0.1)
+    with pytest.raises(Refusal, match=r"algorithm\.objective"):
+        opened(job, "third", algorithm__name="reward_model")
 
 
 @on_stand_ins

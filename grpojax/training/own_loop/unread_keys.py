@@ -20,6 +20,7 @@ def refuse_what_is_not_read(config: Config) -> None:
             if k not in _HARMLESS
         },
         "algorithm.baseline": algorithm.baseline == "value",
+        "algorithm.objective": algorithm.objective not in ("clip", "cispo", "cross_entropy"),
         "environment": config.environment.is_set,
         "callbacks": config.callbacks,
         "run.stop_after": config.run.stop_after,
