@@ -91,10 +91,13 @@ def train_on(algorithm, groups, rate, max_gap=math.inf):
         loss=algorithm.loss,
         minibatches=minibatches_of(algorithm.config),
         max_logprob_gap=max_gap,
+        rollout=True,
         source=SimpleNamespace(catch_up=lambda: None),
     )
     credit = algorithm.credit(groups)
-    totals = loop.update(trainer, groups, credit.samples, 1, rate, SimpleNamespace())
+    totals = loop.update(
+        trainer, SimpleNamespace(groups=groups), credit, 1, rate, SimpleNamespace()
+    )
     return algorithm.observe(credit, totals.metrics(rate))
 
 

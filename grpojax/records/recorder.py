@@ -38,6 +38,7 @@ T = TypeVar("T")
 METRICS = ("step", "eta_seconds")
 OF_ADVANTAGES = ("advantages/std", "advantages/max")
 _ASSUMED_DISK_BYTES_A_SECOND = 100e6
+Validate = Callable[[int], tuple[Sequence[Group], Mapping[str, float]]]
 log = logging.getLogger(__name__)
 
 
@@ -133,7 +134,14 @@ class Recorder:
         self._mirror(metrics)
         self._require_metric(metrics, is_validation=False)
 
-    def wants_validation(self) -> bool:
+    def follow_up(self, callbacks: Callbacks, validate: Validate) -> None:
+        """Call back and validate, as far as that is due and has not been done for the last step."""
+        self._call_back(callbacks, "step")
+        if self._wants_validation():
+            self._record_validation(*validate(self.progress.step))
+        self._call_back(callbacks, "validation")
+
+    def _wants_validation(self) -> bool:
         """Tell whether this step is to be validated, and has not been."""
         step, period = self.progress.step, self._plan.config.validation.every_steps
         is_an_end = step in (0, self._plan.steps) or self.progress.steering.should_stop
@@ -141,7 +149,7 @@ class Recorder:
             return False
         return self._lead(lambda journal: journal.validated != step)
 
-    def record_validation(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
+    def _record_validation(self, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
         """Store a validation."""
         self._lead(lambda journal: journal.add_validation(metrics, groups))
         self._mirror(metrics)
@@ -151,7 +159,7 @@ class Recorder:
         if metrics.get("validation/environment/failure_ratio") != 1:  # Else nothing was scored.
             self._require_metric(metrics, is_validation=True)
 
-    def call_back(self, callbacks: Callbacks, event: str) -> None:
+    def _call_back(self, callbacks: Callbacks, event: str) -> None:
         """Show the callbacks this step's record of an event, unless they have seen it."""
         step, before = self.progress.step, self.progress.steering
 

@@ -1,13 +1,33 @@
 """Finding the samples behind a gradient that is not finite."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
+from grpojax.learner.learner import Learner, NotFinite
+from grpojax.learner.loss import Loss
 from grpojax.learner.sample import TrainingSample
 from grpojax.runtime.text import ends_of
 from grpojax.types import Group
 
 _NAMED, _SHOWN_CHARACTERS = 3, 200
+
+
+@contextmanager
+def named(
+    learner: Learner,
+    samples: Sequence[TrainingSample],
+    loss: Loss,
+    groups: Sequence[Group],
+    by_episode: bool,
+) -> Iterator[None]:
+    """Have an update that fails on these samples say which of them are enough to cause it."""
+    try:
+        yield
+    except NotFinite as failure:
+        found = narrowed(samples, partial(learner.has_finite_gradient, loss=loss), by_episode)
+        raise NotFinite(f"{failure} {described(found, groups)}") from None
 
 
 def narrowed(
