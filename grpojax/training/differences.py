@@ -6,6 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.loading import schema_keys, section_of
 from grpojax.config.own_function import entry_of
 from grpojax.config.paths import FUNCTION_KEYS
@@ -102,7 +103,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Differen
     if tools := ", ".join(_differing(before["tools"], after["tools"])):
         note(Change.OTHER, f"the description or the parameters of the tool {tools}")
     # Only a template's part in prompts shows in their hash.
-    has_environment = Config.model_validate(new["config"]).environment.is_set
+    has_environment = EnvironmentConfig.model_validate(new["config"]["environment"]).is_set
     has_turns = has_environment or after["demonstrations"]
     has_other_prompts = before["prompts"] != after["prompts"]
     if (has_turns or has_other_prompts) and old["chat_template"] != new["chat_template"]:

@@ -18,7 +18,7 @@ def gain(result):
     return statistics.mean(rewards[-5:]) - statistics.mean(rewards[:5])
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ("sft", "distill")])
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "dpo", "reward_model", "distill"}))
 def test_every_preset_that_has_rewards_raises_them(models, tmp_path, name):
     job = Job(models("ouro" if name == "rltt" else "llama"), tmp_path)
     keys = {"algorithm__kl_coef": 0.01} if name == "ppo" else {}
