@@ -1,9 +1,9 @@
 """Tokens trained a second on long-tailed episodes, whole and in slices, in real runs.
 
-python -m benchmarks.long_episodes [--steps 8] [--tool-seconds 2 0] [--vllm PYTHON]
+python -m benchmarks.long_episodes [--steps 6] [--staleness 0 3 7] [--tool-seconds 2] [--vllm PYTHON]
 
 SmolLM2-135M names things, one short turn at a time. An episode's turns are log-normal, and between
-them its environment works for a fixed time. Both runs get the same rows, and the same episodes.
+them its environment works for a fixed time. A staleness of 0 plays them whole.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any, ClassVar
 import grpojax
 from benchmarks.job import MODEL, REVISION
 
-PROMPTS, GROUP, STALENESS, WARM_UP = 4, 4, 3, 4
+PROMPTS, GROUP, WARM_UP = 4, 4, 4
 MEDIAN_TURNS, MOST_TURNS, TURN_TOKENS = 3, 24, 24
 
 
@@ -55,6 +55,7 @@ def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def measure(folder: Path, steps: int, seconds: float, **rollout: Any) -> dict[str, float]:
     """Give the figures of the steps after the warm-up, in which the slices' queue fills."""
     Naming.resets.clear()
+    warm_up = max(WARM_UP, rollout["max_staleness"] + 1)
     sizes = {"prompts_per_step": PROMPTS, "group_size": GROUP, "temperature": 0.7}
     config = {
         "run": {"dir": folder},
@@ -62,35 +63,37 @@ def measure(folder: Path, steps: int, seconds: float, **rollout: Any) -> dict[st
         "data": {"max_prompt_tokens": 64, "shuffle": False},
         "environment": {"max_turns": MOST_TURNS},
         "rollout": sizes | {"max_new_tokens": MOST_TURNS * TURN_TOKENS, "stop": ["."]} | rollout,
-        "train": {"steps": WARM_UP + steps, "learning_rate": 1e-8},
+        "train": {"steps": warm_up + steps, "learning_rate": 1e-8},
     }
     rows = [{"prompt": f"Name a thing of size {n}, in two words.", "number": n} for n in range(999)]
     metrics = grpojax.train(
         config, data=rows, rewards=[noise], environment_factory=lambda: Naming(seconds)
-    ).metrics[WARM_UP:]
+    ).metrics[warm_up:]
     names = "completions/mean_length", "step_time", "time/compile", "time/rollout", "time/train"
     sums = {name: round(sum(line[name] for line in metrics), 1) for name in names}
     return {"trained": round(sums.pop("completions/mean_length") * PROMPTS * GROUP), **sums}
 
 
 def main() -> None:
-    """Print each run's figures, and the ratios."""
+    """Print each run's figures, and its speed over the first's."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--tool-seconds", type=float, nargs="+", default=[2, 0])
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--staleness", type=int, nargs="+", default=[0, 3, 7])
+    parser.add_argument("--tool-seconds", type=float, default=2)
     parser.add_argument("--vllm", metavar="PYTHON", help="sample with this interpreter's vLLM")
-    arguments = parser.parse_args()
-    engine = {"engine": "vllm", "python": arguments.vllm} if arguments.vllm else {}
-    ways = {"whole": {}, "slices": {"max_staleness": STALENESS, "slice_tokens": "auto"}}
+    args, speeds = parser.parse_args(), []
+    engine = {"engine": "vllm", "python": args.vllm} if args.vllm else {}
     logging.disable(logging.INFO)
-    for seconds in arguments.tool_seconds:
-        speeds = {}
-        for way, keys in ways.items():
-            with tempfile.TemporaryDirectory() as folder:
-                found = measure(Path(folder) / "run", arguments.steps, seconds, **engine, **keys)
-            speeds[way] = found["trained"] / (found["step_time"] - found["time/compile"])
-            print(f"tools of {seconds:g} s, {way}: {json.dumps(found)}", flush=True)
-        print(f"tools of {seconds:g} s: slices {speeds['slices'] / speeds['whole']:.2f} × whole")
+    for staleness in args.staleness:
+        keys = {"max_staleness": staleness, "slice_tokens": "auto", **engine}
+        with tempfile.TemporaryDirectory() as folder:
+            found = measure(Path(folder) / "run", args.steps, args.tool_seconds, **keys)
+        speeds.append(found["trained"] / (found["step_time"] - found["time/compile"]))
+        print(
+            f"staleness {staleness}: {speeds[-1]:.1f} tokens/s, {speeds[-1] / speeds[0]:.2f} ×, "
+            f"{json.dumps(found)}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
