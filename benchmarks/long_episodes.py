@@ -1,6 +1,6 @@
 """Tokens trained a second on long-tailed episodes, whole and in slices, in real runs.
 
-python -m benchmarks.long_episodes [--steps 6] [--staleness 0 3 7] [--tool-seconds 2] [--vllm PYTHON]
+python -m benchmarks.long_episodes [--steps 6] [--staleness 0 3 7] [--tool-seconds 2]
 
 SmolLM2-135M names things, one short turn at a time. An episode's turns are log-normal, and between
 them its environment works for a fixed time. A staleness of 0 plays them whole.
