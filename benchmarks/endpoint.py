@@ -31,8 +31,9 @@ from grpojax.config.loading import RECIPES, load
 from grpojax.placement.sampling import for_training
 from grpojax.planning.plan import make_plan
 from grpojax.runtime.awaiting import begun
+from grpojax.runtime.plain_data import digest
 from grpojax.training.evaluation import loaded_rollout
-from grpojax.types import Group, Messages, digest
+from grpojax.types import Group, Messages
 
 GROUP, TURN_TOKENS, RESULT = 8, 256, "All of the tests have passed. " * 4
 WAYS = "client.chat", "plain HTTP", "openai, certificates read once", "openai"

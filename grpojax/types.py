@@ -4,10 +4,7 @@ Token data are NumPy arrays, with ids in int32 and log-probabilities in float32.
 tens of millions of tokens, and as Python objects each would cost eight times the memory.
 """
 
-import hashlib
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,38 +36,6 @@ def with_system_prompt(messages: Messages, system_prompt: str | None) -> Message
 def with_thinking_opened(text: str) -> str:
     """Begin a turn's text with the `<think>` that its prompt wrote for it."""
     return text if text.lstrip().startswith("<think>") else f"<think>\n{text}"
-
-
-def digest(value: Any) -> str:
-    """Hash a JSON-like value with SHA-256, whatever the order of its keys."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def digest_each(values: Iterable[Any]) -> str:
-    """Give the `digest` of a list of numbers, texts or such lists, without building the list."""
-    hashed = hashlib.sha256(b"[")
-    for number, value in enumerate(values):
-        hashed.update((b", " if number else b"") + json.dumps(value).encode())
-    hashed.update(b"]")
-    return hashed.hexdigest()
-
-
-def as_json(value: Any) -> Any:
-    """Make plain data of users' values: arrays become lists, and what JSON lacks becomes text."""
-
-    def plain(odd: Any) -> Any:
-        return odd.tolist() if hasattr(odd, "tolist") else str(odd)
-
-    return json.loads(json.dumps(value, default=plain, skipkeys=True), parse_constant=str)
-
-
-def copied(value: Any) -> Any:
-    """Copy nested containers for users' code to change at will. Other objects are shared."""
-    if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(copied, value))
-    return deepcopy(value) if isinstance(value, dict | list | set | np.ndarray) else value
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,8 @@ from grpojax.config.own_function import OwnFunction
 from grpojax.config.schema import Config
 from grpojax.errors import RunFailure
 from grpojax.runtime.masking import describe
-from grpojax.types import Episode, copied
+from grpojax.runtime.plain_data import copied
+from grpojax.types import Episode
 
 _USUAL = "rewards", "group_ids", "valid"
 _COSTLY = "lengths", "function_rewards", "rows", "completions", "completion_mask"

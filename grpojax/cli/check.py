@@ -32,12 +32,12 @@ from grpojax.records import console
 from grpojax.records.folder import RunFolder
 from grpojax.rewards.assignment import check_rewards
 from grpojax.runtime.hosts import Hosts
+from grpojax.runtime.plain_data import digest_each
 from grpojax.runtime.text import printable
 from grpojax.training import identity
 from grpojax.training.differences import check_same_run
 from grpojax.training.metric_check import check_metrics
 from grpojax.training.resuming import check_resume_from
-from grpojax.types import digest_each
 
 
 def check_command(args: Namespace) -> int:

@@ -8,7 +8,8 @@ from grpojax.chat.embedded import parsed_if_possible
 from grpojax.chat.messages import is_trained, own_fields, read_prompt, text_of
 from grpojax.data.tables import plain_name
 from grpojax.errors import Refusal
-from grpojax.types import Messages, Row, as_messages, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Messages, Row, as_messages
 
 FORMAT_FIELDS = ("conversations", "conversation", "instruction", "output")
 _ROLES = (

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from grpojax.data.conversations import split
 from grpojax.errors import Refusal
-from grpojax.types import Row, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Row
 
 
 class Keyed(NamedTuple):

@@ -7,7 +7,8 @@ from grpojax.chat.messages import read_prompt
 from grpojax.chat.pairs import SIDES
 from grpojax.data.conversations import answer_of, as_text, check_answer
 from grpojax.errors import Refusal
-from grpojax.types import Messages, Row, as_messages, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Messages, Row, as_messages
 
 _Content = str | Messages
 

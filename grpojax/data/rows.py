@@ -24,7 +24,8 @@ from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE
 from grpojax.data.tables import Cells, plain_name
 from grpojax.errors import Refusal
 from grpojax.runtime.masking import describe
-from grpojax.types import Messages, Row, copied, digest
+from grpojax.runtime.plain_data import copied, digest
+from grpojax.types import Messages, Row
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 ANSWER_FIELDS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")

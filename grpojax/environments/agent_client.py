@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from grpojax.chat.asking import Ask, Speaker
-from grpojax.types import copied
+from grpojax.runtime.plain_data import copied
 
 
 class AgentClient:

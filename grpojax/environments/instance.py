@@ -19,7 +19,8 @@ from grpojax.environments.kinds import Kind, when_there_is_room
 from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import RunFailure
 from grpojax.runtime.masking import masked
-from grpojax.types import CALL_REWARDS, Messages, Row, as_json, copied
+from grpojax.runtime.plain_data import as_json, copied
+from grpojax.types import CALL_REWARDS, Messages, Row
 
 
 class Instance:

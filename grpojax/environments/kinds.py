@@ -20,7 +20,7 @@ from grpojax.environments.calling import Caller, Calls
 from grpojax.environments.environment import Environment
 from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import Refusal
-from grpojax.types import copied
+from grpojax.runtime.plain_data import copied
 
 FACTORY_KEY = "environment.factory"
 _RETRY_SECONDS, _SILENT_TRIES = 0.25, 120

@@ -18,7 +18,8 @@ from grpojax.environments.instance import checked_result, read_reward
 from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import Refusal
 from grpojax.runtime.masking import masked
-from grpojax.types import Row, as_json, copied
+from grpojax.runtime.plain_data import as_json, copied
+from grpojax.types import Row
 
 _KEY = "environment.agent"
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from grpojax.errors import Refusal
 from grpojax.planning.commits import Commits, pinned
 from grpojax.records import files
 from grpojax.records.folder import RunFolder
-from grpojax.types import digest, digest_each
+from grpojax.runtime.plain_data import digest, digest_each
 
 Start = Mapping[str, Any]
 """A start's entry in `manifest.json`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from grpojax.records import files, migrations
 from grpojax.records.folder import CHAIN, LOGS, SEAL, WORST, Damaged, RunFolder, samples_name
-from grpojax.types import digest
+from grpojax.runtime.plain_data import digest
 
 _INPUTS = "data", "model", "tokenizer", "teacher", "reward_models", "code", "imports"
 _AFTER_A_CRASH = "(after a crash, resume the run first)"

@@ -15,7 +15,8 @@ from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
 from grpojax.records.folder import CHAIN, FORMAT_VERSION, LOGS, WORST, RunFolder, samples_name
 from grpojax.records.sample_lines import completion_lines
-from grpojax.types import Group, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Group
 
 
 class Journal:

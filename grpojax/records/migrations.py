@@ -21,7 +21,8 @@ from grpojax.config.loading import load
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.runtime.masking import describe
-from grpojax.types import Row, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Row
 
 if TYPE_CHECKING:
     from grpojax.planning.python_objects import PythonObjects

@@ -32,7 +32,8 @@ from grpojax.runtime.hosts import Hosts
 from grpojax.runtime.masking import masked
 from grpojax.runtime.metrics import require
 from grpojax.runtime.phases import phase
-from grpojax.types import Batch, Group, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Batch, Group
 
 T = TypeVar("T")
 METRICS = ("step", "eta_seconds")

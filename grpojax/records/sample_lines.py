@@ -16,7 +16,8 @@ from grpojax.errors import Refusal
 from grpojax.model_input import ModelInput
 from grpojax.records import files
 from grpojax.runtime.masking import without_keys
-from grpojax.types import Branch, Episode, Group, Prompt, Row, Transcript, as_json
+from grpojax.runtime.plain_data import as_json
+from grpojax.types import Branch, Episode, Group, Prompt, Row, Transcript
 
 Line = Mapping[str, Any]
 _REPEATED_ROW_CHARACTERS = 2**14

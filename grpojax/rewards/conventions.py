@@ -15,7 +15,8 @@ from grpojax.rewards.builtin import BUILT_IN
 from grpojax.rewards.output import RewardOutput
 from grpojax.runtime.awaiting import awaited
 from grpojax.runtime.masking import describe
-from grpojax.types import Episode, Messages, Row, Transcript, as_messages, conversation, copied
+from grpojax.runtime.plain_data import copied
+from grpojax.types import Episode, Messages, Row, Transcript, as_messages, conversation
 from grpojax.worker.forks import ending_forks
 
 Item = tuple[Row, Episode]

@@ -18,8 +18,9 @@ from grpojax.rewards.answers import final_part, last_boxed
 from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.output import RewardOutput
 from grpojax.runtime.awaiting import awaited
+from grpojax.runtime.plain_data import as_json
 from grpojax.sandbox import Sandbox, SandboxBroken, Stopped
-from grpojax.types import Row, as_json
+from grpojax.types import Row
 
 _SECONDS = 10
 log = logging.getLogger(__name__)

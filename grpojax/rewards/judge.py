@@ -22,7 +22,8 @@ from grpojax.rewards.conventions import Item, Position, Reward
 from grpojax.rewards.output import RewardOutput
 from grpojax.runtime import masking
 from grpojax.runtime.awaiting import begun
-from grpojax.types import Messages, Row, as_messages, conversation, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Messages, Row, as_messages, conversation
 
 ABOUT_THE_SERVER = "url", "key_variable", "concurrency", "retries", "request_seconds", "request"
 """The args that may change when a run resumes."""

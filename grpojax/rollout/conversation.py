@@ -9,7 +9,8 @@ from grpojax.chat.asking import Ask, ContextFull, OutOfTurns, Reply
 from grpojax.chat.requests import Asked, Requests
 from grpojax.model_input import ModelInput
 from grpojax.rollout.client import Client, Turn
-from grpojax.types import Messages, as_json, copied, digest
+from grpojax.runtime.plain_data import as_json, copied, digest
+from grpojax.types import Messages
 
 
 class Conversation:

@@ -17,7 +17,8 @@ from grpojax.model_input import ModelInput
 from grpojax.models.tensors import Params
 from grpojax.rollout.attendance import Attendance
 from grpojax.runtime.hosts import ALONE, Hosts
-from grpojax.types import Completion, digest
+from grpojax.runtime.plain_data import digest
+from grpojax.types import Completion
 
 _GRACE_SECONDS = 0.005
 """Quick tools get this long to catch the engine's next step."""

@@ -38,12 +38,13 @@ from grpojax.rewards.builtin import given_answer
 from grpojax.rewards.summary import PassReward, pass_at, verdicts
 from grpojax.runtime.masking import masked, masking_output
 from grpojax.runtime.metrics import means
+from grpojax.runtime.plain_data import digest
 from grpojax.training import stored
 from grpojax.training.build.frozen_models import load_reward_models
 from grpojax.training.build.rollout import Rollout
 from grpojax.training.identity import scoring_files
 from grpojax.training.weights import check_own_tokenizer, choose_step, with_trained
-from grpojax.types import Episode, Group, Row, digest
+from grpojax.types import Episode, Group, Row
 
 _Z95 = 1.959964
 _VOTES = 200

@@ -23,8 +23,8 @@ from grpojax.planning.python_objects import PythonObjects
 from grpojax.planning.stages import TEACHER
 from grpojax.records import files
 from grpojax.runtime.masking import masked, without_keys
+from grpojax.runtime.plain_data import digest, digest_each
 from grpojax.training import own_code
-from grpojax.types import digest, digest_each
 
 _LIBRARIES = (
     "jax",

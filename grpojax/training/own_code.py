@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from grpojax.runtime.masking import masked
-from grpojax.types import digest
+from grpojax.runtime.plain_data import digest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(ast.__file__).resolve().parent

@@ -15,8 +15,8 @@ from grpojax.records import files, migrations
 from grpojax.records.folder import CHAIN, FORMAT_VERSION, RunFolder, run_of
 from grpojax.records.journal import Journal
 from grpojax.records.progress import Progress, PromptOf, read_stored, read_tokens
+from grpojax.runtime.plain_data import digest
 from grpojax.training.differences import Change, check_same_run, differences
-from grpojax.types import digest
 
 _FINAL_FILES = ("proof.json", "fingerprints/before.json", "fingerprints/after.json", "config.yaml")
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from grpojax import Refusal
 from grpojax.cli.main import main
 from grpojax.config.loading import load
 from grpojax.data.dataset import Rows
-from grpojax.types import digest
+from grpojax.runtime.plain_data import digest
 
 SOLUTIONS = [
     {"prompt": f"{n} * 7?", "solution": f"{words} {n * 7}", "completion": f"{words} {n * 7}."}

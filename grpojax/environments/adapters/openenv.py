@@ -26,7 +26,7 @@ from grpojax.environments.kinds import Kind, NoRoom, when_there_is_room
 from grpojax.environments.runners import EnvironmentFailed
 from grpojax.errors import Refusal, Unavailable
 from grpojax.runtime.masking import masked_error
-from grpojax.types import as_json, digest
+from grpojax.runtime.plain_data import as_json, digest
 
 _KEY, _STEP = "environment.openenv", "step"
 _PLAIN_TYPES = "string", "integer", "number", "boolean"

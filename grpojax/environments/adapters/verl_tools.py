@@ -16,8 +16,9 @@ from grpojax.environments.adapters import verl_stand_in
 from grpojax.errors import Refusal
 from grpojax.runtime import masking
 from grpojax.runtime.masking import describe
+from grpojax.runtime.plain_data import copied
 from grpojax.runtime.text import decode
-from grpojax.types import Row, copied
+from grpojax.types import Row
 
 _KEY = "environment.tools"
 _FUNCTION_TOOLS = "verl.tools.function_tool"

@@ -23,7 +23,7 @@ from grpojax.placement.memory import MemoryPlan
 from grpojax.placement.process import engine_cores, worker_environment
 from grpojax.planning.plan import Plan
 from grpojax.runtime.caches import cache_folder
-from grpojax.types import digest
+from grpojax.runtime.plain_data import digest
 
 
 def stop_strings(config: Config, source: Path) -> StopStrings | None:

@@ -15,7 +15,7 @@ from grpojax.errors import Refusal
 from grpojax.learner import terms
 from grpojax.learner.loss import Loss, Term
 from grpojax.learner.own_loss import COSTLY, USUAL, OwnLoss
-from grpojax.types import digest
+from grpojax.runtime.plain_data import digest
 
 _FIELDS = {"engine_logprobs": "logprobs", "advantages": "advantages"}
 """A `Datum`'s optional fields, by the keywords under which a function gets them."""
