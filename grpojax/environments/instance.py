@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -19,7 +18,7 @@ from grpojax.environments.kinds import Kind, when_there_is_room
 from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import RunFailure
 from grpojax.runtime.masking import masked
-from grpojax.runtime.plain_data import as_json, copied
+from grpojax.runtime.plain_data import as_json, as_strict_json, copied
 from grpojax.types import CALL_REWARDS, Messages, Row
 
 
@@ -81,7 +80,7 @@ class Instance:
         """Log the state of an episode's only object. Without it, a resume makes the calls again."""
         if self._kind and self._kind.has_state and list(self._objects) == [self._kind]:
             try:
-                state = await self._method(self._kind, "get_state", _plain)
+                state = await self._method(self._kind, "get_state", as_strict_json)
                 self._log.put("state", [self._opening, state])
             except EnvironmentFailed as failure:
                 self._warn("get_state", str(failure))
@@ -251,10 +250,6 @@ def _reply(result: Any) -> Messages | None:
     if any(message["role"] == "assistant" for message in messages):
         raise ValueError("only the model writes the assistant's messages.")
     return messages
-
-
-def _plain(state: Any) -> Any:
-    return json.loads(json.dumps(state, allow_nan=False))
 
 
 def read_reward(result: Any) -> float | None:

@@ -1,7 +1,6 @@
 """An agent's requests, as turns of its episode: tokens in, and tokens out."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from grpojax.chat.asking import Ask, ContextFull, OutOfTurns, Reply
 from grpojax.chat.requests import Asked, Requests
 from grpojax.model_input import ModelInput
 from grpojax.rollout.client import Client, Turn
-from grpojax.runtime.plain_data import as_json, copied, digest
+from grpojax.runtime.plain_data import as_json, as_strict_json, copied, digest
 from grpojax.types import Messages
 
 
@@ -76,7 +75,7 @@ class Conversation:
         """Give the result of some work, or after a resume the stored one."""
 
         async def plain() -> Any:
-            return json.loads(json.dumps(await work(), allow_nan=False))
+            return as_strict_json(await work())
 
         return copied(await self._client.log.call(f"call {name}", plain))
 

@@ -32,6 +32,11 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=plain, skipkeys=True), parse_constant=str)
 
 
+def as_strict_json(value: Any) -> Any:
+    """Copy a value as a checkpoint gives it back, or raise TypeError or ValueError."""
+    return json.loads(json.dumps(value, allow_nan=False))
+
+
 def copied(value: Any) -> Any:
     """Copy nested containers for users' code to change at will. Other objects are shared."""
     if type(value) is dict:
