@@ -1,11 +1,12 @@
 """Lists and objects inside a row: those that were saved as text, and those that Arrow padded."""
 
-import ast
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+
+from grpojax.runtime.python_text import literal
 
 
 class Padded(dict[str, Any]):
@@ -24,7 +25,7 @@ STRICT_JSON = json.JSONDecoder(object_pairs_hook=_unique)
 
 def parsed(text: str, what: str) -> Any:
     """Read a value that was written as JSON or as Python prints it, or raise ValueError."""
-    for parse in (STRICT_JSON.decode, ast.literal_eval):
+    for parse in (STRICT_JSON.decode, literal):
         try:
             return parse(text.strip())
         except KeyError:

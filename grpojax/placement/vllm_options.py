@@ -9,6 +9,7 @@ from pathlib import Path
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.placement.layouts import Placement
+from grpojax.runtime.python_text import syntax_tree
 
 _PLANNED_BY = {
     "dtype": "model.dtype",
@@ -92,7 +93,8 @@ def check_names(config: Config) -> None:
 
 def _keywords(file: Path, name: str) -> list[str]:
     """List what a class is built with: its fields as a dataclass, and its `__init__`'s keywords."""
-    classes = (node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef))
+    top = syntax_tree(file.read_bytes()).body
+    classes = (node for node in top if isinstance(node, ast.ClassDef))
     found = []
     for node in next(one for one in classes if one.name == name).body:
         if isinstance(node, ast.AnnAssign):

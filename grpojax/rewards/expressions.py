@@ -1,6 +1,5 @@
 """Comparing expressions with math-verify, which reads only what is set off as mathematics."""
 
-import ast
 import math
 import re
 from contextlib import suppress
@@ -8,6 +7,7 @@ from typing import Any
 
 from grpojax.rewards.answers import final_part, last_boxed, marked
 from grpojax.rewards.numbers import UNIT
+from grpojax.runtime.python_text import literal
 
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 _NOT_PROSE = re.compile(
@@ -49,7 +49,7 @@ def _alternatives(answer: str) -> list[str]:
     """A list of texts names several right answers. One of numbers may be an interval."""
     if re.match(r"""\s*\[\s*["']""", answer):
         with suppress(ValueError, SyntaxError):
-            items = ast.literal_eval(answer.strip())
+            items = literal(answer.strip())
             if all(isinstance(item, str) for item in items):
                 return list(items)
     return [answer]

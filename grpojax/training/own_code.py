@@ -15,6 +15,7 @@ import numpy as np
 
 from grpojax.runtime.masking import masked
 from grpojax.runtime.plain_data import digest
+from grpojax.runtime.python_text import syntax_tree
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(ast.__file__).resolve().parent
@@ -46,7 +47,7 @@ def _is_local(path: Path) -> bool:
 def _imported_by(file: Path) -> Iterator[Path]:
     nodes: Iterable[ast.AST] = ()
     with suppress(SyntaxError, ValueError, OSError):  # It may be compiled, or never be run.
-        nodes = ast.walk(ast.parse(file.read_bytes()))
+        nodes = ast.walk(syntax_tree(file.read_bytes()))
     for node in nodes:
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from grpojax.runtime.python_text import syntax_tree
 from grpojax.types import Row
 
 _IN_ONE_COLUMN = "input_output", "verification_info", "tests"
@@ -225,7 +226,7 @@ def _helpers(stub: str) -> str:
 def _parsed(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
+            return syntax_tree(source)
     except SyntaxError as error:
         raise ValueError(f"they are not Python: {error.msg} in {error.text!r:.80}") from None
 

@@ -1,6 +1,5 @@
 """Putting one solution through one row's tests. Its process never gets an expected value."""
 
-import ast
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from grpojax.rewards.code.formats import Call, Equation, Program, Tests
 from grpojax.rewards.code.fusion import RemoteProcess
+from grpojax.runtime.python_text import literal
 from grpojax.sandbox import Limits, Process, Stopped
 
 _DECIMAL = re.compile(rb"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
@@ -128,7 +128,7 @@ def _spells(text: Any, expected: Any) -> bool:
     try:
         if text == (usual := repr(expected)):
             return True
-        return len(text) < 8 * len(usual) + 400 and bool(ast.literal_eval(text) == expected)
+        return len(text) < 8 * len(usual) + 400 and bool(literal(text) == expected)
     except (SyntaxError, ValueError, TypeError, ArithmeticError, MemoryError, RecursionError):
         return False
 
