@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grpojax import token_sets
-from grpojax.model_input import ModelInput
+from grpojax.model_input import Media, ModelInput, moved
 
 Messages = list[dict[str, Any]]
 MixtureState = Mapping[str, tuple[int, float]]
 """For each source of a mixture, the draws that it has had, and those that it is owed."""
 CALL_REWARDS = "tool_rewards"
 """The sum of an episode's rewards from verl's tools. As in verl, it is no part of the total."""
-_NO_IDS = np.zeros(0, np.int32)
+_NOTHING = ModelInput(np.zeros(0, np.int32))
 
 
 def as_messages(content: str | Messages, role: str = "user") -> Messages:
@@ -76,6 +76,12 @@ class Prompt:
     text: str
     ids: np.ndarray
     index: int = 0
+    media: tuple[Media, ...] = ()
+
+    @property
+    def input(self) -> ModelInput:
+        """Its tokens and its images."""
+        return ModelInput(self.ids, self.media)
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ class Branch:
     `versions` has a position and the policy's version, from 0 and wherever newer weights took over.
     The first `stale_tokens` are from older weights than those that train on them. An agent's
     `turn_numbers` say, for each of `turn_ends`, how many turns its episode had begun before.
+    `shown_media` are the images among the `ids`, placed from the first of those.
     """
 
     prompt: ModelInput
@@ -142,12 +149,19 @@ class Branch:
     stale_tokens: int = 0
     turn_numbers: Sequence[int] = ()
     sets: np.ndarray | None = None
+    shown_media: tuple[Media, ...] = ()
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """All its images, placed from the prompt's first token."""
+        return self.prompt.media + moved(self.shown_media, len(self.prompt))
 
     @staticmethod
     def given(prompt: Any = (), ids: Any = (), sampled: Any = None) -> "Branch":
         """Make one of tokens that no engine gave. All count as sampled, unless those are marked."""
         marks = np.ones(len(ids), bool) if sampled is None else np.asarray(sampled, bool)
-        start = ModelInput(np.asarray(prompt, np.int32))
+        is_whole = isinstance(prompt, ModelInput)
+        start = prompt if is_whole else ModelInput(np.asarray(prompt, np.int32))
         return Branch(start, np.asarray(ids, np.int32), np.zeros(len(ids), np.float32), marks)
 
     @staticmethod
@@ -158,9 +172,9 @@ class Branch:
         tokens, versions = (first.ids, first.logprobs, sampled), ((0, first.version),)
         return Branch(prompt, *tokens, versions, ends, first.routes, sets=first.sets)
 
-    def followed_by(self, more: Completion, shown: np.ndarray = _NO_IDS) -> "Branch":
+    def followed_by(self, more: Completion, shown: ModelInput = _NOTHING) -> "Branch":
         """Append a turn or a slice, after any tokens that the model was `shown` before it."""
-        ids = np.concatenate([self.ids, shown, more.ids])
+        ids = np.concatenate([self.ids, shown.ids, more.ids])
         versions, routes = self.versions or ((0, more.version),), more.routes
         if more.version > versions[-1][1]:
             versions = (*versions, (len(ids) - len(more.ids), more.version))
@@ -182,6 +196,7 @@ class Branch:
             routes,
             turn_numbers=self.turn_numbers,
             sets=sets,
+            shown_media=self.shown_media + moved(shown.media, len(self.ids)),
         )
 
     def part(self, start: int, end: int, finish_reason: str, epoch: int) -> Completion:
@@ -194,7 +209,7 @@ class Branch:
 
     def context(self, end: int) -> ModelInput:
         """Give what the model had read before the token at that place."""
-        return self.prompt.followed_by(self.ids[:end])
+        return self.prompt.followed_by(ModelInput(self.ids, self.shown_media).before(end))
 
     def token_versions(self) -> np.ndarray:
         """Give the policy version of each token."""

@@ -122,13 +122,13 @@ class Client:
         self, count: int, key: Key, number: int, prompt: ModelInput, room: int, stop: Sequence[str]
     ) -> Turn:
         branch, ids = self.branches[number], prompt.ids[:0]
-        shown = prompt.ids[len(branch.prompt) + len(branch.ids) :]
+        shown = prompt.after(len(branch.prompt) + len(branch.ids))
         while True:
             part, context = key._replace(offset=len(ids)), prompt.followed_by(ids)
             if not (more := self._replayed(part, context)):
                 more = await self._sampled(part, branch, shown, room - len(ids), stop)
             branch = self.branches[number] = branch.followed_by(more, shown)
-            shown, ids, end = shown[:0], np.append(ids, more.ids), len(branch.ids)
+            shown, ids, end = shown.before(0), np.append(ids, more.ids), len(branch.ids)
             self.log.put(_name(part), [number, end - len(more.ids), end, more.finish_reason])
             if more.finish_reason:
                 self.branches[number] = replace(branch, turn_numbers=(*branch.turn_numbers, count))
@@ -136,9 +136,9 @@ class Client:
                 return Turn(ids, more.finish_reason, number, end, key)
 
     async def _sampled(
-        self, key: Key, branch: Branch, shown: np.ndarray, room: int, stop: Sequence[str]
+        self, key: Key, branch: Branch, shown: ModelInput, room: int, stop: Sequence[str]
     ) -> Completion:
-        sampler, earlier = self._service.sampler, np.append(branch.ids, shown)
+        sampler, earlier = self._service.sampler, np.append(branch.ids, shown.ids)
         answer = sampler.sample(
             branch.prompt,
             [key],
@@ -171,7 +171,7 @@ class Client:
     def _start_of(self, prompt: ModelInput) -> ModelInput:
         """Give the part that is its branch's prompt. The rest counts as new tokens."""
         known = (one.prompt for one in reversed(self.branches) if prompt.extends(one.prompt))
-        return next(known, ModelInput(prompt.ids[: self._service.sampling.prompt_tokens]))
+        return next(known, prompt.before(self._service.sampling.prompt_tokens))
 
     def _branch_for(self, prompt: ModelInput) -> int:
         start = self._start_of(prompt)

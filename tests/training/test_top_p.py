@@ -56,7 +56,9 @@ def test_sets_follow_their_tokens_through_turns_stop_strings_and_checkpoints(mod
     branch = Branch.begun(ModelInput(group.prompt.ids), first).followed_by(
         stop.cut(first.ids, more)
     )
-    branch = branch.followed_by(turn([6], [6, 2], reason="stop"), shown=np.int32([1, 1]))
+    branch = branch.followed_by(
+        turn([6], [6, 2], reason="stop"), shown=ModelInput(np.int32([1, 1]))
+    )
     saved = Progress(source=SourceState(pending=(replace(group, episodes=(Episode((branch,)),)),)))
     read = Progress.read(saved.to_json(), saved.tokens(), lambda *_: group.prompt)
     [branch] = read.source.pending[0].episodes[0].branches
