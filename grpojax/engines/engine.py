@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from grpojax.model_input import Media
 from grpojax.models.tensors import Params
 from grpojax.types import Completion
 from grpojax.worker.batching import Output, Until
@@ -20,6 +21,7 @@ class Request:
     each one's tokens so far. Each gets at most `max_tokens` more, and ends where those complete a
     string of `stop`. Its cache is then freed, unless the request `keeps_cache`. Then a later one
     for that number alone prefills only what it adds, or all if it does not extend that cache.
+    `media` are placed from the prompt's start. Only a single completion has any in `earlier`.
     """
 
     prompt: np.ndarray
@@ -29,6 +31,7 @@ class Request:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     keeps_cache: bool = False
+    media: tuple[Media, ...] = ()
 
     def completions(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each completion's seed and its tokens so far."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.stop_strings import StopStrings
-from grpojax.model_input import ModelInput
 from grpojax.rollout.sampler import Key, Sampler
 from grpojax.rollout.scorer import Scorer
 from grpojax.types import Branch, Completion, Episode, Group
@@ -35,7 +34,7 @@ class SingleTurns:
             earlier = {n: one.ids for n, one in enumerate(group.episodes) if not one.finish_reason}
             keys = [Key(group.draw, n, offset=len(ids)) for n, ids in earlier.items()]
             answer = self.sampler.sample(
-                ModelInput(group.prompt.ids),
+                group.prompt.input,
                 keys or [Key(group.draw, n) for n in range(self.sampling.group_size)],
                 earlier=list(earlier.values()),
                 max_tokens=self.slice_tokens,
@@ -63,9 +62,8 @@ class SingleTurns:
                 for one in group.episodes
             ]
         else:
-            prompt = ModelInput(group.prompt.ids)
             episodes = [
-                Episode((Branch.begun(prompt, one),), one.finish_reason, one.epoch)
+                Episode((Branch.begun(group.prompt.input, one),), one.finish_reason, one.epoch)
                 for one in map(self._marked, completions)
             ]
         return replace(group, episodes=tuple(episodes))
