@@ -5,6 +5,7 @@ engines by the orders that the leader's `Sampler` gives.
 """
 
 import logging
+import math
 import resource
 import threading
 from collections import defaultdict
@@ -24,6 +25,7 @@ from grpojax.environments.instance import Instance
 from grpojax.environments.own_agent import OwnAgent
 from grpojax.environments.tool_loop import Chat, ToolLoop
 from grpojax.errors import Refusal
+from grpojax.rollout.attendance import Slice
 from grpojax.rollout.client import Client, Service
 from grpojax.rollout.players import NewPlayer, OwnPlayer, Player
 from grpojax.rollout.sampler import Sampler
@@ -88,9 +90,13 @@ class Agents:
     def play(self, sampling: SamplingSettings, slice_tokens: int | None = None) -> Play:
         """Give a way to play rounds, in each of which an episode samples at most `slice_tokens`.
 
-        Episodes that wait for their next slice stay live, so validation has places of its own.
+        It gets the same share of its turns, or one of many short turns would hold up the round with
+        its tools. Episodes that wait for a slice stay live, so validation has places of its own.
         """
-        places = self._most
+        places, each = self._most, Slice()
+        if slice_tokens:
+            turns = math.ceil(self._config.max_turns * slice_tokens / sampling.max_new_tokens)
+            each = Slice(slice_tokens, turns)
         if self._is_a_limit and self._settings.validates_between_slices:
             reserved = max(places // 4, 1)
             places = max(places - reserved, 1) if slice_tokens else reserved
@@ -101,7 +107,7 @@ class Agents:
 
         def start(groups: Sequence[Group], steps_done: int) -> Callable[[], list[Group]]:
             """Play when the result is asked for, or at once where that overlaps with training."""
-            play = partial(self._play, table, groups, steps_done, slice_tokens)
+            play = partial(self._play, table, groups, steps_done, each)
             if self._settings.overlaps:
                 # An episode's error must reach all hosts, so it is the other thread's to raise.
                 playing = self._thread.submit(self._hosts.apart(play))
@@ -155,9 +161,7 @@ class Agents:
             )
         return most, True
 
-    def _play(
-        self, table: Table, groups: Sequence[Group], step: int, slice_tokens: int | None
-    ) -> list[Group]:
+    def _play(self, table: Table, groups: Sequence[Group], step: int, each: Slice) -> list[Group]:
         size, played = table.service.sampling.group_size, []
         seats = [
             Seat(max(group.draw, ~group.draw) * size + place, group, place)
@@ -171,14 +175,14 @@ class Agents:
         wave = (self._most // size * size or self._most) if self._settings.in_waves else len(seats)
         with children.marking():
             for first in range(0, len(seats), max(wave, 1)):
-                played += self._play_wave(table, seats[first : first + wave], step, slice_tokens)
+                played += self._play_wave(table, seats[first : first + wave], step, each)
         grown = self._grouped(table, seats, played)
         table.objects.clear()
         self._report_failures([group for group in grown if group.is_finished])
         return grown
 
     def _play_wave(
-        self, table: Table, seats: Sequence[Seat], step: int, slice_tokens: int | None
+        self, table: Table, seats: Sequence[Seat], step: int, each: Slice
     ) -> list[Episode]:
         def outcome() -> list[Episode]:
             played: list[Episode] = self._result(begun(table.episodes(seats), "episodes"))
@@ -188,12 +192,8 @@ class Agents:
             return played
 
         sampler, new = table.service.sampler, table.newcomers(seats)
-        sampler.begin(
-            table.service.sampling,
-            clients=[seat.number for seat in new],
-            live=table.places,
-            slice_tokens=slice_tokens,
-        )
+        numbers = [seat.number for seat in new]
+        sampler.begin(table.service.sampling, clients=numbers, live=table.places, each=each)
         if self._hosts.index == 0:
             self._result(begun(table.seat(new), "episodes"))
         sampler.finish(self._settings.lockstep, self._check)

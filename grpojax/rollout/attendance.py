@@ -2,6 +2,14 @@
 
 from collections import Counter, deque
 from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+
+class Slice(NamedTuple):
+    """What a client may have in one round. It waits for the next once it has had either."""
+
+    tokens: int = 2**62
+    turns: int = 2**62
 
 
 class Attendance:
@@ -18,13 +26,15 @@ class Attendance:
         self._waits: dict[int, int] = {}
         self._cached: set[int] = set()
         self._spent: Counter[int] = Counter()
-        self._places, self._slice_tokens = 0, 0
+        self._turns: Counter[int] = Counter()
+        self._places, self._slice = 0, Slice()
 
-    def begin_round(self, new: Iterable[int], places: int, slice_tokens: int | None) -> None:
+    def begin_round(self, new: Iterable[int], places: int, each: Slice) -> None:
         """Give everybody a slice, and line new clients up."""
-        self._places, self._slice_tokens = places, slice_tokens or 2**62
+        self._places, self._slice = places, each
         self._cached.clear()
         self._spent.clear()
+        self._turns.clear()
         self.line_up(new)
 
     def line_up(self, new: Iterable[int]) -> None:
@@ -41,6 +51,7 @@ class Attendance:
         """Note an answer, which may come after its client has left."""
         if client in self._waits:
             self._spent[client] += tokens
+            self._turns[client] += 1
             self._waits[client] -= 1
             if not self._waits[client]:
                 self.away.add(client)
@@ -57,13 +68,15 @@ class Attendance:
 
     def leaves(self, client: int) -> None:
         """Give its place to the next."""
-        del self._waits[client], self._spent[client]
+        del self._waits[client], self._spent[client], self._turns[client]
         self.away.discard(client)
         self._admit()
 
     def tokens_left(self, client: int) -> int:
         """Count what it may still sample in this round."""
-        return max(self._slice_tokens - self._spent[client], 0)
+        if self._turns[client] >= self._slice.turns:
+            return 0
+        return max(self._slice.tokens - self._spent[client], 0)
 
     def keeps_cache(self, client: int) -> None:
         """Note that the engine keeps tokens under this client's number."""

@@ -15,7 +15,7 @@ import numpy as np
 from grpojax.engines.engine import Engine, Exchange, Request, SamplingSettings
 from grpojax.model_input import ModelInput
 from grpojax.models.tensors import Params
-from grpojax.rollout.attendance import Attendance
+from grpojax.rollout.attendance import Attendance, Slice
 from grpojax.runtime.hosts import ALONE, Hosts
 from grpojax.runtime.plain_data import digest
 from grpojax.types import Completion
@@ -69,7 +69,7 @@ class Sampler:
     takes 5 s and B's 1 s, both go out at 5 s, A first. Without lockstep B goes at 1 s, which is
     faster, but does not repeat.
 
-    With slices of 8, a client that has had a turn of 5 tokens gets 3 of the next, with no
+    With slices of 8 tokens, a client that has had a turn of 5 tokens gets 3 of the next, with no
     `finish_reason`, and its request for the rest waits for the next round. So when a round ends,
     every client has left or waits here, and none is in the middle of a tool.
     """
@@ -118,7 +118,7 @@ class Sampler:
         previews: bool = False,
         clients: Iterable[int] | None = None,
         live: int = 0,
-        slice_tokens: int | None = None,
+        each: Slice = Slice(),
     ) -> None:
         """Open a round, with an empty cache. New `clients` line up, and `live` play at once.
 
@@ -128,7 +128,7 @@ class Sampler:
         self._has_clients = clients is not None
         if clients is not None and self._hosts.index == 0:
             with self._changed:
-                self._attendance.begin_round(clients, live, slice_tokens)
+                self._attendance.begin_round(clients, live, each)
 
     def sample(
         self,
