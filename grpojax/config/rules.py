@@ -41,6 +41,10 @@ def of_the_rest(
         yield "rollout.offload makes room for an engine that sleeps, so leave rollout.sleep on."
     if rollout.kv_cache != "auto" and "kv_cache_dtype" in rollout.vllm:
         yield "rollout.kv_cache and rollout.vllm.kv_cache_dtype are both set. Set the first."
+    if not model.freeze_vision and model.lora:
+        yield "model.freeze_vision: false trains the whole tower, which model.lora cannot hold."
+    if not model.freeze_vision and model.vision is False:
+        yield "model.freeze_vision: false trains the tower, which model.vision: false leaves out."
     if model.quantize and not model.lora:
         yield (
             "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."

@@ -103,6 +103,10 @@ class ModelConfig(Section):
     quantize: Literal["nf4"] | None = None
     """Hold the frozen projections in 4 bits. Needs `model.lora`."""
     lora: LoraConfig | None = None
+    vision: bool | Auto = "auto"
+    """Load the vision tower. `auto` does, but for Qwen3.5 only if the rows have images."""
+    freeze_vision: bool = True
+    """Keep the vision tower and its projection as they are. `false` trains them too."""
 
 
 class DataConfig(Section):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from grpojax.engines.engine import Engine, Exchange, Request, SamplingSettings
-from grpojax.model_input import ModelInput
+from grpojax.model_input import Media, ModelInput, moved
 from grpojax.models.tensors import Params
 from grpojax.rollout.attendance import Attendance, Slice
 from grpojax.runtime.hosts import ALONE, Hosts
@@ -140,16 +140,23 @@ class Sampler:
         stop: Sequence[str] = (),
         client: int | None = None,
         shown: int = 0,
+        shown_media: Sequence[Media] = (),
     ) -> Future[list[Completion]]:
         """Ask for a completion for each key, after the prompt and that key's `earlier` tokens.
 
         A `client` gives one key and `max_tokens`. Its tokens stay cached while it is away. So many
         of the earlier ones are newly `shown` to the model, and count against its slice too.
+        `shown_media` are the images among the earlier tokens, placed from the first of those.
         """
         seeds, answer = tuple(key.seed(self._seed) for key in keys), Future[list[Completion]]()
         answer.set_running_or_notify_cancel()  # It can be given a result whatever happens.
         request = Request(
-            prompt.ids, seeds, tuple(earlier), max_tokens=max_tokens, stop=(*self.stop, *stop)
+            prompt.ids,
+            seeds,
+            tuple(earlier),
+            max_tokens=max_tokens,
+            stop=(*self.stop, *stop),
+            media=prompt.media + moved(shown_media, len(prompt)),
         )
         with self._changed:
             if client is not None:
