@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from grpojax.models.blocks.block import Experts, Linear, Norm
+from grpojax.models.expert_mlps import ExpertMlps
 from grpojax.models.ops import nf4
-from grpojax.models.ops.experts import Blocking, through_experts
 from grpojax.models.ops.norm import rms_norm
 from grpojax.models.ops.products import costly, linear
-from grpojax.models.sharding import MESH_AXES, constrain
+from grpojax.models.sharding import constrain
 from grpojax.models.tensors import Architecture, Params
 
 
@@ -78,70 +78,6 @@ class Projection(nnx.Module):
         outputs = "" if self.axes[0] == "hidden" else self.axes[0]
         y_RTO = constrain(y.reshape(*x_RTI.shape[:2], -1), self.mesh, "rows", "tokens", outputs)
         return checkpoint_name(costly(y_RTO, self.dtype), self.name)
-
-
-class ExpertMlps(nnx.Module):
-    """A layer's experts. Each device along `tensor` holds some, and computes only their tokens.
-
-    With a `layer`, the tensors are still the whole stacks, and are read where they lie.
-    """
-
-    def __init__(self, by_role: Params, architecture: Architecture, mesh: Mesh) -> None:
-        self.gate_up, self.down = nnx.Param(by_role["gate_up"]), nnx.Param(by_role["down"])
-        self.architecture, self.mesh = architecture, mesh
-
-    def __call__(
-        self, x_RTD: jax.Array, *choice_RTK: jax.Array, by_kernel: bool, layer: Any = None
-    ) -> jax.Array:
-        architecture, spec, mesh = self.architecture, self.architecture.spec.experts, self.mesh
-        assert spec
-        own, (_, tokens, hidden) = spec.count // mesh.shape["tensor"], x_RTD.shape
-        learn = not architecture.base_is_frozen
-        sizes = Blocking(tokens, spec.choices, own, architecture.numerics, learn, by_kernel)
-        matrices = [weight[...].astype(architecture.dtype) for weight in (self.gate_up, self.down)]
-        # Left to gather them itself, XLA would sum their whole gradients on every device.
-        is_whole = layer is not None or architecture.whole_base
-        gathers = not is_whole and not any(len(x) % mesh.size for x in matrices)
-
-        def local(x: Any, chosen: Any, weights: Any, first: Any, *parts: Any) -> Any:
-            if gathers:
-                x, parts = _gradients_together(x, parts)
-                parts = jax.lax.all_gather(parts, "fsdp", tiled=True)
-            gate_up, down = parts
-            by_expert = (
-                gate_up.reshape(-1, 2 * spec.size, hidden),
-                down.reshape(-1, hidden, spec.size),
-            )
-            chosen -= own * jax.lax.axis_index("tensor")
-            y = through_experts(sizes, x[0], chosen[0], weights[0], *by_expert, first)
-            return y[None, None]
-
-        rows = PartitionSpec(MESH_AXES["rows"])
-        experts = PartitionSpec(MESH_AXES["expert_rows"] if gathers else "tensor")
-        split: Any = jax.shard_map(
-            local,
-            mesh=mesh,
-            in_specs=(rows, rows, rows, PartitionSpec(), experts, experts),
-            out_specs=PartitionSpec("tensor", MESH_AXES["rows"]),
-            check_vma=False,
-        )
-        first = jnp.int32(0 if layer is None else layer * own)
-        return constrain(split(x_RTD, *choice_RTK, first, *matrices).sum(0), mesh, "rows")
-
-
-@jax.custom_vjp
-def _gradients_together(*inputs: Any) -> Any:
-    """Have the backward pass finish all these gradients before it goes on.
-
-    XLA then schedules the scattering of the experts' gradients beside their own products, and not
-    at the end of the layer, when no work is left to hide it.
-    """
-    return inputs
-
-
-_gradients_together.defvjp(
-    lambda *inputs: (inputs, None), lambda _, gradients: jax.lax.optimization_barrier(gradients)
-)
 
 
 class Layer(nnx.Module):

@@ -37,13 +37,24 @@ class Routing(NamedTuple):
     replaced: jax.Array
 
     @staticmethod
-    def of(chances_RTE: jax.Array, choices: int, replay: Replay, mesh: Mesh) -> "Routing":
-        """Take the likeliest experts, except where `replay`, cut down to this layer, has others."""
+    def of(
+        chances_RTE: jax.Array,
+        choices: int,
+        replay: Replay,
+        mesh: Mesh,
+        ranking_RTE: jax.Array | None = None,
+    ) -> "Routing":
+        """Take the likeliest experts, except where `replay`, cut down to this layer, has others.
+
+        Given `ranking_RTE`, those that rank highest count as the likeliest.
+        """
         rows = PartitionSpec(MESH_AXES["rows"])  # On CPUs, XLA would gather all rows for a top-k.
         likeliest = jax.shard_map(
             lambda own: jax.lax.top_k(own, choices)[1], mesh=mesh, in_specs=rows, out_specs=rows
         )
-        own = chosen = likeliest(jax.lax.stop_gradient(chances_RTE))
+        own = chosen = likeliest(
+            jax.lax.stop_gradient(chances_RTE if ranking_RTE is None else ranking_RTE)
+        )
         counted, is_replayed = replay.counted[..., None], jnp.zeros_like(own, bool)
         if replay.chosen is not None:
             repeats = (replay.chosen[..., None] == replay.chosen[..., None, :]).sum(-1)

@@ -33,11 +33,15 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class ExpertSizes:
-    """A layer has `count` experts of `size` features, and a token makes `choices` among them."""
+    """A layer has `count` experts of `size` features, and a token makes `choices` among them.
+
+    Files that hold them `transposed` have each matrix as [in, out].
+    """
 
     count: int
     choices: int
     size: int
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,8 @@ class Spec:
             "expert_rows": experts.count * 2 * experts.size,
             "expert_outputs": experts.count * self.hidden,
             "expert_size": experts.size,
+            "expert_features": 2 * experts.size,
+            "head_count": self.heads,
             "gated_heads": 2 * self.heads * self.head_size,
             "one": 1,
             "layers": self.repeats,

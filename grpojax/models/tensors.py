@@ -24,11 +24,14 @@ PEFT_PREFIX = "base_model.model."
 Role = Literal[
     "embedding", "head", "norm", "weight", "bias", "codes", "absmax", "lora_A", "lora_B",
     "values", "gate_up", "down", "exit_gate", "value_head", "score",
+    "gate_up_A", "gate_up_B", "down_A", "down_B",
 ]  # fmt: skip
 """`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place.
 
-`gate_up` and `down` hold the rows of all a layer's experts, one expert after another.
+`gate_up` and `down` hold the rows of all a layer's experts, one expert after another. Their
+adapters are as PEFT has them: A is [experts × rank, in], and B is [out, rank × experts].
 """
+_ADAPTERS = "_A", "_B"
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Tensor:
     @property
     def is_adapter(self) -> bool:
         """Whether it is one of LoRA's matrices."""
-        return self.role in ("lora_A", "lora_B")
+        return self.role.endswith(_ADAPTERS)
 
     @property
     def holds_experts(self) -> bool:
@@ -124,6 +127,11 @@ class Architecture:
         """Whether the model's own weights get no gradient."""
         return self.frozen or self.lora is not None
 
+    @property
+    def adapts_experts(self) -> bool:
+        """Whether the experts have adapters."""
+        return self.lora is not None and "experts" in self.lora.targets
+
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         """Every tensor. Trainable ones are float32; frozen ones have the compute type."""
@@ -160,7 +168,7 @@ class Architecture:
         for place, own, kind in parts:
             part, layers = spec.part_name(place, own), range(place, spec.layers, period)
             for suffix, role, axes in self._of_part(part, kind):
-                peft = PEFT_PREFIX if role in ("lora_A", "lora_B") else ""
+                peft = PEFT_PREFIX if role.endswith(_ADAPTERS) else ""
                 public = tuple(f"{peft}model.layers.{n}.{own}{suffix}" for n in layers)
                 name = f"layers.{part}{suffix}"
                 tensor = self._tensor(("layers", *axes), role, part, public)
@@ -177,6 +185,11 @@ class Architecture:
         elif isinstance(kind, Experts):
             yield ".gate_up_proj", "gate_up", ("expert_rows", "hidden")
             yield ".down_proj", "down", ("expert_outputs", "expert_size")
+            if self.adapts_experts:  # PEFT wraps the experts once for each matrix.
+                yield ".base_layer.lora_A.weight", "gate_up_A", ("expert_ranks", "hidden")
+                yield ".base_layer.lora_B.weight", "gate_up_B", ("expert_features", "expert_ranks")
+                yield ".lora_A.weight", "down_A", ("expert_ranks", "expert_size")
+                yield ".lora_B.weight", "down_B", ("hidden", "expert_ranks")
         else:
             yield from self._of_linear(part, kind)
 
@@ -208,7 +221,8 @@ class Architecture:
         self, axes: tuple[str, ...], role: Role, part: str | None, public: tuple[str, ...]
     ) -> Tensor:
         sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0}
-        is_added = role in ("lora_A", "lora_B", "value_head", "score") and not self.frozen
+        sizes["expert_ranks"] = sizes["experts"] * sizes["rank"]
+        is_added = role.endswith((*_ADAPTERS, "value_head", "score")) and not self.frozen
         trainable = is_added or not (self.base_is_frozen or role == "exit_gate")
         shape, dtype = tuple(sizes[axis] for axis in axes), "float32" if trainable else self.dtype
         return Tensor(shape, axes, dtype, trainable, role, part, public)

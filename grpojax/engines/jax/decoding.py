@@ -181,12 +181,12 @@ class Decoding:
     def _attention(self, held: Cache, tokens: Tokens, shapes: Sequence[ReadShape]) -> Attend:
         """XLA keeps the cache in place only if each layer writes to it before it reads it."""
 
-        def attend(depth: Any, window: Any, q: Any, k: Any, v: Any) -> jax.Array:
+        def attend(depth: Any, window: Any, q: Any, k: Any, v: Any, sinks: Any = None) -> jax.Array:
             before = Cache(held.keys[...], held.values[...])
             cache = jax.vmap(Cache.written, (0, None, 0, 0, 0))(before, depth, tokens.places, k, v)
             held.keys[...], held.values[...] = cache = self._placed(cache)
-            q = q.reshape(*k.shape[:3], -1, q.shape[-1])
-            seen = Softmax.empty(q)
+            q, sinks = jax.tree.map(lambda x: x.reshape(*k.shape[:3], -1, x.shape[-1]), (q, sinks))
+            seen = Softmax.empty(q, sinks)
             for (reads, passes_L), shape in zip(tokens.reads, shapes, strict=True):
                 see = partial(Cache.seen, passes=passes_L.max(), askers=shape.askers)
                 each_lane = jax.vmap(see, (0, None, None, 0, 0, 0, 0))

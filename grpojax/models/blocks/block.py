@@ -48,13 +48,14 @@ Parts = dict[str, Part]
 class Context(NamedTuple):
     """What a block cannot do from one token alone, or does differently when it samples.
 
-    `attend` takes q, k and v. `route` takes the router's probabilities, and gives the experts.
+    `attend` takes q, k, v and perhaps sinks [R, T, heads, 1]. `route` takes the router's
+    probabilities, and perhaps other numbers to rank the experts by, and gives the experts.
     `convolve` and `remember` are those of a `Recurrence`, for this layer.
     """
 
     rotation: Rotation
-    attend: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-    route: Callable[[jax.Array], jax.Array]
+    attend: Callable[..., jax.Array]
+    route: Callable[..., jax.Array]
     convolve: Callable[..., jax.Array]
     remember: Callable[..., jax.Array]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from grpojax.models.blocks.mixture import Mixture
+from grpojax.models.blocks.mixture import Mixture, SoftmaxRouter
 from grpojax.models.families import granite
 from grpojax.models.spec import ExpertSizes, HubConfig, Spec
 
@@ -15,7 +15,7 @@ _ON_DISK = (
 
 def read(config: HubConfig) -> Spec:
     """Read a config."""
-    mixture = Mixture(router="block_sparse_moe.router", experts="block_sparse_moe.experts")
+    mixture = Mixture(SoftmaxRouter("block_sparse_moe.router"), "block_sparse_moe.experts")
     counts = config.get("num_local_experts", 8), config.get("num_experts_per_tok", 2)
     experts = ExpertSizes(*counts, config["intermediate_size"])
     return replace(granite.around(config, mixture), mlp=0, experts=experts, spellings=_ON_DISK)

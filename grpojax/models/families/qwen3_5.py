@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from grpojax.errors import Refusal
 from grpojax.models.blocks.attention import Attention
+from grpojax.models.blocks.block import Norms
 from grpojax.models.blocks.delta_net import DeltaNet
 from grpojax.models.blocks.mixture import Mixture
 from grpojax.models.blocks.mlp import GatedMlp
@@ -22,6 +23,10 @@ _DEFAULTS = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
+_MIXTURE = Mixture(
+    shared=GatedMlp(norms=Norms(None), path="mlp.shared_expert"),
+    shared_gate="mlp.shared_expert_gate",
+)
 
 
 def read(config: HubConfig) -> Spec:
@@ -37,7 +42,7 @@ def read(config: HubConfig) -> Spec:
         experts = ExpertSizes(*counts, config.get("moe_intermediate_size", 512))
         config["intermediate_size"] = config.get("shared_expert_intermediate_size", 512)
     biased = bool(config.get("attention_bias"))
-    mlp = Mixture(shared=True) if experts else GatedMlp()
+    mlp = _MIXTURE if experts else GatedMlp()
     attention = Attention(config["head_dim"], biased, biased, qk_norm="head", gated=True)
     delta_net = DeltaNet(*(config[name] for name in _DEFAULTS if name.startswith("linear_")))
     ropes = Ropes.of([read_rope(config, may_be_partial=True)] * repeats)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from grpojax.errors import Refusal
 from grpojax.models.blocks.attention import Attention
-from grpojax.models.blocks.mixture import Mixture
+from grpojax.models.blocks.mixture import Mixture, SoftmaxRouter
 from grpojax.models.spec import ExpertSizes, HubConfig, Spec, head_size
 
 
@@ -19,7 +19,7 @@ def read(config: HubConfig) -> Spec:
     biased = bool(config.get("attention_bias"))
     blocks = (
         Attention(head_size(config), biased, biased, qk_norm="head"),
-        Mixture(renormalized=bool(config.get("norm_topk_prob"))),
+        Mixture(SoftmaxRouter(renormalized=bool(config.get("norm_topk_prob")))),
     )
     window = config.get("use_sliding_window") and config["sliding_window"]
     experts = ExpertSizes(

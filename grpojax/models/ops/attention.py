@@ -38,10 +38,15 @@ class Softmax(NamedTuple):
     mixed: jax.Array
 
     @staticmethod
-    def empty(q: jax.Array) -> "Softmax":
-        """Start for queries [..., Q, E]."""
-        zeros = jnp.zeros((*q.shape[:-1], 1))
-        return Softmax(zeros + HIDDEN, zeros, jnp.zeros(q.shape))
+    def empty(q: jax.Array, sinks: jax.Array | None = None) -> "Softmax":
+        """Start for queries [..., Q, E].
+
+        A query's sink, in [..., Q, 1], is the score of one more key, whose value is 0.
+        """
+        zeros, mixed = jnp.zeros((*q.shape[:-1], 1)), jnp.zeros(q.shape)
+        if sinks is None:
+            return Softmax(zeros + HIDDEN, zeros, mixed)
+        return Softmax(zeros + sinks, zeros + 1, mixed)
 
     def add(self, scores: jax.Array, v: jax.Array) -> "Softmax":
         """Take in scores [..., Q, S] and their values [..., S, E]."""
@@ -49,6 +54,11 @@ class Softmax(NamedTuple):
         fade, weights = jnp.exp(self.peak - peak), jnp.exp(scores - peak)
         mixed = self.mixed * fade + _product("...qs,...se->...qe", weights, v)
         return Softmax(peak, self.mass * fade + weights.sum(-1, keepdims=True), mixed)
+
+
+def sinks_gradient(sinks: Any, log_mass: jax.Array, mean: jax.Array) -> jax.Array | None:
+    """A score's gradient is its weight × (its value · d_mixed − `mean`). A sink's value is 0."""
+    return None if sinks is None else -jnp.exp(sinks - log_mass) * mean
 
 
 class PackedMask(NamedTuple):
@@ -69,25 +79,34 @@ def least_block(longest: int) -> int:
 
 
 def packed_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, who: PackedMask, window: jax.Array, block: int
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    who: PackedMask,
+    window: jax.Array,
+    block: int,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Attend within one packed row. `q` is [T, heads, E]; `k` and `v` are [T, N, E]."""
-    tokens, heads, size = q.shape
+    """Attend within one packed row.
+
+    `q` is [T, heads, E], `k` and `v` are [T, N, E], and `sinks` is [T, heads, 1] in float32.
+    """
+    tokens, heads, _ = q.shape
     # Long rows take larger blocks still, which keep a GPU busy.
     block = max([block, *(b for b in (128, 256, 512) if tokens >= 16 * b)])
     extra = -tokens % block
 
     def to_blocks(x: jax.Array) -> jax.Array:
-        split = jnp.pad(x, [(0, extra), (0, 0), (0, 0)])
+        split, size = jnp.pad(x, [(0, extra), (0, 0), (0, 0)]), x.shape[2]
         split = split.reshape(-1, block, k.shape[1], x.shape[1] // k.shape[1], size)
         return split.transpose(0, 2, 3, 1, 4).reshape(len(split), k.shape[1], -1, size)
 
     zeros = jnp.zeros(extra, jnp.int32)
     padding = PackedMask(zeros, tokens + jnp.arange(extra), zeros, zeros)
     who = jax.tree.map(lambda *parts: jnp.concatenate(parts).reshape(-1, block), who, padding)
-    mixed = _blockwise(to_blocks(q), to_blocks(k), to_blocks(v), who, window)
-    split = mixed.reshape(len(mixed), k.shape[1], -1, block, size)
-    return split.transpose(0, 3, 1, 2, 4).reshape(-1, heads, size)[:tokens]
+    mixed = _blockwise(who, window, *jax.tree.map(to_blocks, (q, k, v, sinks)))
+    split = mixed.reshape(len(mixed), k.shape[1], -1, block, v.shape[2])
+    return split.transpose(0, 3, 1, 2, 4).reshape(-1, heads, v.shape[2])[:tokens]
 
 
 def _visible(who: PackedMask, window: jax.Array, i: Any, j: Any, repeats: int) -> jax.Array:
@@ -110,28 +129,29 @@ def _key_blocks(who: PackedMask) -> tuple[jax.Array, jax.Array]:
     return jnp.argsort(~live, axis=1, stable=True), live.sum(axis=1)
 
 
-def _forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, who: PackedMask, window: jax.Array
-) -> tuple[jax.Array, Any]:
+def _forward(who: PackedMask, window: jax.Array, *inputs: Any) -> tuple[jax.Array, Any]:
+    q, k, v, sinks = inputs
     order, counts = _key_blocks(who)
     visible = partial(_visible, who, window, repeats=q.shape[2] // k.shape[2])
 
-    def one_block(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        i, q_i = inputs
+    def one_block(queries: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        i, q_i, sinks_i = queries
 
         def add(n: jax.Array, softmax: Softmax) -> Softmax:
             j = order[i, n]
             return softmax.add(scores_of(q_i, k[j], visible(i, j)), v[j])
 
-        peak, mass, mixed = jax.lax.fori_loop(0, counts[i], add, Softmax.empty(q_i))
+        start = Softmax.empty(q_i, sinks_i)
+        peak, mass, mixed = jax.lax.fori_loop(0, counts[i], add, start)
         return (mixed / mass).astype(q.dtype), peak + jnp.log(mass)
 
-    mixed, log_mass = checkpoint_name(jax.lax.map(one_block, (jnp.arange(len(q)), q)), COSTLY)
-    return mixed, (q, k, v, who, window, mixed, log_mass)
+    blocks = jnp.arange(len(q)), q, sinks
+    mixed, log_mass = checkpoint_name(jax.lax.map(one_block, blocks), COSTLY)
+    return mixed, (*inputs, who, window, mixed, log_mass)
 
 
 def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
-    q, k, v, who, window, mixed, log_mass = saved
+    q, k, v, sinks, who, window, mixed, log_mass = saved
     order, counts = _key_blocks(who)
     visible = partial(_visible, who, window, repeats=q.shape[2] // k.shape[2])
     mean = (mixed.astype(jnp.float32) * d_mixed).sum(-1, keepdims=True)
@@ -158,15 +178,14 @@ def _backward(saved: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
         return d_kv, d_q.astype(q.dtype)
 
     inputs = jnp.arange(len(q)), q, d_mixed, log_mass, mean
-    (d_k, d_v), d_q = jax.lax.scan(one_block, [jnp.zeros(k.mT.shape)] * 2, inputs)
-    return d_q, (scale * d_k.mT).astype(k.dtype), d_v.mT.astype(v.dtype), None, None
+    (d_k, d_v), d_q = jax.lax.scan(one_block, [jnp.zeros(x.mT.shape) for x in (k, v)], inputs)
+    d_k, d_v = (scale * d_k.mT).astype(k.dtype), d_v.mT.astype(v.dtype)
+    return None, None, d_q, d_k, d_v, sinks_gradient(sinks, log_mass, mean)
 
 
 @jax.custom_vjp
-def _blockwise(
-    q: jax.Array, k: jax.Array, v: jax.Array, who: PackedMask, window: jax.Array
-) -> jax.Array:
-    return _forward(q, k, v, who, window)[0]
+def _blockwise(who: PackedMask, window: jax.Array, *inputs: Any) -> jax.Array:
+    return _forward(who, window, *inputs)[0]
 
 
 _blockwise.defvjp(_forward, _backward)

@@ -9,6 +9,7 @@ Axes: T tokens, K choices, D hidden features, I an expert's features, F twice th
 G blocks of a turn, B assignments of a block.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +26,21 @@ _PADDING = 0.25
 """The most that padding may add to the work, however unevenly the tokens are routed."""
 _LEAST_BLOCK, _LARGEST_BLOCK = 16, 256
 
+Activation = Callable[[jax.Array], jax.Array]
+"""From an expert's gate and up projections [..., F] to its features [..., I]."""
+
+
+def swiglu(h: jax.Array) -> jax.Array:
+    """Give silu(gate) × up. The gate is the first half."""
+    gate, up = jnp.split(h, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+def geglu(h: jax.Array) -> jax.Array:
+    """Give the same with GELU's tanh form."""
+    gate, up = jnp.split(h, 2, axis=-1)
+    return jax.nn.gelu(gate) * up
+
 
 @dataclass(frozen=True)
 class Blocking:
@@ -36,6 +52,7 @@ class Blocking:
     numerics: Numerics
     learn: bool
     by_kernel: bool = False
+    activation: Activation = swiglu
 
     @property
     def size(self) -> int:
@@ -120,9 +137,8 @@ def _each(product: Any, x_GBI: jax.Array, weight_GOI: jax.Array) -> jax.Array:
     return jax.vmap(product)(x_GBI, weight_GOI)
 
 
-def _gated(h_GBF: jax.Array, weight_GB: jax.Array) -> jax.Array:
-    gate, up = jnp.split(h_GBF, 2, axis=-1)
-    return (jax.nn.silu(gate) * up * weight_GB[..., None]).astype(h_GBF.dtype)
+def _gated(sizes: Blocking, h_GBF: jax.Array, weight_GB: jax.Array) -> jax.Array:
+    return (sizes.activation(h_GBF) * weight_GB[..., None]).astype(h_GBF.dtype)
 
 
 class _Operands(NamedTuple):
@@ -133,17 +149,29 @@ class _Operands(NamedTuple):
     gate_up: jax.Array
     down: jax.Array
     first: jax.Array
+    bias_EF: jax.Array | None = None
+
+    def biased(self, h_GBF: jax.Array, experts_G: jax.Array) -> jax.Array:
+        """Add each block's expert's bias."""
+        if self.bias_EF is None:
+            return h_GBF
+        return (h_GBF + _taken(self.bias_EF, experts_G)[:, None]).astype(h_GBF.dtype)
+
+    def learners(self) -> list[jax.Array]:
+        """List what gets a gradient if the experts learn."""
+        return [x for x in (self.gate_up, self.down, self.bias_EF) if x is not None]
 
 
 def _forward_in_turns(sizes: Blocking, given: _Operands) -> tuple[jax.Array, jax.Array]:
     """Give each seat's gate and up projections, and its result."""
-    dispatch, x_TD, gate_up, down, first = given
+    dispatch, x_TD, gate_up, down, first, _ = given
     product = partial(_each, sizes.numerics.expert_product)
 
     def one_turn(turn: jax.Array, seated: tuple[jax.Array, jax.Array]) -> Any:
         experts = first + dispatch.expert_UG[turn]
         h = product(x_TD[dispatch.token_UGB[turn]], _taken(gate_up, experts))
-        y = product(_gated(h, dispatch.weight_UGB[turn]), _taken(down, experts))
+        h = given.biased(h, dispatch.expert_UG[turn])
+        y = product(_gated(sizes, h, dispatch.weight_UGB[turn]), _taken(down, experts))
         return seated[0].at[turn].set(h), seated[1].at[turn].set(y)
 
     empty = (
@@ -154,45 +182,48 @@ def _forward_in_turns(sizes: Blocking, given: _Operands) -> tuple[jax.Array, jax
 
 def _backward_in_turns(sizes: Blocking, given: _Operands, h: jax.Array, d_y: jax.Array) -> Any:
     """Give the gradients of each seat's input and weight, and of the matrices that learn."""
-    dispatch, x_TD, gate_up, down, first = given
+    dispatch, x_TD, gate_up, down, first, _ = given
     product = partial(_each, linear)
 
     def one_turn(turn: jax.Array, sums: Any) -> Any:
         experts, tokens = dispatch.expert_UG[turn], dispatch.token_UGB[turn]
-        gated, ungate = jax.vjp(_gated, h[turn], dispatch.weight_UGB[turn])
+        gated, ungate = jax.vjp(partial(_gated, sizes), h[turn], dispatch.weight_UGB[turn])
         d_gated, d_down = jax.vjp(product, gated, _taken(down, first + experts))[1](d_y[tokens])
         d_h, d_weight = ungate(d_gated)
         d_x, d_gate_up = jax.vjp(product, x_TD[tokens], _taken(gate_up, first + experts))[1](d_h)
-        learned = zip(sums[2], (d_gate_up, d_down), strict=False)
+        learned = zip(sums[2], (d_gate_up, d_down, d_h.sum(1, jnp.float32)), strict=False)
         matrices = tuple(_added(total, experts, more) for total, more in learned)
         return sums[0].at[turn].set(d_x), sums[1].at[turn].set(d_weight), matrices
 
     seats = dispatch.token_UGB.shape
-    matrices = tuple(jnp.zeros(w.shape) for w in (gate_up, down) if sizes.learn)
+    matrices = tuple(jnp.zeros(w.shape) for w in given.learners() if sizes.learn)
     empty = jnp.zeros((*seats, x_TD.shape[1]), x_TD.dtype), jnp.zeros(seats), matrices
     return jax.lax.fori_loop(0, dispatch.turns, one_turn, empty)
 
 
-def _forward_by_kernel(_: Blocking, given: _Operands) -> tuple[jax.Array, jax.Array]:
+def _forward_by_kernel(sizes: Blocking, given: _Operands) -> tuple[jax.Array, jax.Array]:
     """A turn has one block here. Padding repeats some token, with a weight of 0."""
     from grpojax.models.ops.mosaic.grouped_matmul import by_expert
 
-    dispatch, x_TD, gate_up, down, first = given
+    dispatch, x_TD, gate_up, down, first, _ = given
     product = partial(by_expert, ends_E=dispatch.ends_E, first=first, transposed=True)
-    h = product(x_TD[dispatch.token_UGB[:, 0]], gate_up)
-    return h[:, None], product(_gated(h, dispatch.weight_UGB[:, 0]), down)[:, None]
+    h = given.biased(product(x_TD[dispatch.token_UGB[:, 0]], gate_up), dispatch.expert_UG[:, 0])
+    return h[:, None], product(_gated(sizes, h, dispatch.weight_UGB[:, 0]), down)[:, None]
 
 
 def _backward_by_kernel(sizes: Blocking, given: _Operands, h: jax.Array, d_y: jax.Array) -> Any:
     from grpojax.models.ops.mosaic.grouped_matmul import by_expert, over_tokens
 
-    dispatch, x_TD, gate_up, down, first = given
+    dispatch, x_TD, gate_up, down, first, _ = given
     product = partial(by_expert, ends_E=dispatch.ends_E, first=first, transposed=False)
     x, d_y = (rows[dispatch.token_UGB[:, 0]] for rows in (x_TD, d_y))
-    gated, ungate = jax.vjp(_gated, h[:, 0], dispatch.weight_UGB[:, 0])
+    gated, ungate = jax.vjp(partial(_gated, sizes), h[:, 0], dispatch.weight_UGB[:, 0])
     d_h, d_weights = ungate(product(d_y, down))
     pairs = [(d_h, x), (d_y, gated)] if sizes.learn else []
     matrices = [over_tokens(*pair, dispatch.ends_E) for pair in pairs]
+    if sizes.learn and given.bias_EF is not None:
+        by_block = d_h.sum(1, jnp.float32)
+        matrices.append(jax.ops.segment_sum(by_block, dispatch.expert_UG[:, 0], sizes.experts))
     return product(d_h, gate_up)[:, None], d_weights[:, None], matrices
 
 
@@ -209,8 +240,10 @@ def _backward(sizes: Blocking, saved: Any, d_y: jax.Array) -> tuple[Any, ...]:
     backward = _backward_by_kernel if sizes.by_kernel else _backward_in_turns
     d_x, d_weights, matrices = backward(sizes, given, h, d_y)
     d_x = given.dispatch.of_tokens(d_x).sum(1, dtype=jnp.float32).astype(given.x_TD.dtype)
-    d_matrices = [total.astype(given.down.dtype) for total in matrices] or [None, None]
-    return d_x, None, given.dispatch.of_tokens(d_weights), *d_matrices, None
+    learners = given.learners()
+    learned = [total.astype(x.dtype) for total, x in zip(matrices, learners, strict=False)]
+    d_gate_up, d_down, *d_bias = learned or [None for _ in learners]
+    return d_x, None, given.dispatch.of_tokens(d_weights), d_gate_up, d_down, None, *d_bias
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -218,9 +251,9 @@ def through_experts(sizes: Blocking, *inputs: jax.Array) -> jax.Array:
     """Sum each token's experts' results, each times its weight.
 
     The inputs are x [T, D], the chosen experts and their weights [T, K], the matrices
-    [experts, F, D] and [experts, D, I], and the place in those of the first expert. A token's
-    choices must differ. One that is no expert here, because another device holds it,
-    adds nothing.
+    [experts, F, D] and [experts, D, I], the place in those of the first expert, and perhaps a bias
+    [experts, F] for the gate and up projections. A token's choices must differ. One that is no
+    expert here, because another device holds it, adds nothing.
     """
     return _forward(sizes, *inputs)[0]
 
