@@ -51,6 +51,7 @@ def make_algorithm(
     block=64,
     routes=None,
     set_width=0,
+    context=1,
     **overrides,
 ):
     config, architecture, weights = open_model(folder, **overrides)
@@ -64,8 +65,9 @@ def make_algorithm(
         *flags,
         block,
         algorithm.router_aux_coef,
+        context=context,
     )
-    shapes = Shapes(mesh[0], (tokens,), kernel, routes=routes)
+    shapes = Shapes(mesh[0] // context, (tokens,), kernel, routes=routes)
     params = loading.load(architecture, weights, devices)
     teacher = None
     for key, files in find_frozen(config, trains=True, weights=True).items():

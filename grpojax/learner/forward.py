@@ -3,10 +3,10 @@
 Axes: K loops, R packed rows, T slots (the places of a row in which tokens are scored), D hidden.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,14 @@ from jax.sharding import Mesh, PartitionSpec
 from grpojax.learner.expert_metrics import routing_sums
 from grpojax.learner.head import Head, Part, Readout
 from grpojax.learner.packing import Microbatch
+from grpojax.learner.split_rows import BY_ROWS, RowSplit
 from grpojax.models.decoder import Decoder, scalar_head
 from grpojax.models.ops.attention import PackedMask, packed_attention
 from grpojax.models.ops.delta_rule import Inputs, packed_convolution, packed_delta_rule
 from grpojax.models.ops.fused_attention import fused_attention
 from grpojax.models.ops.kernels import PLAIN, Kernels
 from grpojax.models.ops.lookup import look_up
-from grpojax.models.ops.products import COSTLY
+from grpojax.models.ops.products import ATTENDED, COSTLY, OFFLOADED
 from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import MESH_AXES, constrain, partition
 from grpojax.models.tensors import Architecture, Params
@@ -40,6 +41,8 @@ class Scores(NamedTuple):
 Summed = tuple[jax.Array, dict[str, jax.Array]]
 SlotLoss = Callable[[Scores, Part], Summed]
 """From the scores of some slots to their loss, and sums for the log."""
+Rematerialize = bool | Literal["fully", "offload"]
+"""As in `train.rematerialize`, where `partly` is true with some projections `spared`."""
 _Extras = tuple[jax.Array | None, jax.Array | None]
 
 
@@ -51,13 +54,19 @@ class ForwardPass:
     mesh: Mesh
     temperature: float = 1.0
     kernels: Kernels = PLAIN
-    rematerialize: bool = False
+    rematerialize: Rematerialize = False
     every_loop: bool = False
     entropy_gradient: bool = False
     block: int = 64
     router_aux_coef: float = 0.0
     spared: tuple[str, ...] = ()
     """The projections whose results are kept although layers are rematerialized."""
+    context: int = 1
+    """The devices that share each row, of those along the mesh's `fsdp` axis."""
+
+    @property
+    def _split(self) -> RowSplit:
+        return RowSplit(self.mesh, self.context)
 
     def __call__(self, params: Params, batch: Microbatch) -> Scores:
         """Score a micro-batch. This cannot be differentiated; `loss` can."""
@@ -78,7 +87,7 @@ class ForwardPass:
             return loss(_scores(readout, part(jax.lax.stop_gradient(extras))), part)[0]
 
         if self.architecture.classifier:  # It has no head over the vocabulary.
-            zeros = jnp.zeros(inputs[0].shape[:3])
+            zeros = jnp.zeros((len(inputs[0]), *batch.used.shape))
             readout, gradients = Readout(zeros, zeros), jax.tree.map(jnp.zeros_like, inputs)
         else:
             slopes = jax.grad(loss_of)
@@ -98,19 +107,19 @@ class ForwardPass:
     ) -> tuple[Head, tuple[jax.Array, jax.Array], _Extras, Routing | None]:
         """Give the head, its hidden states and weight, the values and gates, and the routing."""
         decoder = Decoder(self.architecture, params, self.mesh)
-        spec, position = self.architecture.spec, batch.who.position
+        spec, position, split = self.architecture.spec, batch.who.position, self._split
         is_token = (position > 0) | (jnp.roll(position, -1, axis=1) > 0)
         hidden_KRTD, routing = decoder(
-            batch.tokens,
-            spec.ropes.rotation(position),
+            split.cut(batch.tokens),
+            spec.ropes.rotation(split.cut(position)),
             partial(self._attend, batch),
-            _InRows(batch.who, self.mesh, bool(self.kernels.delta_rule)),
-            Replay(is_token, batch.routes),
-            self.spared if self.rematerialize else [COSTLY],
+            _InRows(batch.who, split, bool(self.kernels.delta_rule)),
+            split.cut(Replay(is_token, batch.routes)),
+            self._kept(),
             bool(self.kernels.experts),
         )
         hidden_KRTD = hidden_KRTD if self.every_loop else hidden_KRTD[-1:]
-        hidden_KRTD = jax.vmap(jax.vmap(look_up), (0, None))(hidden_KRTD, batch.source)
+        hidden_KRTD = self._in_slots(hidden_KRTD, batch.source)
         hidden_KRTD = constrain(hidden_KRTD, self.mesh, "loops", "rows")
         values = gates = None
         if "value_head.weight" in params:  # A reference has none.
@@ -123,14 +132,29 @@ class ForwardPass:
             jax.lax.stop_gradient(hidden_KRTD),
             jax.lax.stop_gradient(decoder.head_weight()),
             targets_RT=batch.target,
-            slots=batch.used.sum(axis=1).max(),
-            chunk=self.architecture.numerics.head_chunk(batch.target.shape[1]),
+            slots=split.cut(batch.used).sum(axis=1).max(),
+            chunk=self.architecture.numerics.head_chunk(hidden_KRTD.shape[2]),
             temperature=self.temperature * spec.logit_divisor,
-            mesh=self.mesh,
+            split=split,
             sets=batch.sets,
         )
         inputs = hidden_KRTD, decoder.head[...]
-        return head, inputs, (values, gates), routing and routing.over_rows()
+        return head, inputs, split.joined((values, gates)), routing and routing.over_rows()
+
+    def _kept(self) -> list[str]:
+        """Name what the backward pass does not compute again."""
+        if self.rematerialize == "offload":
+            return [OFFLOADED]
+        if self.rematerialize == "fully":
+            return []
+        return [ATTENDED, *(self.spared if self.rematerialize else [COSTLY])]
+
+    def _in_slots(self, hidden_KRTD: jax.Array, source_RT: jax.Array) -> jax.Array:
+        """Give each slot its token's hidden state, which may lie on another device."""
+        if self.context == 1:
+            return jax.vmap(jax.vmap(look_up), (0, None))(hidden_KRTD, source_RT)
+        looked_up = partial(self._split.on_whole_rows, look_up, BY_ROWS)
+        return jnp.stack([looked_up([hidden_RTD], source_RT) for hidden_RTD in hidden_KRTD])
 
     def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
         """Attend on each device's own row and heads."""
@@ -138,44 +162,31 @@ class ForwardPass:
         if kernel := self.kernels.attention:
             attention, mask = partial(fused_attention, kernel=kernel), batch.tiles
         heads = PartitionSpec(MESH_AXES["rows"], None, "tensor")
-        return _on_each_device(attention, self.mesh, heads, qkv, mask, window)
+        return self._split.on_whole_rows(attention, heads, qkv, mask, window)
 
 
 class _InRows(NamedTuple):
     """The recurrence over packed rows. Devices share the heads if they divide evenly."""
 
     who: PackedMask
-    mesh: Mesh
+    split: RowSplit
     by_kernel: bool
 
     def convolve(self, depth: Any, x_RTD: jax.Array, taps_DW: jax.Array) -> jax.Array:
-        y_RTD = jax.vmap(packed_convolution, (0, None, 0))(x_RTD, taps_DW, self.who)
+        def own_channels(x_TD: jax.Array, who: PackedMask, taps_DW: jax.Array) -> jax.Array:
+            return packed_convolution(x_TD, self.split.own_heads(taps_DW), who)
+
+        if self.split.ways == 1:
+            y_RTD = jax.vmap(own_channels, (0, 0, None))(x_RTD, self.who, taps_DW)
+        else:
+            y_RTD = self.split.on_whole_rows(own_channels, BY_ROWS, [x_RTD], self.who, taps_DW)
         # XLA would lay it out by features, for the split that follows, and transpose much else.
         return with_layout_constraint(y_RTD, Layout((0, 1, 2)))
 
     def remember(self, depth: Any, tokens: Inputs) -> jax.Array:
-        heads = partition(("rows", "tokens", "heads"), tokens.g.shape, self.mesh.shape)
+        heads = partition(("rows", "tokens", "heads"), tokens.g.shape, self.split.mesh.shape)
         rule = partial(packed_delta_rule, by_kernel=self.by_kernel)
-        return _on_each_device(rule, self.mesh, heads, [tokens], self.who)
-
-
-def _on_each_device(
-    function: Callable[..., jax.Array],
-    mesh: Mesh,
-    heads: PartitionSpec,
-    by_head: Sequence[Any],
-    by_row: Any,
-    *shared: jax.Array,
-) -> jax.Array:
-    """Call `function(*by_head, by_row, *shared)` on each device's row and heads."""
-
-    def local(*inputs: Any) -> jax.Array:
-        own, whole = jax.tree.map(lambda x: x[0], inputs[:2])
-        return function(*own, whole, *inputs[2])[None]
-
-    places = heads, PartitionSpec(MESH_AXES["rows"]), PartitionSpec()
-    split = jax.shard_map(local, mesh=mesh, in_specs=places, out_specs=heads, check_vma=False)
-    return split(by_head, by_row, shared)
+        return self.split.on_whole_rows(rule, heads, [tokens], self.who)
 
 
 def _scores(readout: Readout, extras: _Extras) -> Scores:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from grpojax.learner.packing import PackedSets
+from grpojax.learner.split_rows import RowSplit
 from grpojax.models.ops.products import linear
 from grpojax.models.sharding import constrain
 
@@ -35,6 +35,9 @@ LossGradient = Callable[[Readout, Part], Readout]
 class Head:
     """Scores `targets_RT` in the first `slots` slots.
 
+    The hidden states are cut by `split`, and `slots` and `chunk` count within a part. Only what a
+    `LossGradient` is given is cut too.
+
     With `sets`, log p = logit − logsumexp(the logits of the slot's set). The entropy is still that
     of the whole vocabulary.
     """
@@ -45,7 +48,7 @@ class Head:
     slots: jax.Array
     chunk: int
     temperature: float
-    mesh: Mesh
+    split: RowSplit
     sets: PackedSets | None = None
 
     def read(self) -> Readout:
@@ -58,22 +61,22 @@ class Head:
         """Score the slots and, from the same logits, give the gradients of hidden and weight."""
         readout, (d_hidden, d_weight_RVD) = self._chunks(slopes, through_entropy)
         # Each device has summed over its own row's chunks, so the devices add up only once.
-        d_weight = constrain(d_weight_RVD.sum(axis=0), self.mesh, "vocabulary", "hidden")
+        d_weight = constrain(d_weight_RVD.sum(axis=0), self.split.mesh, "vocabulary", "hidden")
         return readout, (d_hidden, d_weight)
 
     def _chunks(self, slopes: LossGradient | None, through_entropy: bool) -> tuple[Readout, Any]:
-        (rows, tokens), size = self.targets_RT.shape, self.chunk
+        (_, rows, tokens, _), size, mesh = self.hidden_KRTD.shape, self.chunk, self.split.mesh
 
         def add(n: jax.Array, carry: tuple[Readout, Any]) -> tuple[Readout, Any]:
             start = jnp.minimum(n * size, tokens - size)
             cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
             put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=2)
-            part = partial(jax.tree.map, lambda array: cut(array, axis=array.ndim - 1))
+            part = partial(jax.tree.map, lambda x: cut(self.split.cut(x, -2), axis=x.ndim - 1))
             hidden_KRCD = cut(self.hidden_KRTD, axis=2)
             targets_1RC1 = part(self.targets_RT)[None, ..., None]
 
             logits = linear(hidden_KRCD, self.weight_VD, jnp.float32) / self.temperature
-            logits = constrain(logits, self.mesh, "loops", "rows", "slots", "vocabulary")
+            logits = constrain(logits, mesh, "loops", "rows", "slots", "vocabulary")
             peak = logits.max(-1, keepdims=True)
             odds = jnp.exp(logits - peak)
             mass = odds.sum(-1, keepdims=True)
@@ -100,13 +103,15 @@ class Head:
                 d_logits -= d_entropy * chances * (logits - mean_logit)
             d_hidden, d_weight = carry[1]
             d_chunk, d_more = self._backward(hidden_KRCD, d_logits.astype(self.weight_VD.dtype))
-            d_weight = constrain(d_weight + d_more, self.mesh, "rows", "vocabulary")
+            d_weight = constrain(d_weight + d_more, mesh, "rows", "vocabulary")
             return readout, (put(d_hidden, cut(d_hidden, axis=2) + d_chunk), d_weight)
 
         zeros = jnp.zeros(self.hidden_KRTD.shape[:3])
         d_weight_RVD = jnp.zeros((rows, *self.weight_VD.shape))
         sums = (jnp.zeros_like(self.hidden_KRTD), d_weight_RVD) if slopes else ()
-        return jax.lax.fori_loop(0, -(-self.slots // size), add, (Readout(zeros, zeros), sums))
+        start = Readout(zeros, zeros), sums
+        readout, sums = jax.lax.fori_loop(0, -(-self.slots // size), add, start)
+        return self.split.joined(readout), sums
 
     def _members(self, sets: PackedSets, part: Part) -> jax.Array:
         """Mark the sets of the slots in hand: [R, C, V]."""
@@ -123,8 +128,9 @@ class Head:
                 .set(True, mode="drop", unique_indices=True)
             )
 
-        members_RCV = jax.vmap(jax.vmap(marked, (None, 0, 0)))(sets.ids, start_RC, count_RC)
-        return constrain(members_RCV, self.mesh, "rows", "slots", "vocabulary")
+        each_slot = jax.vmap(jax.vmap(marked, (None, 0, 0)))
+        members_RCV = each_slot(self.split.repeated(sets.ids), start_RC, count_RC)
+        return constrain(members_RCV, self.split.mesh, "rows", "slots", "vocabulary")
 
     def _backward(self, hidden_KRCD: jax.Array, d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         precision = "highest" if d_logits.dtype == jnp.float32 else None

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from grpojax.models.blocks.block import Context
 from grpojax.models.modules import ExpertMlps, Layer, Projection, RMSNorm
 from grpojax.models.ops.delta_rule import Inputs
 from grpojax.models.ops.lookup import look_up
-from grpojax.models.ops.products import ALWAYS_KEPT, linear
+from grpojax.models.ops.products import OFFLOADED, keeping, linear
 from grpojax.models.ops.rope import Rotation
 from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import constrain
@@ -95,14 +96,15 @@ class Decoder(nnx.Module):
     ) -> Decoded:
         """Run all layers. One turn of the scan is one repeat of the spec's pattern.
 
-        The backward pass computes each layer again, but for what is `kept`: all that is `COSTLY`,
-        or the results of some projections, by their names.
+        The backward pass computes each layer again, but for what is `kept`: some of the names in
+        `ops.products`, or those of projections.
         """
         spec, period = self.architecture.spec, len(self.architecture.spec.pattern)
         counted, forced = replay or Replay(jnp.ones(tokens_RT.shape, bool))
 
         def run_layer(place: int, h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
             layer, depth, window, rope = inputs
+            h_RTD = checkpoint_name(h_RTD, OFFLOADED)
             modules = self._modules(layer, depth, place, experts_by_kernel)
             routed, recurrent = [], depth * (period - 1) + place
 
@@ -126,7 +128,7 @@ class Decoder(nnx.Module):
             return h_RTD, routed[0] if routed else None
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
-        policy = jax.checkpoint_policies.save_only_these_names(ALWAYS_KEPT, *kept)
+        policy = keeping(kept)
 
         def run_pattern(h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
             routed = []

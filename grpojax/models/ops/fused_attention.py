@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from grpojax.models.ops.attention import HIDDEN
 from grpojax.models.ops.cudnn import Call
-from grpojax.models.ops.products import ALWAYS_KEPT
+from grpojax.models.ops.products import ATTENDED
 from grpojax.models.ops.tiles import Kernel, Kind, Tile
 
 Arrays = tuple[jax.Array, ...]
@@ -80,7 +80,7 @@ def _forward(kernel: Kernel, lines: jax.Array, *qkv: jax.Array) -> tuple[jax.Arr
     q = qkv[0]
     nothing = _empty_sum(kernel, q), jnp.full(q.shape[:2], HIDDEN, jnp.float32)
     mixed, log_mass = _over_calls(kernel, lines, Call.forward, qkv, _merge, nothing)
-    mixed, log_mass = checkpoint_name((mixed.astype(q.dtype), log_mass), ALWAYS_KEPT)
+    mixed, log_mass = checkpoint_name((mixed.astype(q.dtype), log_mass), ATTENDED)
     return mixed, (lines, *qkv, mixed, log_mass)
 
 

@@ -5,6 +5,7 @@ uses a CPU's bfloat16 instructions only for a product with a float32 result and 
 lies row by row. Every other operation on bfloat16, even a slice, first widens its whole array.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +15,11 @@ from jax.ad_checkpoint import checkpoint_name
 COSTLY = "costly"
 """Names the values that the backward pass keeps, unless it rematerializes whole layers."""
 ALWAYS_KEPT = "always kept"
-"""Names those that it keeps even then: fused attention's, which are small and slow to make."""
+"""Names those that it keeps in any case."""
+ATTENDED = "attended"
+"""Names fused attention's results, which are small and slow to make, and so the last to go."""
+OFFLOADED = "offloaded"
+"""Names a layer's input. It stays on the device unless this name is kept, and then on the host."""
 _VECTOR = 16
 
 
@@ -37,6 +42,16 @@ def thin_linear(x_TI: jax.Array, weight_OI: jax.Array) -> jax.Array:
         x_TI = jnp.pad(x_TI, [(0, -tokens % _VECTOR), (0, 0)])
     x_IT = fence(x_TI.astype(weight_OI.dtype).T.ravel()).reshape(x_TI.shape[::-1])
     return fence(jax.lax.dot(weight_OI, x_IT, preferred_element_type=jnp.float32)).T[:tokens]
+
+
+def keeping(names: Sequence[str]) -> Any:
+    """Give the policy by which `jax.checkpoint` keeps the values of these names."""
+    return jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved={ALWAYS_KEPT, *names} - {OFFLOADED},
+        names_which_can_be_offloaded={*names} & {OFFLOADED},
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
 
 
 def costly(y: jax.Array, dtype: Any) -> jax.Array:
