@@ -415,6 +415,8 @@ class MeshConfig(Section):
     """Copies of the weights. With `fsdp` also `auto`, each host gets one if that fits."""
     fsdp: Count | Auto = "auto"
     """Devices that split the weights and the batch; `auto` takes all that are left."""
+    context: Count | Auto = "auto"
+    """Devices that share each row's tokens, and split weights too. `auto`: the fewest that fit."""
     tensor: Count = 1
     """Devices that split each layer's heads and MLP."""
 
@@ -447,10 +449,13 @@ class TrainConfig(Section):
     passes: Count = 1
     """Passes over each step's batch."""
     microbatch_tokens: Count | Auto = "auto"
-    """Tokens in one device's row. It changes memory, and the result only by rounding."""
-    rematerialize: bool | Literal["partly"] | Auto = "auto"
-    """Compute each layer again in the backward pass. `partly` keeps those of its products for which
-    the GPUs have room. `auto` takes the fastest that fits."""
+    """Tokens in one packed row. It changes memory, and the result only by rounding."""
+    rematerialize: bool | Literal["partly", "fully", "offload"] | Auto = "auto"
+    """Compute each layer again in the backward pass. `auto` takes the fastest way that fits.
+
+    `partly` keeps those of its products for which the GPUs have room, and `fully` not even
+    attention's results. `offload` also moves the layers' inputs to host memory.
+    """
     mesh: MeshConfig = MeshConfig()
 
 
