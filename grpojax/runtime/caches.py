@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import jax
-
 
 def cache_folder(name: str) -> Path:
     """Give a folder that outlasts runs, and is safe to delete."""
@@ -13,6 +11,8 @@ def cache_folder(name: str) -> Path:
 
 def keep_compilations() -> None:
     """Have JAX store its compiled programs, unless the user has chosen a folder for them."""
+    import jax  # Commands that only read rows do without it.
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
