@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on several hosts, and goes back into the queue until the run is finished:
 #   sbatch scripts/slurm.sbatch CONFIG [key=value ...]
-# The run folder and the model must be on a file system that all hosts share.
+# All hosts must see the folder from which it is submitted.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
@@ -10,8 +10,14 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# The coordinator admits only hosts that have this key. That takes JAX 0.11.2 or later.
+key=$(mktemp "$PWD/.grpojax-hosts-XXXXXX.pem") || exit
+trap 'rm -f "$key"' EXIT
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=grpojax \
+  -addext subjectAltName=URI:spiffe://grpojax/host -keyout "$key" -out "$key" || exit
+
 # The limit is a little under --time, so that the run saves before Slurm ends it.
-srun grpojax train "$@" run.time_limit_minutes=230
+srun grpojax train "$@" run.time_limit_minutes=230 cluster.certificate="$key"
 status=$?
 
 # 75 is the time limit; 138 and 143 are clean stops on SIGUSR1 and SIGTERM.

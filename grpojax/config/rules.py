@@ -49,10 +49,8 @@ def of_the_rest(
         yield (
             "model.quantize needs model.lora: 4-bit weights are frozen, so only adapters can learn."
         )
-    if (
-        len({key is None for key in (cluster.coordinator, cluster.processes, cluster.process_id)})
-        > 1
-    ):
+    together = cluster.coordinator, cluster.processes, cluster.process_id
+    if 0 < together.count(None) < 3 and cluster.processes != 1:
         yield "cluster.coordinator, cluster.processes and cluster.process_id go together."
     elif (cluster.process_id or 0) >= (cluster.processes or 1):
         yield "cluster.process_id counts from 0 and must be below cluster.processes."

@@ -501,13 +501,17 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
-    """Several hosts. Under `srun` with more than one task, Slurm's settings are found unasked."""
+    """Several hosts. Under `srun` and in a Kubernetes JobSet, the first three are found unasked."""
 
-    coordinator: str | None = None
+    coordinator: Annotated[str, Field(pattern=r"^.+:\d{1,5}$")] | None = None
     """`host:port` of process 0."""
     processes: Count | None = None
-    """The number of trainer processes, one for each host."""
+    """The number of trainer processes, one for each host. 1 keeps this one alone."""
     process_id: Natural | None = None
     """This process's number."""
     heartbeat_seconds: Count = 60
     """How soon the others give up on a process that died."""
+    connect_seconds: Count = 300
+    """How long a start waits for the other hosts, before it names those that are missing."""
+    certificate: str | None = None
+    """A PEM file with a key and its certificate. The coordinator admits only hosts that have it."""

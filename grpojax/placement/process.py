@@ -1,10 +1,8 @@
 """Making a placement real: the environments of the trainer and its workers."""
 
-import ipaddress
 import logging
 import os
 import shutil
-import socket
 import sys
 from contextlib import suppress
 
@@ -13,10 +11,10 @@ import jax
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.models.ops.numerics import keep_freed_memory
-from grpojax.placement import cuda, gpus, installs
+from grpojax.placement import cluster, cuda, gpus, installs
 from grpojax.placement.layouts import Placement
 from grpojax.runtime.caches import cache_folder, keep_compilations
-from grpojax.runtime.hosts import Hosts, without_gzip
+from grpojax.runtime.hosts import Hosts
 
 # A run narrows these for itself, and a later run in the same process must not inherit that.
 _GIVEN_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -120,49 +118,11 @@ def fix_threads(config: Config, stored: int | None, hosts: Hosts) -> int:
 
 
 def find_hosts(config: Config) -> Hosts:
-    """Say which of how many processes this is, from the config or from Slurm."""
-    if config.cluster.coordinator:
-        return Hosts(config.cluster.process_id or 0, config.cluster.processes or 1)
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
-    return Hosts(int(os.environ["SLURM_PROCID"]), tasks) if tasks > 1 else Hosts()
-
-
-def join(config: Config, hosts: Hosts, local_gpus: int) -> None:
-    """Connect to the other hosts, if there are any."""
-    if hosts.count == 1 or jax.distributed.is_initialized():
-        return
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
-    address = config.cluster.coordinator
-    listens_at = bind_address(address) if address and not hosts.index else None
-    with without_gzip():
-        jax.distributed.initialize(
-            address,
-            hosts.count,
-            hosts.index,
-            local_device_ids=list(range(local_gpus)) or None,
-            cluster_detection_method="deactivate" if address else "slurm",
-            coordinator_bind_address=listens_at,
-            heartbeat_timeout_seconds=config.cluster.heartbeat_seconds,
-        )
-
-
-def bind_address(coordinator: str) -> str | None:
-    """Give where the coordinator listens: only at its own address, if others can reach it there.
-
-    None leaves it to JAX, which takes JAX_COORDINATOR_BIND_ADDRESS or else every interface. That is
-    for an address behind NAT, and for a host's name that its own /etc/hosts maps to 127.0.1.1.
-    """
-    if "JAX_COORDINATOR_BIND_ADDRESS" in os.environ:
-        return None
-    host = coordinator.rpartition(":")[0].strip("[]")
-    try:
-        family, *_, place = socket.getaddrinfo(host, 0)[0]
-        with socket.socket(family) as trial:
-            trial.bind(place)
-    except OSError:
-        return None
-    is_alias = ipaddress.ip_address(place[0]).is_loopback and host not in ("localhost", place[0])
-    return None if is_alias else coordinator
+    """Find this process's place. On CPUs it joins at once, before it counts its devices."""
+    hosts = cluster.find(config.cluster).hosts
+    if hosts.count > 1 and not usable_gpus():
+        cluster.join(config.cluster, 0)
+    return hosts
 
 
 def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
@@ -177,7 +137,8 @@ def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
     else:
         keep_freed_memory()
     keep_compilations()
-    join(config, hosts, len(placement.trainer))
+    if hosts.count > 1:
+        cluster.join(config.cluster, len(placement.trainer))
     if placement.trainer and jax.default_backend() != "gpu":
         raise Refusal(
             f"THIS HOST HAS GPUS, BUT JAX STARTED ON {jax.default_backend().upper()}. See JAX's "

@@ -19,7 +19,7 @@ from grpojax.placement import process
 from grpojax.planning import frozen_files, stages
 from grpojax.planning.lineage import explaining_refused_rows
 from grpojax.planning.model_files import ModelFiles
-from grpojax.planning.plan import Plan, find_hosts, make_plan
+from grpojax.planning.plan import Plan, make_plan
 from grpojax.planning.python_objects import PythonObjects
 from grpojax.records import console, files, retention
 from grpojax.records.folder import RunFolder
@@ -105,7 +105,7 @@ class Start:
         self, config: Config, given: PythonObjects, started: float, stack: ExitStack
     ) -> None:
         self.hosts, self.folder = hosts, folder = (
-            find_hosts(config),
+            process.find_hosts(config),
             RunFolder(Path(config.run.dir)),
         )
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))

@@ -14,7 +14,7 @@ from grpojax.records.folder import RunFolder
 from grpojax.records.migrations import IF_TRUSTED
 
 _FREED: dict[str, dict[str, Any]] = {
-    "cluster": dict.fromkeys(["coordinator", "processes", "process_id"]),
+    "cluster": dict.fromkeys(["coordinator", "processes", "process_id", "certificate"]),
     "environment": {"host": "127.0.0.1", "port": 0},
     "train": {"mesh": {}, "microbatch_tokens": "auto", "rematerialize": "auto"},
     "rollout": {

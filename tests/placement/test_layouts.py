@@ -1,6 +1,4 @@
-import errno
 import os
-import socket
 import sys
 
 import pytest
@@ -129,32 +127,6 @@ def test_a_worker_multiplies_float32_in_full_and_finds_its_own_programs(
     environment = process.worker_environment(config, placements(config, HOST, True)[0], 0)
     assert environment.get("TRITON_F32_DEFAULT") == products
     assert environment["PATH"] == f"/first:{os.path.dirname(sys.executable)}"
-
-
-@pytest.mark.parametrize(
-    ("host", "resolved", "is_narrow"),
-    [
-        ("localhost", "127.0.0.1", True),
-        ("127.0.0.1", "127.0.0.1", True),
-        ("private", "10.0.0.5", True),
-        ("debian", "127.0.1.1", False),
-        ("behind-nat", "203.0.113.7", False),
-    ],
-)
-def test_the_coordinator_listens_where_the_other_hosts_reach_it(
-    monkeypatch, host, resolved, is_narrow
-):
-    def bind(_, place):
-        if not place[0].startswith(("127.", "10.")):
-            raise OSError(errno.EADDRNOTAVAIL, "not this host's")
-
-    monkeypatch.setattr(
-        socket, "getaddrinfo", lambda *_: [(socket.AF_INET, 1, 6, "", (resolved, 0))]
-    )
-    monkeypatch.setattr(socket.socket, "bind", bind)
-    assert process.bind_address(f"{host}:7700") == (f"{host}:7700" if is_narrow else None)
-    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "10.0.0.6:7700")
-    assert process.bind_address(f"{host}:7700") is None
 
 
 def test_gpus_that_jax_cannot_use_give_a_loud_warning(tmp_path, monkeypatch, caplog):
