@@ -89,7 +89,7 @@ def computed_work(spec: Spec, batch: Microbatch, kernel: Kernel) -> Work:
         for block in (FORWARD_BLOCK, BACKWARD_BLOCK, BACKWARD_BLOCK)
     )
     scored = round_up(int(batch.used.sum(axis=1).max()), Numerics().head_chunk(tokens))
-    return Work.of(spec, rows * tokens, rows * scored, spec.repeats * pairs / 3)
+    return Work.of(spec, rows * tokens, rows * scored, len(spec.windows) * pairs / 3)
 
 
 @dataclass(frozen=True)

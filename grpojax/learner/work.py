@@ -5,6 +5,7 @@ are two operations. This is the model FLOPs of PaLM (arXiv 2204.02311, appendix 
 counted over the pairs of tokens that really see each other.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,16 +22,19 @@ class Work(NamedTuple):
 
     @staticmethod
     def of(spec: Spec, tokens: int, scored: int, pairs: float) -> "Work":
-        """Count for `tokens` in the layers, `scored` in the head, and all layers' `pairs`."""
-        sizes, parts = spec.sizes(), spec.parts().values()
-        layer = sum(sizes[p.outputs] * sizes[p.inputs] for p in parts if isinstance(p, Linear))
-        if experts := spec.experts:
-            layer += len(spec.pattern) * experts.choices * 3 * experts.size * spec.hidden
-        if delta := spec.delta_net:  # A token reads its state twice, and adds to it once.
-            layer += (len(spec.pattern) - 1) * 3 * sizes["delta_values"] * delta.key_size
-        weights = (
-            tokens * spec.loops * spec.repeats * layer + scored * spec.vocabulary * spec.hidden
-        )
+        """Count for `tokens` in the layers, `scored` in the head, and all layers' `pairs`.
+
+        A pair counts as many times as its heads are wider than the spec's.
+        """
+        weights = scored * spec.vocabulary * spec.hidden
+        for stack in spec.stacks:
+            sizes, parts = spec.sizes(stack), stack.parts().values()
+            layer = sum(sizes[p.outputs] * sizes[p.inputs] for p in parts if isinstance(p, Linear))
+            if spec.experts and stack.has_experts:
+                layer += spec.experts.choices * 3 * spec.experts.size * spec.hidden
+            if delta := stack.delta_net:  # A token reads its state twice, and adds to it once.
+                layer += 3 * sizes["delta_values"] * delta.key_size
+            weights += tokens * spec.loops * len(stack.layers) * layer
         return Work(2 * weights, int(4 * pairs * spec.loops * spec.heads * spec.head_size))
 
     def with_gradient(self, frozen: bool = False) -> int:
@@ -43,9 +47,11 @@ def needed_work(spec: Spec, samples: Sequence[TrainingSample]) -> Work:
     prompts = {s.prefix_key: len(s.prefix) for s in samples}.values()
     runs = [(0, prompt) for prompt in prompts]
     runs += [(len(s.prefix), len(s.prefix) + len(s.ids) - 1) for s in samples]
+    sizes = {n: s.attention.head_size for s in spec.stacks if s.attention for n in s.layers}
+    kinds = Counter(zip(spec.windows, (sizes[n] for n in sorted(sizes)), strict=True))
     pairs = sum(
-        spec.windows.count(window) * (_pairs(end, window) - _pairs(start, window))
-        for window in set(spec.windows)
+        layers * size / spec.head_size * (_pairs(end, window) - _pairs(start, window))
+        for (window, size), layers in kinds.items()
         for start, end in runs
     )
     tokens = sum(end - start for start, end in runs)

@@ -16,19 +16,28 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from grpojax.models.blocks.block import Context
-from grpojax.models.modules import ExpertMlps, Layer, Projection, RMSNorm
+from grpojax.models.expert_mlps import ExpertMlps
+from grpojax.models.modules import Layer, Projection, RMSNorm
 from grpojax.models.ops.delta_rule import Inputs
 from grpojax.models.ops.lookup import look_up
 from grpojax.models.ops.products import OFFLOADED, keeping, linear
 from grpojax.models.ops.rope import Rotation
 from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import constrain
+from grpojax.models.spec import Spec
+from grpojax.models.stacks import Stack, Stage
 from grpojax.models.tensors import Architecture, Params
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
-"""(depth, window, q, k, v) → attention's output. `depth` counts its layers through all loops."""
+Attend = Callable[..., jax.Array]
+"""(depth, window, q, k, v, and perhaps sinks) → attention's output.
+
+`depth` counts the layers that make keys of this shape, through all loops. A layer that reuses
+another's keys and values comes with those again, and with that layer's depth.
+"""
 
 NO_WINDOW = 2**30
+_Shared = dict[str, Any]
+"""A depth, keys and values, by the name under which an earlier stage's layer shared them."""
 
 
 class Recurrence(Protocol):
@@ -69,12 +78,18 @@ class Decoder(nnx.Module):
         spec = architecture.spec
         is_whole = layers is not None or architecture.whole_base or mesh.shape["fsdp"] == 1
         stays = (samples or architecture.base_is_frozen) and is_whole and mesh.shape["tensor"] == 1
+        stays = stays and not architecture.adapts_experts
         in_place = {
             n: x for n, x in params.items() if stays and architecture.tensors[n].holds_experts
         }
         self.embedding = nnx.Param(params["embed_tokens.weight"])
         self.head = nnx.Param(params.get("lm_head.weight", params["embed_tokens.weight"]))
-        self.layers = Layer(architecture, {n: params[n] for n in params if n not in in_place}, mesh)
+        self.stages = nnx.List()
+        for stage in spec.stages:
+            parts = {stack.prefix + name for stack in stage for name in stack.parts()}
+            names = (n for n in params if architecture.tensors[n].part in parts)
+            own = {name: params[name] for name in names if name not in in_place}
+            self.stages.append(Layer(architecture, own, mesh))
         self.in_place = Layer(architecture, in_place, mesh)
         self.unstacked = nnx.List([Layer(architecture, layer, mesh) for layer in layers or ()])
         self.norm = RMSNorm(params["norm.weight"], spec.norm_epsilon, spec.norm_offset)
@@ -94,62 +109,77 @@ class Decoder(nnx.Module):
         kept: Sequence[str] = (),
         experts_by_kernel: bool = False,
     ) -> Decoded:
-        """Run all layers. One turn of the scan is one repeat of the spec's pattern.
+        """Run all layers. One turn of a stage's scan runs a layer of each of its stacks.
 
         The backward pass computes each layer again, but for what is `kept`: some of the names in
         `ops.products`, or those of projections.
         """
-        spec, period = self.architecture.spec, len(self.architecture.spec.pattern)
+        spec = self.architecture.spec
         counted, forced = replay or Replay(jnp.ones(tokens_RT.shape, bool))
 
-        def run_layer(place: int, h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
-            layer, depth, window, rope = inputs
+        def run_layer(stack: Stack, shared: _Shared, h_RTD: jax.Array, inputs: Any) -> Any:
+            layer, turn, (window, rope) = inputs
             h_RTD = checkpoint_name(h_RTD, OFFLOADED)
-            modules = self._modules(layer, depth, place, experts_by_kernel)
-            routed, recurrent = [], depth * (period - 1) + place
+            modules = self._modules(layer, turn, stack, experts_by_kernel)
+            depth, routed, made = _depth(spec, stack, turn), [], {}
 
-            def route(chances_RTE: jax.Array) -> jax.Array:
+            def attended(q: jax.Array, *kv: jax.Array) -> jax.Array:
+                attention = stack.attention
+                assert attention
+                at, *own = shared[attention.shares] if attention.reuses else (depth, *kv)
+                if attention.shares and not attention.reuses:
+                    made[attention.shares] = at, *own
+                return attend(at, window, q, *own)
+
+            def route(chances_RTE: jax.Array, ranking_RTE: jax.Array | None = None) -> jax.Array:
                 assert spec.experts
-                own = None if forced is None else forced[:, :, depth * period + place]
-                given = Replay(counted, own)
-                routed.append(Routing.of(chances_RTE, spec.experts.choices, given, self.mesh))
+                number = turn * stack.layers.step + stack.layers.start
+                own = None if forced is None else forced[:, :, number]
+                choices, given = spec.experts.choices, Replay(counted, own)
+                routed.append(Routing.of(chances_RTE, choices, given, self.mesh, ranking_RTE))
                 return routed[0].chosen
 
             context = Context(
                 spec.ropes.pick(rotation, rope),
-                partial(attend, depth, window),
+                attended,
                 route,
-                partial(recurrence.convolve, recurrent),
-                lambda *tokens: recurrence.remember(recurrent, Inputs(*tokens)),
+                partial(recurrence.convolve, depth),
+                lambda *tokens: recurrence.remember(depth, Inputs(*tokens)),
             )
-            for block in spec.pattern[place]:
+            for block in stack.blocks:
                 y_RTD = block(modules, h_RTD, context)
                 h_RTD += y_RTD if spec.residual_scale == 1 else y_RTD * spec.residual_scale
-            return h_RTD, routed[0] if routed else None
+            return h_RTD, routed, made
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
         policy = keeping(kept)
 
-        def run_pattern(h_RTD: jax.Array, inputs: tuple[Any, ...]) -> Any:
-            routed = []
-            for place in range(period):
+        def run_turn(stage: Stage, shared: _Shared, h_RTD: jax.Array, inputs: Any) -> Any:
+            (layer, turn, by_stack), routed, made = inputs, [], {}
+            for stack, own in zip(stage, by_stack, strict=True):
                 # Within one turn, only a barrier keeps XLA from recomputing all layers at once.
                 run = jax.checkpoint(
-                    partial(run_layer, place), prevent_cse=period > 1, policy=policy
+                    partial(run_layer, stack, shared), prevent_cse=len(stage) > 1, policy=policy
                 )
-                h_RTD, routing = run(h_RTD, inputs)
-                routed.append(routing)
-            return h_RTD, jax.tree.map(lambda *each: jnp.stack(each), *routed)
+                h_RTD, routing, more = run(h_RTD, (layer, turn, own))
+                routed, made = routed + routing, made | more
+            return h_RTD, (_joined(jnp.stack, routed), made)
 
-        windows = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
         h_RTD, hidden = self._embedded(tokens_RT), []
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
-        for depths in np.arange(spec.loops * spec.repeats, dtype=np.int32).reshape(spec.loops, -1):
-            inputs = self.layers, depths, windows, np.array(spec.ropes.of_layers, np.int32)
-            h_RTD, routing = jax.lax.scan(run_pattern, h_RTD, inputs)
+        for loop in range(spec.loops):
+            routed, shared = [], dict[str, Any]()
+            for stage, layers in zip(spec.stages, self.stages, strict=True):
+                count = len(stage[0].layers)
+                turns = np.arange(loop * count, (loop + 1) * count, dtype=np.int32)
+                inputs = layers, turns, [_windows_and_ropes(spec, stack) for stack in stage]
+                run = partial(run_turn, stage, shared)
+                h_RTD, (routing, made) = jax.lax.scan(run, h_RTD, inputs)
+                shared = shared | jax.tree.map(lambda by_turn: by_turn[-1], made)
+                if routing:
+                    routed.append(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), routing))
             hidden.append(h_RTD := self.norm(h_RTD))
-        by_layer = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), routing)
-        return Decoded(jnp.stack(hidden), by_layer)
+        return Decoded(jnp.stack(hidden), _joined(jnp.concatenate, routed))
 
     def _embedded(self, tokens_RT: jax.Array) -> jax.Array:
         # The lookup stays in the master type, where a frequent token's gradient can add up.
@@ -160,19 +190,38 @@ class Decoder(nnx.Module):
         return constrain(constrain(embedded, self.mesh, "", "", "hidden"), self.mesh, "rows")
 
     def _modules(
-        self, layer: Layer, depth: jax.Array, place: int, by_kernel: bool
+        self, layer: Layer, turn: jax.Array, stack: Stack, by_kernel: bool
     ) -> dict[str, Any]:
-        """Give the parts of the layer at `place` in the pattern, by their names within it."""
-        spec, modules = self.architecture.spec, dict(layer.modules)
+        """Give the parts of a stack's layer, by their names within it."""
+        modules, count = dict(layer.modules), len(stack.layers)
         for part, module in modules.items():
             if self.unstacked and isinstance(module, Projection):
-                choices = [other.modules[part] for other in self.unstacked]
-                modules[part] = partial(jax.lax.switch, depth % spec.repeats, choices)
+                choices = [other.modules[part] for other in self.unstacked[:count]]
+                modules[part] = partial(jax.lax.switch, turn % count, choices)
             elif isinstance(module, ExpertMlps):
                 modules[part] = partial(module, by_kernel=by_kernel)
         for part, module in self.in_place.modules.items():
-            modules[part] = partial(module, by_kernel=by_kernel, layer=depth)
-        return {name: modules[spec.part_name(place, name)] for name in spec.parts_at(place)}
+            modules[part] = partial(module, by_kernel=by_kernel, layer=turn)
+        return {name: modules[stack.prefix + name] for name in stack.parts()}
+
+
+def _depth(spec: Spec, stack: Stack, turn: jax.Array) -> jax.Array:
+    """Number a stack's layer among those with keys of the same shape, or among those with none."""
+    alike = [other for other in spec.stacks if spec.key_shape(other) == spec.key_shape(stack)]
+    each_turn = sum(other.layers.stop == stack.layers.stop for other in alike)
+    return turn * each_turn + sum(n < stack.layers[0] for other in alike for n in other.layers)
+
+
+def _windows_and_ropes(spec: Spec, stack: Stack) -> tuple[np.ndarray, np.ndarray]:
+    """Give those of each layer. One that does not attend has no use for what it gets."""
+    attending = sorted(n for other in spec.stacks if other.attention for n in other.layers)
+    own = np.searchsorted(attending, stack.layers)
+    windows = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
+    return windows[own], np.array(spec.ropes.of_layers, np.int32)[own]
+
+
+def _joined(join: Callable[..., jax.Array], routed: Sequence[Routing]) -> Routing | None:
+    return jax.tree.map(lambda *each: join(each), *routed) if routed else None
 
 
 def unstack(architecture: Architecture, params: Params, mesh: Mesh) -> tuple[Params, list[Params]]:
@@ -186,8 +235,10 @@ def unstack(architecture: Architecture, params: Params, mesh: Mesh) -> tuple[Par
         for name, array in params.items()
         if on_cpus and tensors[name].is_stacked and not tensors[name].holds_experts
     }
-    repeats = architecture.spec.repeats if on_cpus else 0
-    layers = [_gathered(architecture, mesh, stacks, n) for n in range(repeats)]
+    layers = [
+        _gathered(architecture, mesh, {name: x for name, x in stacks.items() if n < len(x)}, n)
+        for n in range(max(map(len, stacks.values()), default=0))
+    ]
     if mesh.shape["fsdp"] > 1:
         others = {name: array for name, array in params.items() if name not in stacks}
         params = params | _gathered(architecture, mesh, others, None)

@@ -73,7 +73,7 @@ def load(
     wanted: Callable[[str], bool] = lambda _: True,
 ) -> Params:
     """Load the wanted tensors. Adapters and heads of one number that the files lack start fresh."""
-    reader = _Reader(weights, architecture.spec.repeats, seed)
+    reader = _Reader(weights, seed)
     places = shardings(architecture, mesh)
     return {
         name: jax.make_array_from_callback(
@@ -89,8 +89,8 @@ def _quant_state(weights: Weights, name: str) -> dict:
 
 
 class _Reader:
-    def __init__(self, weights: Weights, layers: int, seed: int) -> None:
-        self._weights, self._layers, self._seed = weights, layers, seed
+    def __init__(self, weights: Weights, seed: int) -> None:
+        self._weights, self._seed = weights, seed
         self._packed: dict[str, dict[str, np.ndarray]] = {}
 
     def shard(self, tensor: Tensor, index: tuple[slice, ...] | None) -> np.ndarray:
@@ -105,7 +105,7 @@ class _Reader:
     def _part(self, name: str, tensor: Tensor, index: tuple[slice, ...]) -> np.ndarray:
         shape = tensor.public_shape
         if tensor.is_packed:
-            return self._quantized(name)[tensor.role].reshape(shape)[index]
+            return self._quantized(name, tensor)[tensor.role].reshape(shape)[index]
         if name + QUANT_STATE in self._weights.shapes:
             raise Refusal("This checkpoint is in 4 bits. Set model.quantize=nf4 and model.lora.")
         if name in self._weights.shapes:
@@ -116,10 +116,10 @@ class _Reader:
         assert tensor.role in ("lora_B", "value_head", "score"), name
         return np.zeros(shape)[index]
 
-    def _quantized(self, name: str) -> dict[str, np.ndarray]:
+    def _quantized(self, name: str, tensor: Tensor) -> dict[str, np.ndarray]:
         """Give a matrix in NF4. One projection's layers are remembered, for its other shards."""
         if name not in self._packed:
-            if len(self._packed) == self._layers:
+            if name == tensor.public[0]:
                 self._packed.clear()
             read = self._weights.read
             if name + QUANT_STATE not in self._weights.shapes:

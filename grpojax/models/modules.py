@@ -81,7 +81,7 @@ class Projection(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """The parts of the spec's pattern that `params` has. A scan slices stacked ones."""
+    """The parts of the spec's stacks that `params` has. A scan slices stacked ones."""
 
     def __init__(self, architecture: Architecture, params: Params, mesh: Mesh) -> None:
         spec, tensors = architecture.spec, architecture.tensors

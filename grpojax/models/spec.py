@@ -1,13 +1,15 @@
 """What a `config.json` says about a model's maths. Each family reads it into a `Spec`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from grpojax.errors import Refusal
-from grpojax.models.blocks.block import Block, Parts
+from grpojax.models.blocks.block import Parts, Sized
 from grpojax.models.blocks.delta_net import DeltaNet
 from grpojax.models.ops.rope import Ropes, context_length, read_rope
+from grpojax.models.stacks import Blocks, Stack, Stage, stages_of
 
 HubConfig = Mapping[str, Any]
 """A model's `config.json`."""
@@ -48,10 +50,9 @@ class ExpertSizes:
 class Spec:
     """A decoder's shape.
 
-    The layers repeat a `pattern`, which lists each one's blocks. It is one layer long in most
-    families, and only its last layer attends. For each repeat, `windows` has that layer's sliding
-    window, or 0 for full attention. A `looped` model runs its layers `loops` times, and has an exit
-    gate. `mlp` counts the features of a dense MLP, if there is one.
+    `stages` has the layers' blocks. For each layer that attends, `windows` has its sliding window,
+    or 0 for full attention. A `looped` model runs its layers `loops` times, and has an exit gate.
+    `mlp` counts the features of a dense MLP, if there is one. A block may differ from these sizes.
 
     `spellings` has parts of our tensors' names, each with what files may say in its place. Tensors
     whose names begin with one of `unused` are no part of the text model. Those whose names end with
@@ -70,7 +71,7 @@ class Spec:
     ropes: Ropes
     windows: tuple[int, ...]
     tied: bool
-    pattern: tuple[tuple[Block, ...], ...]
+    stages: tuple[Stage, ...]
     looped: bool = False
     loops: int = 1
     experts: ExpertSizes | None = None
@@ -86,7 +87,7 @@ class Spec:
     @staticmethod
     def of(
         config: HubConfig,
-        blocks: tuple[Block, ...],
+        blocks: Blocks,
         windows: tuple[int, ...] = (),
         ropes: Ropes | None = None,
     ) -> "Spec":
@@ -105,56 +106,66 @@ class Spec:
             ropes=ropes or Ropes.of([read_rope(config)] * layers),
             windows=windows or (0,) * layers,
             tied=bool(config.get("tie_word_embeddings")),
-            pattern=(blocks,),
+            stages=stages_of([blocks] * layers),
         )
 
     @property
-    def repeats(self) -> int:
-        """How often the pattern comes, which is the length of each stack of tensors."""
-        return self.layers // len(self.pattern)
+    def stacks(self) -> list[Stack]:
+        """Those of all stages."""
+        return [stack for stage in self.stages for stack in stage]
 
     @property
     def delta_net(self) -> DeltaNet | None:
         """The block of the layers that do not attend, if there are any."""
-        return next((block for block in self.pattern[0] if isinstance(block, DeltaNet)), None)
+        return next((stack.delta_net for stack in self.stacks if stack.delta_net), None)
 
-    def parts_at(self, place: int) -> Parts:
-        """List the parts of one layer of the pattern."""
-        return {name: part for block in self.pattern[place] for name, part in block.parts().items()}
+    @property
+    def recurrent_layers(self) -> int:
+        """How many layers do not attend."""
+        return self.layers - len(self.windows)
 
-    def part_name(self, place: int, name: str) -> str:
-        """Name a part so that it differs from those of the pattern's other layers."""
-        return f"{place}.{name}" if len(self.pattern) > 1 else name
+    def key_shape(self, stack: Stack) -> tuple[int, int] | None:
+        """Give the heads and features of the keys that a stack's layers make, if they make any."""
+        if not (attention := stack.attention) or attention.reuses:
+            return None
+        return attention.kv_heads or self.kv_heads, attention.head_size
+
+    def cached_layers(self) -> Counter[tuple[int, int]]:
+        """Count the layers, through all loops, that make keys and values of each shape."""
+        shapes = (self.key_shape(stack) for stack in self.stacks for _ in stack.layers)
+        return Counter([*filter(None, shapes)] * self.loops)
 
     def parts(self) -> Parts:
-        """List the parts of the whole pattern."""
-        return {
-            self.part_name(place, name): part
-            for place in range(len(self.pattern))
-            for name, part in self.parts_at(place).items()
-        }
+        """List the parts of all stacks."""
+        return {s.prefix + name: part for s in self.stacks for name, part in s.parts().items()}
 
-    def sizes(self) -> dict[str, int]:
-        """Give the length of each logical axis."""
+    def sizes(self, stack: Stack | None = None) -> dict[str, int]:
+        """Give the length of each logical axis, in a stack or outside them all."""
         experts = self.experts or ExpertSizes(0, 0, 0)
-        return {
-            **(self.delta_net.sizes() if self.delta_net else {}),
+        attention = stack.attention if stack else None
+        size = attention.head_size if attention else self.head_size
+        kv_heads = (attention and attention.kv_heads) or self.kv_heads
+        sizes = {
             "experts": experts.count,
             "expert_rows": experts.count * 2 * experts.size,
             "expert_outputs": experts.count * self.hidden,
             "expert_size": experts.size,
             "expert_features": 2 * experts.size,
             "head_count": self.heads,
-            "gated_heads": 2 * self.heads * self.head_size,
+            "gated_heads": 2 * self.heads * size,
             "one": 1,
-            "layers": self.repeats,
+            "layers": len(stack.layers) if stack else self.layers,
             "hidden": self.hidden,
             "mlp": self.mlp,
-            "heads": self.heads * self.head_size,
-            "kv_heads": self.kv_heads * self.head_size,
-            "head_size": self.head_size,
+            "heads": self.heads * size,
+            "kv_heads": kv_heads * size,
+            "head_size": size,
             "vocabulary": self.vocabulary,
         }
+        for block in stack.blocks if stack else ():
+            if isinstance(block, Sized):
+                sizes |= block.sizes()
+        return sizes
 
 
 def refuse_unimplemented(config: HubConfig) -> None:

@@ -18,6 +18,7 @@ from grpojax.models.blocks.block import Experts, Linear, Norm, Part, Values
 from grpojax.models.ops import nf4
 from grpojax.models.ops.numerics import Numerics
 from grpojax.models.spec import Spec
+from grpojax.models.stacks import Stack
 
 Params = dict[str, jax.Array]
 PEFT_PREFIX = "base_model.model."
@@ -163,15 +164,14 @@ class Architecture:
         return {name: x for name, x in params.items() if self.tensors[name].role != "value_head"}
 
     def _stacked(self) -> Iterator[tuple[str, Tensor]]:
-        spec, period = self.spec, len(self.spec.pattern)
-        parts = ((n, *item) for n in range(period) for item in spec.parts_at(n).items())
-        for place, own, kind in parts:
-            part, layers = spec.part_name(place, own), range(place, spec.layers, period)
+        parts = ((stack, *item) for stack in self.spec.stacks for item in stack.parts().items())
+        for stack, own, kind in parts:
+            part = stack.prefix + own
             for suffix, role, axes in self._of_part(part, kind):
                 peft = PEFT_PREFIX if role.endswith(_ADAPTERS) else ""
-                public = tuple(f"{peft}model.layers.{n}.{own}{suffix}" for n in layers)
+                public = tuple(f"{peft}model.layers.{n}.{own}{suffix}" for n in stack.layers)
                 name = f"layers.{part}{suffix}"
-                tensor = self._tensor(("layers", *axes), role, part, public)
+                tensor = self._tensor(("layers", *axes), role, public, part, stack)
                 if role == "weight" and self.quantized:
                     yield from _packed(name, tensor)
                 else:
@@ -215,12 +215,17 @@ class Architecture:
         ]
         for is_there, prefix, name, role, axes in table:
             if is_there:
-                yield name, self._tensor(axes, role, None, (prefix + name,))
+                yield name, self._tensor(axes, role, (prefix + name,))
 
     def _tensor(
-        self, axes: tuple[str, ...], role: Role, part: str | None, public: tuple[str, ...]
+        self,
+        axes: tuple[str, ...],
+        role: Role,
+        public: tuple[str, ...],
+        part: str | None = None,
+        stack: Stack | None = None,
     ) -> Tensor:
-        sizes = self.spec.sizes() | {"rank": self.lora.rank if self.lora else 0}
+        sizes = self.spec.sizes(stack) | {"rank": self.lora.rank if self.lora else 0}
         sizes["expert_ranks"] = sizes["experts"] * sizes["rank"]
         is_added = role.endswith((*_ADAPTERS, "value_head", "score")) and not self.frozen
         trainable = is_added or not (self.base_is_frozen or role == "exit_gate")

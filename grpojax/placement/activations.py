@@ -9,6 +9,7 @@ from grpojax.models.ops.experts import Blocking
 from grpojax.models.ops.kernels import Candidates
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import MESH_AXES
+from grpojax.models.stacks import Stack
 from grpojax.models.tensors import Architecture
 
 
@@ -32,17 +33,17 @@ def activation_bytes(
 
     `split` is the size of the mesh's tensor axis.
     """
-    spec, blocks = architecture.spec, _Blocks(architecture, split, tokens)
-    attention = blocks.attention(kernels.get("attention", []), rematerialize)
-    delta_net, everywhere = blocks.delta_net(), [blocks.mlp(), blocks.experts()]
-    counts = [(attention, spec.repeats), (delta_net, spec.layers - spec.repeats)]
-    counts += [(need, spec.layers) for need in everywhere]
-    saved = sum(
-        count * (need.always + (0 if rematerialize else need.products)) for need, count in counts
-    )
-    layer = max(attention.running, delta_net.running) + sum(need.running for need in everywhere)
-    if len(spec.pattern) > 1:  # XLA copies what a whole turn of the scan saved out of the stacks.
-        layer += saved // spec.repeats
+    spec, saved, layer = architecture.spec, 0, 0
+    for stage in spec.stages:
+        a_turn, running = 0, 0
+        for stack in stage:
+            blocks = _Blocks(architecture, split, tokens, stack)
+            needs = blocks.needs(kernels, rematerialize)
+            a_turn += sum(need.always + (0 if rematerialize else need.products) for need in needs)
+            running = max(running, sum(need.running for need in needs))
+        saved += a_turn * len(stack.layers)
+        # XLA copies what a turn of several layers saved out of the stacks.
+        layer = max(layer, running + (a_turn if len(stage) > 1 else 0))
     vocabulary = spec.vocabulary // split
     head = 2 * 4 * scored_loops * architecture.numerics.head_chunk(tokens) * vocabulary
     head += vocabulary * spec.hidden * (blocks.width + 2 * blocks.gradient)
@@ -51,63 +52,71 @@ def activation_bytes(
 
 def projection_bytes(architecture: Architecture, split: int, tokens: int) -> dict[str, int]:
     """Count each projection's results in all layers. Most MLPs' last is not needed again."""
-    spec, sizes = architecture.spec, architecture.spec.sizes()
-    each = spec.loops * spec.repeats * tokens * architecture.value_bytes
+    spec = architecture.spec
+    each = spec.loops * tokens * architecture.value_bytes
     return {
-        name: each
-        * sizes[part.outputs]
+        stack.prefix + name: each
+        * len(stack.layers)
+        * spec.sizes(stack)[part.outputs]
         // (split if MESH_AXES.get(part.outputs) == ("tensor",) else 1)
-        for name, part in spec.parts().items()
+        for stack in spec.stacks
+        for name, part in stack.parts().items()
         if isinstance(part, Linear) and part.inputs != "mlp"
     }
 
 
 def scoring_bytes(architecture: Architecture, split: int, kernels: Candidates, tokens: int) -> int:
     """Count a pass without a gradient, which saves nothing: one layer, or else the head."""
-    spec, blocks = architecture.spec, _Blocks(architecture, split, tokens)
-    mixing = max(
-        blocks.attention(kernels.get("attention", []), False).running, blocks.delta_net().running
-    )
-    layer = mixing + blocks.mlp().running + blocks.experts().running
-    for_a_word = 2 * 4 * architecture.numerics.head_chunk(tokens) + spec.hidden * blocks.width
+    spec, width = architecture.spec, architecture.value_bytes
+    stacks = (_Blocks(architecture, split, tokens, stack) for stack in spec.stacks)
+    layer = max(sum(need.running for need in one.needs(kernels, False)) for one in stacks)
+    for_a_word = 2 * 4 * architecture.numerics.head_chunk(tokens) + spec.hidden * width
     return max(layer, 0 if architecture.classifier else spec.vocabulary // split * for_a_word)
 
 
 class _Blocks:
     """Gathered weights have the compute type. Their gradients, before scattering, are float32."""
 
-    def __init__(self, architecture: Architecture, split: int, tokens: int) -> None:
+    def __init__(self, architecture: Architecture, split: int, tokens: int, stack: Stack) -> None:
         self._architecture, self._spec = architecture, architecture.spec
         self._split, self._tokens = split, tokens
+        self._stack, self._sizes = stack, architecture.spec.sizes(stack)
         self.width = architecture.value_bytes
         self.gradient = 0 if architecture.base_is_frozen else 4
 
+    def needs(self, kernels: Candidates, rematerialize: bool) -> list[_Need]:
+        """List those of one layer's blocks."""
+        attention = self.attention(kernels.get("attention", []), rematerialize)
+        return [attention, self.delta_net(), self.mlp(), self.experts()]
+
     def attention(self, kernels: Sequence[Kernel], rematerialize: bool) -> _Need:
-        spec, tokens, width = self._spec, self._tokens, self.width
-        heads = spec.heads // self._split
-        features = (2 * spec.heads + 2 * spec.kv_heads) * spec.head_size // self._split
+        if not self._stack.attention:
+            return _Need()
+        sizes, tokens, width = self._sizes, self._tokens, self.width
+        heads, size = self._spec.heads // self._split, sizes["head_size"]
+        features = 2 * (sizes["heads"] + sizes["kv_heads"]) // self._split
         # The start-up check may choose any kernel. The padded form gathers its inputs.
         workspaces = (
-            kernel.workspace(tokens, heads, spec.head_size)
+            kernel.workspace(tokens, heads, size)
             + (0 if kernel.packed else 2 * kernel.room(tokens) * features * width)
             for kernel in kernels
         )
         return _Need(
             tokens * features * width,
-            tokens * heads * spec.head_size * width if kernels and rematerialize else 0,
+            tokens * heads * size * width if kernels and rematerialize else 0,
             self._running(4 * features, features) + max(workspaces, default=0),
         )
 
     def mlp(self) -> _Need:
         """Also count the layer's input, and its other values of the hidden size."""
-        spec, features = self._spec, self._spec.mlp // self._split
+        spec, features = self._spec, self._sizes["mlp"] // self._split
         products = 2 * features + spec.hidden * (1 + spec.looped)
         each = self._tokens * self.width
         running = self._running(4 * features + 6 * spec.hidden, 3 * features)
         return _Need(each * products, each * spec.hidden, running)
 
     def experts(self) -> _Need:
-        if not (experts := self._spec.experts):
+        if not ((experts := self._spec.experts) and self._stack.has_experts):
             return _Need()
         own, hidden = experts.count // self._split, self._spec.hidden
         sizes = Blocking(self._tokens, experts.choices, own, self._architecture.numerics, True)
@@ -118,7 +127,7 @@ class _Blocks:
 
     def delta_net(self) -> _Need:
         """Each chunk has a state and its gradient. Count the chunks' other values as float32."""
-        if not (delta := self._spec.delta_net):
+        if not (delta := self._stack.delta_net):
             return _Need()
         sizes = delta.sizes()
         features = sizes["delta_channels"] + sizes["delta_values"]

@@ -92,8 +92,8 @@ class EngineMemory:
         given = self._groups * self.rollout.group_size * rounds
         most = min(max(given, _FEWEST_RUNNING), _MOST_RUNNING)
         if blocks := self.recurrent_blocks():
-            # Even the shortest sequence takes a block for each layer of the pattern.
-            return min(most, max(blocks // len(self.architecture.spec.pattern), 1))
+            # Even the shortest sequence takes a block for each stack of layers.
+            return min(most, max(blocks // len(self.architecture.spec.stacks), 1))
         return most
 
     def recurrent_blocks(self) -> int | None:
@@ -104,7 +104,7 @@ class EngineMemory:
         spec = self.architecture.spec
         if not (spec.delta_net and self.placement.trainer and self.placement.engine == "vllm"):
             return None
-        block = self._state_bytes / (len(spec.pattern) - 1) / self.rollout.width
+        block = self._state_bytes / (len(spec.stacks) - 1) / self.rollout.width
         return int(self.vllm_cache_bytes() // block)
 
     def vllm_cache_bytes(self) -> float:
@@ -142,7 +142,7 @@ class EngineMemory:
         value_bytes = 4 if self.architecture.numerics.carried == "float32" else 2
         if self.rollout.kv_cache == "fp8":
             value_bytes = 1
-        return 2 * spec.loops * spec.repeats * spec.kv_heads * spec.head_size * value_bytes
+        return 2 * value_bytes * sum(map(math.prod, spec.cached_layers().elements()))
 
     @property
     def _state_bytes(self) -> int:
@@ -152,7 +152,7 @@ class EngineMemory:
             return 0
         sizes = delta.sizes()
         values = sizes["delta_values"] * delta.key_size + sizes["delta_channels"] * delta.taps
-        return 4 * values * (spec.layers - spec.repeats)
+        return 4 * values * spec.recurrent_layers
 
     def _vllm_bytes(self, cached_tokens: int) -> int:
         weights = self.weight_bytes // self.rollout.width

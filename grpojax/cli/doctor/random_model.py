@@ -73,7 +73,7 @@ def small_version(config: HubConfig, ways: int = 1) -> dict[str, Any]:
 
     kinds = list(zip(spec.windows, spec.ropes.of_layers, strict=True))
     repeats = 1 + max(map(kinds.index, kinds))
-    small["num_hidden_layers"] = layers = min(max(repeats * len(spec.pattern), 2), spec.layers)
+    small["num_hidden_layers"] = layers = min(max(repeats * len(spec.stacks), 2), spec.layers)
     for by_layer in ("layer_types", "no_rope_layers"):
         if small.get(by_layer):
             small[by_layer] = small[by_layer][:layers]

@@ -40,7 +40,9 @@ class Tokens(NamedTuple):
 
 Layers = list[Params] | None
 """What `unstack` gave beside the parameters, if there was room for it."""
-Memory = tuple[Cache, States | None]
+Caches = dict[tuple[int, int], Cache]
+"""One for each shape of keys: their heads and features. All have the same pages."""
+Memory = tuple[Caches, States | None]
 """All that stays on the devices between calls."""
 
 
@@ -92,10 +94,11 @@ class Decoding:
 
     def _empty_cache(self) -> Memory:
         spec, sizes = self._architecture.spec, self.sizes
-        pages = sizes.lanes, spec.loops * spec.repeats, sizes.pages, spec.kv_heads
-        zeros = jnp.zeros((*pages, sizes.page, spec.head_size), self._architecture.numerics.carried)
-        states = States.empty(spec, sizes.lanes, sizes.state_rows, zeros.dtype.name)
-        return self._settled((Cache(zeros.mT, zeros), states))
+        dtype, caches = self._architecture.numerics.carried, {}
+        for (heads, size), layers in spec.cached_layers().items():
+            zeros = jnp.zeros((sizes.lanes, layers, sizes.pages, heads, sizes.page, size), dtype)
+            caches[heads, size] = Cache(zeros.mT, zeros)
+        return self._settled((caches, States.empty(spec, sizes.lanes, sizes.state_rows, dtype)))
 
     def _prefill(
         self, params: Params, layers: Layers, cache: Memory, tokens: Tokens
@@ -108,7 +111,9 @@ class Decoding:
             self._attention(held[0], tokens, [self.sizes.prefill_reads(tokens.ids.shape[1])]),
             Prefilling(held[1], tokens.runs),
         )
-        routes = routing and constrain(_by_token(routing), self._mesh)
+        routes = routing and constrain(
+            _by_token(routing, self._architecture.spec.layers), self._mesh
+        )
         return self._settled(jax.tree.map(jax.freeze, held)), routes
 
     def _decode(
@@ -152,7 +157,7 @@ class Decoding:
                 drawn.logprobs_LTC.at[..., at].set(logprobs),
                 drawn.counts_LT + goes_on(drawn),
                 drawn.has_stopped_LT | stops,
-                routing and drawn.routes.at[:, :, at].set(_by_token(routing)),
+                routing and drawn.routes.at[:, :, at].set(_by_token(routing, spec.layers)),
                 drawn.sets.at[:, :, at].set(sets[0]) if sets else None,
             )
 
@@ -178,10 +183,11 @@ class Decoding:
         everywhere = jax.tree.map(lambda x: constrain(x, self._mesh), drawn)
         return self._settled(jax.tree.map(jax.freeze, held)), everywhere
 
-    def _attention(self, held: Cache, tokens: Tokens, shapes: Sequence[ReadShape]) -> Attend:
+    def _attention(self, caches: Caches, tokens: Tokens, shapes: Sequence[ReadShape]) -> Attend:
         """XLA keeps the cache in place only if each layer writes to it before it reads it."""
 
         def attend(depth: Any, window: Any, q: Any, k: Any, v: Any, sinks: Any = None) -> jax.Array:
+            held = caches[k.shape[-2:]]
             before = Cache(held.keys[...], held.values[...])
             cache = jax.vmap(Cache.written, (0, None, 0, 0, 0))(before, depth, tokens.places, k, v)
             held.keys[...], held.values[...] = cache = self._placed(cache)
@@ -201,11 +207,13 @@ class Decoding:
 
     def _settled(self, memory: Memory) -> Memory:
         states = jax.tree.map(lambda x: constrain(x, self._mesh, "rows"), memory[1])
-        return self._placed(memory[0]), states
+        return {shape: self._placed(cache) for shape, cache in memory[0].items()}, states
 
 
-def _by_token(routing: Routing) -> jax.Array:
-    return jnp.moveaxis(routing.chosen, 0, 2).astype(jnp.int16)
+def _by_token(routing: Routing, layers: int) -> jax.Array:
+    """Dense first layers keep their places, as they do in vLLM's answers."""
+    dense = [(layers - len(routing.chosen), 0), (0, 0), (0, 0), (0, 0)]
+    return jnp.moveaxis(jnp.pad(routing.chosen, dense), 0, 2).astype(jnp.int16)
 
 
 decoding_for = lru_cache(maxsize=16)(Decoding)

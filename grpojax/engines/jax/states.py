@@ -27,7 +27,7 @@ class States(NamedTuple):
         """Make the pools, if the model has such layers."""
         if not (delta := spec.delta_net):
             return None
-        each = lanes, spec.layers - spec.repeats, rows
+        each = lanes, spec.recurrent_layers, rows
         return States(
             jnp.zeros((*each, delta.taps - 1, delta.sizes()["delta_channels"]), dtype),
             jnp.zeros((*each, delta.value_heads, delta.key_size, delta.value_size)),

@@ -25,6 +25,11 @@ class Attention:
     scale: float | None = None
     gated: bool = False
     norms: Norms = Norms("input_layernorm")
+    kv_heads: int | None = None
+    """Set where they are not the spec's."""
+    shares: str = ""
+    reuses: bool = False
+    """A layer that `reuses` takes the last keys and values made under the name that it `shares`."""
 
     def parts(self) -> Parts:
         """Declare the parts."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 
@@ -68,6 +68,14 @@ class Block(Protocol):
 
     def __call__(self, modules: Modules, h_RTD: jax.Array, context: Context) -> jax.Array:
         """Give what the block adds to the hidden states."""
+
+
+@runtime_checkable
+class Sized(Protocol):
+    """A block with logical axes of its own, or with other lengths than the spec's."""
+
+    def sizes(self) -> dict[str, int]:
+        """Give those lengths."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from grpojax.models.blocks.mixture import Mixture
 from grpojax.models.blocks.mlp import GatedMlp
 from grpojax.models.ops.rope import Ropes, read_rope
 from grpojax.models.spec import ExpertSizes, HubConfig, Spec, layer_kinds
+from grpojax.models.stacks import stages_of
 
 _DEFAULTS = {
     "head_dim": 256,
@@ -48,7 +49,7 @@ def read(config: HubConfig) -> Spec:
     ropes = Ropes.of([read_rope(config, may_be_partial=True)] * repeats)
     return replace(
         Spec.of(config, (attention, mlp), (0,) * repeats, ropes),
-        pattern=(*[(delta_net, mlp)] * (period - 1), (attention, mlp)),
+        stages=stages_of([*[(delta_net, mlp)] * (period - 1), (attention, mlp)] * repeats),
         experts=experts,
         norm_offset=1.0,
         spellings=(("model.", "model.language_model."),),
