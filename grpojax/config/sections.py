@@ -135,6 +135,8 @@ class DataConfig(Section):
     """A Jinja file that replaces the model's chat template. Exports carry it."""
     template_args: dict[str, Any] = {}
     """Passed to the chat template, such as `enable_thinking`."""
+    processor_args: dict[str, Any] = {}
+    """Passed to the image processor, such as `do_image_splitting` or `max_pixels`."""
     max_prompt_tokens: Count = 1024
     """The longest prompt allowed."""
     overlong: Literal["error", "drop"] = "error"

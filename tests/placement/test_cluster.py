@@ -166,7 +166,8 @@ def api_server(folder, allowed):
     subprocess.run([*request.split(), *names], cwd=folder, check=True, capture_output=True)
     (folder / "token").write_text("made up")
     (folder / "namespace").write_text("ours")
-    (folder / "hosts").write_text(f"127.0.0.1 localhost pod {job_name}-0.{name}\n")
+    known = f"localhost pod {socket.gethostname()} {job_name}-0.{name}"
+    (folder / "hosts").write_text(f"127.0.0.1 {known}\n")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "ca.crt", folder / "key")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -191,7 +192,6 @@ def pod(folder, port, index, coordinator):
         HOSTNAME="pod",
         JAX_COORDINATOR_PORT=coordinator.partition(":")[2],
         JAX_COORDINATOR_BIND_ADDRESS=coordinator,
-        no_proxy="*",
     )
 
 
