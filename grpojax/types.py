@@ -5,13 +5,14 @@ tens of millions of tokens, and as Python objects each would cost eight times th
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grpojax import token_sets
 from grpojax.model_input import Media, ModelInput, moved
+from grpojax.runtime.pictures import Picture
 
 Messages = list[dict[str, Any]]
 MixtureState = Mapping[str, tuple[int, float]]
@@ -44,7 +45,8 @@ class Row:
 
     `source` is its source's name in a mixture, and otherwise any `data_source` column.
     `is_padded` says that a null inside it may be Arrow's, for a key that only other rows have.
-    `is_plain` keeps a prompt of text out of the chat template.
+    `is_plain` keeps a prompt of text out of the chat template. `pictures` are the images whose
+    marks stand in its messages.
     """
 
     id: str
@@ -55,6 +57,7 @@ class Row:
     source: str | None = None
     is_padded: bool = False
     is_plain: bool = False
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def system(self) -> str:
@@ -163,6 +166,12 @@ class Branch:
         is_whole = isinstance(prompt, ModelInput)
         start = prompt if is_whole else ModelInput(np.asarray(prompt, np.int32))
         return Branch(start, np.asarray(ids, np.int32), np.zeros(len(ids), np.float32), marks)
+
+    @staticmethod
+    def split(whole: ModelInput, start: int, sampled: np.ndarray) -> "Branch":
+        """Make one of given tokens, of which the prompt has the first so many."""
+        rest = whole.after(start)
+        return replace(Branch.given(whole.before(start), rest.ids, sampled), shown_media=rest.media)
 
     @staticmethod
     def begun(prompt: ModelInput, first: Completion) -> "Branch":

@@ -8,6 +8,8 @@ Earlier thinking therefore stays, and the template needs no markers.
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class _Written(NamedTuple):
-    """The shielded text after a prompt, and where the trained turns lie in it.
+    """The shielded text after a prompt, and where the trained turns lie in it when expanded.
 
     It `is_plain` if every turn is trained and closed as a last one, and no token is spelled.
     """
@@ -106,26 +108,37 @@ class Demonstrations:
 
     def _encoded(self, prompt: Prompt, written: _Written) -> Episode | None:
         row, asked = prompt.row, self._tokenizer.template.render(prompt.row)
-        whole = Rendered(asked.text + written.text, asked.has_frame)
+        expanded = partial(self._tokenizer.vision.expanded, pictures=row.pictures)
+        try:
+            text, media = expanded(asked.text + written.text)
+        except ValueError as problem:
+            raise Refusal(f"{row.origin}: {problem}") from None
+        whole = Rendered(text, asked.has_frame)
         if self._tokenizer.is_far_too_long(whole.text, len(prompt.ids) + self.limit):
             return None
         ids, places = self._tokenizer.with_places(whole)
-        starts, ends = places - len(asked.text)
+        starts, ends = places - len(expanded(asked.text)[0])
         is_own = np.any([(starts < end) & (ends > start) for start, end in written.spans], axis=0)
         first, end = max((ends > 0).argmax(), 1), len(ids) - is_own[::-1].argmax()
         if end - first > self.limit:
             return None
         self._check_vocabulary(row, ids)
+        tokens = self._tokenizer.with_media(ids, media).before(end)
+        branch = Branch.split(tokens, first, is_own[first:end])
         return Episode(
-            (Branch.given(ids[:first], ids[first:end], is_own[first:end]),),
+            (branch,),
             text=unshielded(written.text),
             transcript=Transcript(row.columns["completion"]),
-            prompt=Prompt(row, prompt.text, ids[:first], prompt.index),
+            prompt=replace(prompt, ids=branch.prompt.ids),
         )
 
     def _written(self, row: Row) -> _Written:
         messages = row.columns["completion"]
         try:
+            if any(
+                x.mark in m["content"] for x in row.pictures for m in filter(is_trained, messages)
+            ):
+                raise ValueError("an answer has an image, and a model writes only text.")
             is_chat = self._tokenizer.template.is_chat(row)
             written = self._conversation(row, messages) if is_chat else self._continuation(messages)
             written.text.encode()
@@ -143,7 +156,8 @@ class Demonstrations:
             if not turn.endswith(closing):  # OLMo's template ends only the last turn with EOS.
                 turn, is_plain = renderer.turn(row, messages[: number + 1], closing), False
             if is_trained(messages[number]):
-                spans.append((len(text), len(text) + len(turn)))
+                start = len(self._tokenizer.vision.expanded(text, row.pictures)[0])
+                spans.append((start, start + len(turn)))
             else:
                 is_plain = False
             text += turn + reply

@@ -1,8 +1,10 @@
-"""Finding the pictures, videos and sounds in a row, since the model is given only text."""
+"""Finding the pictures, videos and sounds in a row that the model would never see."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from grpojax.runtime.pictures import Picture
 
 _NAME = re.compile(
     r"image|img|picture|photo|screenshot|thumbnail|pixel_values|video|audio", re.IGNORECASE
@@ -36,7 +38,8 @@ def refuse_media(columns: Mapping[str, Any]) -> None:
         is_left = name in _NOT_MEDIA or (name == "extra_info" and not has_place)
         if not is_left and holds_media(name, value, has_place):
             raise ValueError(
-                f"{name!r} holds an image, a video or a sound, and the model is given only text. "
+                f"{name!r} holds an image, a video or a sound, which the model would not see. "
+                "Images go in `image` or `images`. "
                 f"If the text is enough, have data.transform return {{{name!r}: None}}. One that "
                 "only a reward or a tool needs may stand in `extra_info`."
             )
@@ -44,7 +47,7 @@ def refuse_media(columns: Mapping[str, Any]) -> None:
 
 def holds_media(name: str, value: Any, has_place: bool = False) -> bool:
     """Look through a value that stands under `name`."""
-    if isinstance(value, int | float | None):
+    if isinstance(value, int | float | Picture | None):
         return False
     if isinstance(value, list | tuple):
         return any(holds_media(name, item, has_place) for item in value)

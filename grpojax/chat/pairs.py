@@ -27,15 +27,16 @@ class Pairs(Demonstrations):
         if len(sides) < len(SIDES):
             return (), True
         branches = [side.branches[0] for side in sides]
-        texts = [branch.context(len(branch.ids)).ids for branch in branches]
+        wholes = [branch.context(len(branch.ids)) for branch in branches]
+        texts = [whole.ids for whole in wholes]
         if not (shared := min(common_length(texts), *(len(b.prompt) for b in branches))):
             raise Refusal(f"{row.origin}: the two sides do not begin with the same token.")
         if max(map(len, texts)) - shared > self.limit:
             return (), True
         episodes, asked = [], replace(prompt, ids=texts[0][:shared])
-        for side, branch, ids in zip(sides, branches, texts, strict=True):
+        for side, branch, whole in zip(sides, branches, wholes, strict=True):
             marks = np.pad(branch.sampled, (len(branch.prompt) - shared, 0), constant_values=True)
-            own = Branch.given(asked.ids, ids[shared:], marks)
+            own = Branch.split(whole, shared, marks)
             episodes.append(replace(side, branches=(own,), prompt=asked))
         return tuple(episodes), True
 

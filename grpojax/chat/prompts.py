@@ -19,9 +19,9 @@ class Prompts(Sequence[Prompt]):
         self,
         rows: Sequence[Row],
         blocks: Sequence[tuple[np.ndarray, Sequence[int]]],
-        render: Callable[[Row], str],
+        prompt: Callable[[Row, np.ndarray, int], Prompt],
     ) -> None:
-        self.rows, self._render, self._blocks = rows, render, [ids for ids, _ in blocks]
+        self.rows, self._prompt, self._blocks = rows, prompt, [ids for ids, _ in blocks]
         self.lengths = np.array([length for _, lengths in blocks for length in lengths], np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
         self._block_starts = np.cumsum([0, *map(len, self._blocks)])
@@ -32,8 +32,7 @@ class Prompts(Sequence[Prompt]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        row = self.rows[index]
-        return Prompt(row, self._render(row), self._ids(index), int(index))
+        return self._prompt(self.rows[index], self._ids(index), int(index))
 
     def all_ids(self) -> Iterator[np.ndarray]:
         """Yield each row's token ids, without rendering its text."""

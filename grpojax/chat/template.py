@@ -14,9 +14,11 @@ from grpojax.chat.control import ESCAPED_SHIELD, SHIELD, ControlTokens
 from grpojax.chat.embedded import parsed_if_possible
 from grpojax.chat.messages import as_flag, opens_thinking, own_fields
 from grpojax.chat.schemas import Schema
+from grpojax.chat.vision import BLIND, Vision
 from grpojax.config.sections import DataConfig
 from grpojax.errors import Refusal
 from grpojax.runtime.masking import masked
+from grpojax.runtime.pictures import MARKS
 from grpojax.types import Messages, Row, as_messages, with_system_prompt
 
 _READ_BY_TRANSFORMERS = ("chat_template", "tools", "documents")
@@ -62,6 +64,7 @@ class Template:
     `tools_of` gives the tools that a row's prompt shows. All that it renders is shielded
     (`control.py`). With `calls_as_text`, calls go into a message's text in Hermes' format. They
     also do if the template speaks of that format and writes no calls itself, as SmolLM3's.
+    An image's mark ends up wherever the template writes the `vision`'s place for it.
     """
 
     def __init__(
@@ -71,7 +74,9 @@ class Template:
         day: date,
         tools_of: Callable[[Row], list[Schema]] = lambda row: [],
         calls_as_text: bool = False,
+        vision: Vision = BLIND,
     ) -> None:
+        self._place = vision.place
         self._tokenizer, self._data, self.day, self.tools_of = tokenizer, data, day, tools_of
         self.control = ControlTokens(tokenizer)
         self._keywords = dict(data.template_args)
@@ -270,8 +275,23 @@ class Template:
         if tools:  # Llama's template takes even an empty list for tools.
             keywords["tools"] = self.control.shield(tools)
         prepared = list(map(self._prepared, turns))
+        marks = []
+        for message in prepared if self._place else ():
+            marks += (found := MARKS.findall(message["content"]))
+            if found or self._needs_parts:
+                message["content"] = _as_parts(message["content"])
         text: str = self._tokenizer.apply_chat_template(prepared, tokenize=False, **keywords)
+        if marks and text.count(self._place) != len(marks):
+            raise ValueError(f"it does not write {self._place} once for each image")
+        for mark in marks:
+            text = text.replace(self._place, mark, 1)
         return text.replace(ESCAPED_SHIELD, SHIELD)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it passes over a content that is a plain text, as the first SmolVLM's does."""
+        asked = as_messages(MARK)
+        return MARK not in self._tokenizer.apply_chat_template(asked, tokenize=False)
 
     def _prepared(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Give a message as the template gets it."""
@@ -321,6 +341,11 @@ class Template:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s: %s", row.origin, message)
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    pieces = list(filter(None, MARKS.split(content))) or [""]
+    return [{"type": "image"} if MARKS.match(x) else {"type": "text", "text": x} for x in pieces]
 
 
 def _parts(message: Mapping[str, Any], with_thinking: bool) -> Iterator[tuple[str, str]]:

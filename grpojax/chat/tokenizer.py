@@ -1,7 +1,7 @@
 """Prompts and an environment's replies to token ids, and token ids back to text."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
 from itertools import chain, takewhile
@@ -14,12 +14,16 @@ from grpojax.chat.control import SHIELD, unshielded
 from grpojax.chat.prompts import Prompts
 from grpojax.chat.schemas import Schema
 from grpojax.chat.template import ASKED, MARK, Rendered, Template
+from grpojax.chat.vision import BLIND, Vision, placed
 from grpojax.config.sections import DataConfig
 from grpojax.errors import Refusal
+from grpojax.model_input import Media, ModelInput
+from grpojax.runtime.pictures import Picture
 from grpojax.runtime.text import decode
 from grpojax.types import Prompt, Row, as_messages
 
 _CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
+_CHARACTERS_AN_IMAGE = 2**13
 log = logging.getLogger(__name__)
 
 
@@ -27,7 +31,7 @@ class Tokenizer:
     """A model's tokenizer and chat template. The template takes `day` for today.
 
     `own_template` replaces the model's. By default it is read from any `data.chat_template`.
-    `inner` is transformers' tokenizer.
+    `inner` is transformers' tokenizer, and `vision` writes out images.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class Tokenizer:
         day: date,
         own_template: str | None = None,
         tools_of: Callable[[Row], list[Schema]] = lambda row: [],
+        vision: Vision = BLIND,
     ) -> None:
         # AutoTokenizer would import torch wherever it is installed.
         from transformers import PreTrainedTokenizerFast
@@ -57,7 +62,8 @@ class Tokenizer:
             transformers_logging.set_verbosity(verbosity)
         self.own_template = own_template or _read_template(data)
         self.inner.chat_template = self.own_template or self.inner.chat_template
-        self._data, self.template = data, Template(self.inner, data, day, tools_of)
+        self._data, self.vision = data, vision
+        self.template = Template(self.inner, data, day, tools_of, vision=vision)
         backend = self.inner.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -87,6 +93,26 @@ class Tokenizer:
         """Encode shielded text that follows other text."""
         return self._ids([text])[0]
 
+    def input(self, text: str, pictures: Iterable[Picture]) -> ModelInput:
+        """Encode shielded text with these pictures' marks, or raise ValueError."""
+        text, media = self.vision.expanded(text, pictures)
+        return self.with_media(np.array(self.encode(text), np.int32), media)
+
+    def with_media(self, ids: np.ndarray, media: Sequence[Media]) -> ModelInput:
+        """Join the ids of an expanded text with its images, or raise ValueError."""
+        if not media:
+            return ModelInput(ids)
+        return ModelInput(ids, placed(media, ids, self.encode(self.vision.token)[0]))
+
+    def prompt(self, row: Row, ids: np.ndarray, index: int = 0) -> Prompt:
+        """Give a row with its ids their text and their images."""
+        text = self.template.render(row).text
+        try:
+            media = self.with_media(ids, self.vision.expanded(text, row.pictures)[1]).media
+        except ValueError as problem:
+            raise Refusal(f"{row.origin}: {problem}") from None
+        return Prompt(row, unshielded(text), ids, index, media)
+
     def with_places(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
         """Encode a text that begins with a prompt. Also give the tokens' starts and ends."""
         encoder, first = self.template.control.encoder(rendered.text), self._start(rendered)
@@ -94,21 +120,22 @@ class Tokenizer:
         places = [(0, 0)] * len(first) + found.offsets
         return np.array(first + found.ids, np.int32), np.array(places).T
 
-    def extended(self, prompt: Prompt, opening: str) -> Prompt:
-        """Append an environment's text to the last message of a prompt."""
+    def extended(self, prompt: Prompt, opening: str, pictures: Iterable[Picture] = ()) -> Prompt:
+        """Append an environment's text, with any `pictures`, to the last message of a prompt."""
         if not opening:
             return prompt
         turns, limit = prompt.row.messages, self._data.max_prompt_tokens
         opening = opening.encode(errors="replace").decode()
         last = {**turns[-1], "content": turns[-1].get("content", "") + opening}
-        row = replace(prompt.row, prompt=[*turns[:-1], last])
-        [ids] = self._encode([rendered := self.template.render(row)])
+        shown = *prompt.row.pictures, *(one for one in pictures if one.mark in opening)
+        row = replace(prompt.row, prompt=[*turns[:-1], last], pictures=shown)
+        [ids] = self._encode([(row, self.template.render(row))])
         if ids is None or len(ids) > limit:
             raise Refusal(
                 f"With the environment's text, the prompt of {row.origin} has more than {limit} "
                 "tokens, which is data.max_prompt_tokens."
             )
-        return Prompt(row, unshielded(rendered.text), np.array(ids, np.int32), prompt.index)
+        return self.prompt(row, np.array(ids, np.int32), prompt.index)
 
     def decode(self, ids: Sequence[np.ndarray]) -> list[str]:
         """Turn completions into text. Special tokens, and ids past the vocabulary, give none."""
@@ -122,15 +149,15 @@ class Tokenizer:
         overlong: list[tuple[Row, int | None]] = []
         for batch in self._batches(rows):
             fitting = []
-            for (row, rendered), ids in zip(
-                batch, self._encode([r for _, r in batch]), strict=True
-            ):
+            for (row, rendered), ids in zip(batch, self._encode(batch), strict=True):
                 if ids is None or len(ids) > limit:
                     overlong.append((row, len(ids) if ids else None))
                     continue
                 if not ids:
                     raise Refusal(f"{row.origin}: the prompt has no tokens.")
                 self.template.check(row, rendered.text)
+                if row.pictures:
+                    self.prompt(row, np.array(ids))
                 kept.append(row)
                 fitting.append(ids)
             blocks.append((np.fromiter(chain(*fitting), np.int32), list(map(len, fitting))))
@@ -144,14 +171,14 @@ class Tokenizer:
             )
         if overlong:
             log.warning("%s: dropped %d rows over data.max_prompt_tokens.", key, len(overlong))
-        return Prompts(kept, blocks, lambda row: unshielded(self.template.render(row).text))
+        return Prompts(kept, blocks, self.prompt)
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[list[tuple[Row, Rendered]]]:
         batch, size = [], 0
         for row in rows:
             rendered = self.template.render(row)
             try:
-                size += len(rendered.text.encode())
+                size += len(rendered.text.encode()) + _CHARACTERS_AN_IMAGE * len(row.pictures)
             except UnicodeEncodeError:
                 raise Refusal(f"{row.origin}: the prompt holds half of a surrogate pair.") from None
             batch.append((row, rendered))
@@ -160,9 +187,15 @@ class Tokenizer:
                 batch, size = [], 0
         yield batch
 
-    def _encode(self, prompts: Sequence[Rendered]) -> list[list[int] | None]:
+    def _encode(self, batch: Sequence[tuple[Row, Rendered]]) -> list[list[int] | None]:
         """Give each prompt's ids, or None where its beginning alone is far too long."""
-        limit = self._data.max_prompt_tokens
+        limit, prompts = self._data.max_prompt_tokens, []
+        for row, rendered in batch:
+            try:
+                text, _ = self.vision.expanded(rendered.text, row.pictures)
+            except ValueError as problem:
+                raise Refusal(f"{row.origin}: {problem}") from None
+            prompts.append(Rendered(text, rendered.has_frame))
         wanted = [n for n, one in enumerate(prompts) if not self.is_far_too_long(one.text, limit)]
         ids = dict(zip(wanted, self._ids([prompts[n].text for n in wanted]), strict=True))
         return [self._start(one) + ids[n] if n in ids else None for n, one in enumerate(prompts)]

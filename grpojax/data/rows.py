@@ -18,14 +18,14 @@ from grpojax.chat.messages import read_prompt, text_of
 from grpojax.config.functions import load_function
 from grpojax.config.mixture import Source, sources_of
 from grpojax.config.sections import DataConfig
-from grpojax.data import sources
+from grpojax.data import images, sources
 from grpojax.data.conversations import FORMAT_FIELDS, usual_columns
 from grpojax.data.files import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE
 from grpojax.data.tables import Cells, plain_name
 from grpojax.errors import Refusal
 from grpojax.runtime.masking import describe
 from grpojax.runtime.plain_data import copied, digest
-from grpojax.types import Messages, Row
+from grpojax.types import Row
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
 ANSWER_FIELDS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
@@ -81,7 +81,11 @@ def _read(
                 continue
             columns = _completed(columns, data.prompt_field == "auto" and not for_environment)
             is_padded = isinstance(record, Padded) or shows_padding(columns)
-            prompt = _prompt(columns, data.prompt_field, needs_prompt, for_environment, is_padded)
+            found = _prompt_field(columns, data.prompt_field, needs_prompt and not for_environment)
+            field, asked = (found, look_up(columns, found)) if found else ("prompt", "")
+            changed, pictures = images.marked(columns, field, asked, origin)
+            asked, columns = changed.get(field, asked), columns | changed
+            prompt = read_prompt(asked, field, for_environment or not found, is_padded)
             answer = _answer(columns, data.answer_field, isinstance(record, Cells))
             if needs_prompt:
                 refuse_media(columns)
@@ -89,7 +93,8 @@ def _read(
             raise Refusal(f"{origin}: {problem}") from None
         name = source.name or str(columns.get("data_source") or "") or None
         identity = columns if for_environment else [prompt, answer]
-        yield Row(digest(identity)[:16], origin, prompt, answer, columns, name, is_padded)
+        row_id = digest(identity)[:16]
+        yield Row(row_id, origin, prompt, answer, columns, name, is_padded, pictures=pictures)
 
 
 @lru_cache(maxsize=1024)
@@ -100,7 +105,10 @@ def _column_name(name: str, known: tuple[str, ...]) -> str:
 def _columns(record: Any, known: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(record, Mapping):
         raise ValueError(f"a row must be an object with named fields, not {record!r:.60}.")
-    if _size(record, 1) > MAX_ROW_CHARACTERS:
+    if (
+        _size([x for name, x in record.items() if name not in images.COLUMNS], 1)
+        > MAX_ROW_CHARACTERS
+    ):
         raise ValueError(f"{TOO_LARGE}.")
     columns = {_column_name(str(name), known): value for name, value in record.items()}
     if len(columns) < len(record):
@@ -153,12 +161,10 @@ def look_up(columns: Mapping[str, Any], field: str) -> Any:
     return look_up(inner, rest) if rest and isinstance(inner, Mapping) else None
 
 
-def _prompt(
-    columns: Mapping[str, Any], field: str, is_needed: bool, may_be_blank: bool, is_padded: bool
-) -> str | Messages:
+def _prompt_field(columns: Mapping[str, Any], field: str, is_needed: bool) -> str:
     if field == "auto":
         present = [name for name in PROMPT_FIELDS if name in columns]
-        if not present and (may_be_blank or not is_needed):
+        if not present and not is_needed:
             return ""
         if "prompt" not in present and len(present) != 1:
             problem = f"{' and '.join(present)} could each be" if present else "no field is"
@@ -166,7 +172,7 @@ def _prompt(
                 f"{problem} the prompt. Set data.prompt_field to one of {list(columns)!s:.300}."
             )
         field = present[0]
-    return read_prompt(look_up(columns, field), field, may_be_blank, is_padded)
+    return field
 
 
 def _answer(columns: Mapping[str, Any], field: str, from_table: bool) -> str | None:

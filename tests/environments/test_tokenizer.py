@@ -77,7 +77,7 @@ def test_rendering(models, prompt, keys, wanted):
         (turns(("user", [])), "is empty"),
         (turns(("user", float("nan"))), "holds nan"),
         (turns(("system", "")), "every message"),
-        (turns(("user", [{"type": "image"}, {"type": "text", "text": "hi"}])), "only text"),
+        (turns(("user", [{"type": "image"}, {"type": "text", "text": "hi"}])), "0 images"),
         (str(turns(("system", "be"), ("user", "hi"))).replace("}, {", "}\n {"), "written as text"),
     ],
 )
