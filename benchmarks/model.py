@@ -47,7 +47,7 @@ def workload_of(recipe: str) -> Workload:
 def model(step: Step) -> tuple[dict[str, Any], Timeline]:
     """Give the figures of a step's longest row, and its timeline. float32 gets no `mfu`."""
     plan, batches, row = step.plan, list(step.microbatches()), step.shapes.sizes[-1]
-    spec, devices = plan.architecture.spec, plan.placement.mesh.fsdp * plan.placement.mesh.tensor
+    spec, devices = plan.architecture.spec, plan.placement.mesh.size // plan.placement.mesh.replica
     full_rows = sum(batch.tokens.shape[1] for batch in batches) / row
     found = Timeline(compile_gradient(plan), _turns(step, batches, full_rows), devices)
     figures: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -28,17 +28,31 @@ MESH_AXES = {
 
 @dataclass(frozen=True, kw_only=True)
 class MeshShape:
-    """The devices along each axis. Neighbours share a layer, and hosts differ by replica."""
+    """The devices along each axis. Neighbours share a layer, and hosts differ by replica.
+
+    Weights are split along `context` as along `fsdp`, so the mesh that is built has one axis for
+    the two. Only the learner tells them apart, in `learner/split_rows.py`.
+    """
 
     replica: int = 1
     fsdp: int = 1
+    context: int = 1
     tensor: int = 1
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The axes of the mesh that is built."""
+        return {"replica": self.replica, "fsdp": self.fsdp * self.context, "tensor": self.tensor}
+
+    @property
+    def size(self) -> int:
+        """All its devices."""
+        return math.prod(self.sizes.values())
 
     def build(self, devices: Sequence[Any] | None = None) -> Mesh:
         """Arrange the first devices."""
-        sizes = asdict(self)
-        chosen = np.array((devices or jax.devices())[: math.prod(sizes.values())])
-        return Mesh(chosen.reshape(*sizes.values()), tuple(sizes))
+        chosen = np.array((devices or jax.devices())[: self.size])
+        return Mesh(chosen.reshape(*self.sizes.values()), tuple(self.sizes))
 
 
 def partition(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from grpojax.learner.forward import Rematerialize
 from grpojax.models.blocks.block import Linear
 from grpojax.models.ops.delta_rule import CHUNK
 from grpojax.models.ops.experts import Blocking
@@ -26,12 +27,12 @@ def activation_bytes(
     split: int,
     kernels: Candidates,
     tokens: int,
-    rematerialize: bool,
+    rematerialize: Rematerialize,
     scored_loops: int,
 ) -> int:
     """Add up what every layer saves, and what one layer and the head need while they run.
 
-    `split` is the size of the mesh's tensor axis.
+    `split` is the size of the mesh's tensor axis, and `tokens` a device's part of a row.
     """
     spec, saved, layer = architecture.spec, 0, 0
     for stage in spec.stages:
@@ -65,6 +66,12 @@ def projection_bytes(architecture: Architecture, split: int, tokens: int) -> dic
     }
 
 
+def input_bytes(architecture: Architecture, tokens: int) -> int:
+    """Count the inputs of all layers."""
+    spec = architecture.spec
+    return spec.loops * spec.layers * tokens * spec.hidden * architecture.value_bytes
+
+
 def scoring_bytes(architecture: Architecture, split: int, kernels: Candidates, tokens: int) -> int:
     """Count a pass without a gradient, which saves nothing: one layer, or else the head."""
     spec, width = architecture.spec, architecture.value_bytes
@@ -84,12 +91,12 @@ class _Blocks:
         self.width = architecture.value_bytes
         self.gradient = 0 if architecture.base_is_frozen else 4
 
-    def needs(self, kernels: Candidates, rematerialize: bool) -> list[_Need]:
+    def needs(self, kernels: Candidates, rematerialize: Rematerialize) -> list[_Need]:
         """List those of one layer's blocks."""
         attention = self.attention(kernels.get("attention", []), rematerialize)
-        return [attention, self.delta_net(), self.mlp(), self.experts()]
+        return [attention, self.delta_net(), self.mlp(rematerialize), self.experts()]
 
-    def attention(self, kernels: Sequence[Kernel], rematerialize: bool) -> _Need:
+    def attention(self, kernels: Sequence[Kernel], rematerialize: Rematerialize) -> _Need:
         if not self._stack.attention:
             return _Need()
         sizes, tokens, width = self._sizes, self._tokens, self.width
@@ -103,17 +110,19 @@ class _Blocks:
         )
         return _Need(
             tokens * features * width,
-            tokens * heads * size * width if kernels and rematerialize else 0,
+            tokens * heads * size * width if kernels and rematerialize is True else 0,
             self._running(4 * features, features) + max(workspaces, default=0),
         )
 
-    def mlp(self) -> _Need:
+    def mlp(self, rematerialize: Rematerialize) -> _Need:
         """Also count the layer's input, and its other values of the hidden size."""
         spec, features = self._spec, self._sizes["mlp"] // self._split
         products = 2 * features + spec.hidden * (1 + spec.looped)
         each = self._tokens * self.width
         running = self._running(4 * features + 6 * spec.hidden, 3 * features)
-        return _Need(each * products, each * spec.hidden, running)
+        return _Need(
+            each * products, 0 if rematerialize == "offload" else each * spec.hidden, running
+        )
 
     def experts(self) -> _Need:
         if not ((experts := self._spec.experts) and self._stack.has_experts):

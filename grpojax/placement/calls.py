@@ -190,7 +190,7 @@ def _scoring(
 def _workspace(forward: ForwardPass, shapes: Shapes) -> int:
     """Estimate what cuDNN asks for, which the compiler counts only on a GPU."""
     spec, kernel = forward.architecture.spec, forward.kernels.attention
-    heads = spec.heads // forward.mesh.shape["tensor"]
+    heads = spec.heads // (forward.mesh.shape["tensor"] * forward.context)
     return kernel.workspace(shapes.sizes[-1], heads, spec.head_size) if kernel else 0
 
 

@@ -10,10 +10,15 @@ from grpojax.models.spec import Spec
 from grpojax.placement import vllm_options
 from grpojax.placement.layouts import Placement
 
+CONTEXTS = 1, 2, 4, 8, 16, 32, 64
+"""Those that divide every size of row."""
+
 
 def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
     """Refuse by name, with the remedy."""
     check_split(spec, placement.mesh.tensor)
+    if fault := context_fault(spec, placement.mesh.tensor, placement.mesh.context):
+        raise Refusal(f"train.mesh.context ({placement.mesh.context}) {fault}.")
     if spec.experts and placement.engine == "jax" and spec.experts.count % config.rollout.width:
         raise Refusal(
             f"The model's {spec.experts.count} experts cannot be shared among "
@@ -77,6 +82,21 @@ def check_split(spec: Spec, tensor: int) -> None:
             f"The model's {spec.experts.count} experts cannot be shared among {tensor} "
             "devices. Change train.mesh.tensor."
         )
+
+
+def context_fault(spec: Spec, tensor: int, context: int) -> str | None:
+    """Say why so many devices cannot share a row of this model, if they cannot."""
+    if context not in CONTEXTS:
+        return f"must be a power of two, up to {CONTEXTS[-1]}"
+    counts = {"attention heads": spec.heads // tensor, "hidden features": spec.hidden}
+    if delta := spec.delta_net:
+        heads = delta.value_heads
+        counts["Gated DeltaNet heads"] = heads if heads % tensor else heads // tensor
+        counts["convolution channels"] = delta.sizes()["delta_channels"]
+    for what, count in counts.items():
+        if count % context:
+            return f"must divide the {count} {what} that each device has without it"
+    return None
 
 
 def _ignored_by_vllm(spec: Spec) -> Iterator[str]:

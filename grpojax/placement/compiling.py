@@ -70,7 +70,7 @@ def compile_run(plan: MemoryPlan, validation: SamplingSettings | None = None) ->
         engine, of_engine = _compile_worker(plan, validation)
         programs |= of_engine
     peak = trainer + engine if placement.layout == "resident" else max(trainer, engine)
-    tokens = plan.choose()[0]
+    tokens = plan.choose()[0] // placement.mesh.context
     chunks = -(-tokens // plan.architecture.numerics.head_chunk(tokens))
     exchanged = Program(compiled[0][1].as_text()).collective_bytes(unknown_trips=chunks)
     return Compiled(programs, trainer, peak, exchanged)
@@ -106,16 +106,16 @@ def program_bytes(compiled: Iterable[tuple[Call, Any]]) -> dict[str, int]:
 
 def replica_mesh(plan: MemoryPlan) -> Mesh:
     """Give one replica's absent devices, each on its host."""
-    placement = plan.placement
+    placement, shape = plan.placement, replace(plan.placement.mesh, replica=1)
     hosts = max(placement.hosts // placement.mesh.replica, 1)
-    devices = absent_devices(_kind(plan), placement.mesh.fsdp * placement.mesh.tensor, hosts)
-    return replace(placement.mesh, replica=1).build(devices)
+    devices = absent_devices(_kind(plan), shape.size, hosts)
+    return shape.build(devices)
 
 
 def whole_mesh(plan: MemoryPlan) -> Mesh:
     """Give all the trainer's absent devices, each on its host."""
     placement = plan.placement
-    devices = absent_devices(_kind(plan), placement.rows * placement.mesh.tensor, placement.hosts)
+    devices = absent_devices(_kind(plan), placement.mesh.size, placement.hosts)
     return placement.mesh.build(devices)
 
 
@@ -143,7 +143,8 @@ def _check_fits(
         remedy = "Lower rollout.max_new_tokens or rollout.group_size, or use vLLM."
     elif largest in ("gradient", "scoring", "entropy", "reference", *plan.frozen):
         remedy = (
-            f"Set train.microbatch_tokens below {plan.choose()[0]}, or train.rematerialize=true."
+            f"Set train.microbatch_tokens below {plan.choose()[0]}, or train.rematerialize=true. "
+            f"For one long sequence, raise train.mesh.context above {plan.placement.mesh.context}."
         )
     raise Refusal(
         f"Compiled, the {who} needs {peak / GIB:.1f} GiB on each GPU for the program `{largest}`, "

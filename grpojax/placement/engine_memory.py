@@ -133,7 +133,7 @@ class EngineMemory:
     @property
     def _lanes(self) -> int:
         """The devices among which the JAX engine shares its groups."""
-        return 1 if self.placement.replicas else self.placement.rows
+        return 1 if self.placement.replicas else self.placement.rows * self.placement.mesh.context
 
     @property
     def _token_bytes(self) -> int:

@@ -5,7 +5,7 @@ Both lie on the trainer's mesh, split as the policy is, in the compute type or i
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax.sharding import Mesh
@@ -17,10 +17,11 @@ from grpojax.learner.packing import Shapes, round_up
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.ops.numerics import Numerics
-from grpojax.models.sharding import shard_bytes
+from grpojax.models.sharding import MeshShape, shard_bytes
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import Architecture
 from grpojax.placement.activations import scoring_bytes
+from grpojax.placement.compatibility import context_fault
 from grpojax.placement.layouts import Placement
 
 _REWARD_ROW_ON_GPUS, _REWARD_ROW_ON_CPUS = 8192, 512
@@ -60,6 +61,14 @@ class FrozenPlan:
             Numerics(self.config.model.dtype, not self.placement.trainer)
         )
 
+    @cached_property
+    def mesh(self) -> MeshShape:
+        """The trainer's, but with as much of its `context` as this model's heads allow."""
+        mesh = self.placement.mesh
+        while mesh.context > 1 and context_fault(self.model.spec, mesh.tensor, mesh.context):
+            mesh = replace(mesh, fsdp=mesh.fsdp * 2, context=mesh.context // 2)
+        return mesh
+
     @property
     def longest(self) -> int:
         """The tokens of the longest sequence that it is planned for."""
@@ -71,13 +80,13 @@ class FrozenPlan:
     @property
     def weight_bytes(self) -> int:
         """A device's part of its weights."""
-        tensors, sizes = self.architecture.tensors.values(), self.placement.sizes
+        tensors, sizes = self.architecture.tensors.values(), self.mesh.sizes
         return sum(shard_bytes(self.architecture, tensor, sizes) for tensor in tensors)
 
     def scoring_bytes(self, learners_row: int) -> int:
         """Estimate what one of its micro-batches takes on a device."""
-        tokens = self._row(learners_row)
-        return scoring_bytes(self.architecture, self.placement.mesh.tensor, self.kernels(), tokens)
+        tokens = self._row(learners_row) // self.mesh.context
+        return scoring_bytes(self.architecture, self.mesh.tensor, self.kernels(), tokens)
 
     def kernels(self) -> Candidates:
         """List the fast kernels to try, the fastest first."""
@@ -88,12 +97,14 @@ class FrozenPlan:
     def shapes(self, learners_row: int, kernels: Kernels) -> Shapes:
         """Give the shapes of its micro-batches."""
         row = self._row(learners_row)
-        return Shapes.of(self.placement.mesh.fsdp, row, self.prompt_tokens, kernels.attention)
+        return Shapes.of(self.mesh.fsdp, row, self.prompt_tokens, kernels.attention)
 
     def forward(self, mesh: Mesh, kernels: Kernels) -> ForwardPass:
         """Give its forward pass, at the policy's temperature."""
         temperature, block = self.config.rollout.temperature, least_block(self.longest)
-        return ForwardPass(self.architecture, mesh, temperature, kernels, block=block)
+        return ForwardPass(
+            self.architecture, mesh, temperature, kernels, block=block, context=self.mesh.context
+        )
 
     def _row(self, learners_row: int) -> int:
         """A reward model has its own size, since it works in what a waking engine leaves."""
@@ -102,7 +113,7 @@ class FrozenPlan:
         rollout = self.config.rollout
         share = -(-rollout.prompts_per_step * rollout.group_size // self.placement.rows)
         usual = _REWARD_ROW_ON_GPUS if self.placement.trainer else _REWARD_ROW_ON_CPUS
-        return round_up(max(self.longest, min(usual, share * self.longest)), 64)
+        return round_up(max(self.longest, min(usual * self.mesh.context, share * self.longest)), 64)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from grpojax.placement.compatibility import check_placement, check_split
 from grpojax.placement.frozen import FrozenSpec, about
 from grpojax.placement.gpus import KINDS, Gpu
 from grpojax.placement.layouts import Placement, placements, without_engine
+from grpojax.placement.long_rows import ways_to_fit
 from grpojax.placement.memory import MemoryPlan
 from grpojax.placement.traffic import with_less_traffic
 from grpojax.runtime.hosts import ALONE, Hosts
@@ -174,11 +175,11 @@ def _without_sampling(config: Config) -> Config:
 def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: Hardware) -> Config:
     keys = [("model", "dtype"), ("rollout", "engine")]
     # The row size is a function of the devices and the config, but another release's may differ.
-    if (
-        earlier.get("devices") == hardware.describe()
-        and MeshConfig(**earlier["config"]["train"]["mesh"]) == config.train.mesh
-    ):
-        keys += [("train", "microbatch_tokens"), ("train", "rematerialize")]
+    if earlier.get("devices") == hardware.describe():
+        mesh = MeshConfig(**earlier["config"]["train"]["mesh"])
+        if config.train.mesh in (mesh, mesh.model_copy(update={"context": "auto"})):
+            config = config.changed("train", mesh=mesh)
+            keys += [("train", "microbatch_tokens"), ("train", "rematerialize")]
     for section, key in keys if earlier else []:
         if getattr(getattr(config, section), key) == "auto":
             config = config.changed(section, **{key: earlier["config"][section][key]})
@@ -186,6 +187,18 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
 
 
 def _placed(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
+    """Take the cheapest way to fit the longest row. If none fits, give the leanest plan."""
+    usual, *others = ways_to_fit(config, job.spec, len(hardware.gpus), hardware.hosts.count)
+    plan = _placed_by_width(usual, job, hardware)
+    for way in others if job.trains else ():
+        if plan.fits():
+            break
+        with suppress(Refusal):
+            plan = _placed_by_width(way, job, hardware)
+    return plan
+
+
+def _placed_by_width(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
     """Give a replica the fewest GPUs with which the run fits and vLLM's cache is large enough.
 
     A host with wider replicas holds fewer copies of the weights, and so more cache. Qwen3-8B on
@@ -257,6 +270,7 @@ def _remedies(config: Config, job: _Job, hardware: Hardware) -> Iterator[str]:
     rollout, rank = config.rollout, (config.model.lora or LoraConfig()).rank
     trials = [
         "train.microbatch_tokens=auto train.rematerialize=auto",
+        "train.mesh.fsdp=auto train.mesh.context=auto",
         "model.dtype=bfloat16",
         "rollout.layout=auto rollout.devices=auto",
         "rollout.layout=resident rollout.offload=true",

@@ -48,11 +48,6 @@ class Placement:
         return self.engine != "none"
 
     @property
-    def sizes(self) -> dict[str, int]:
-        """The mesh axes over which weights are split."""
-        return {"fsdp": self.mesh.fsdp, "tensor": self.mesh.tensor}
-
-    @property
     def rows(self) -> int:
         """The packed rows that the whole mesh computes at once."""
         return self.mesh.replica * self.mesh.fsdp
@@ -62,6 +57,8 @@ class Placement:
         if self.hosts > 1:
             kind += f" of {self.hosts} hosts"
         mesh = f"{self.mesh.fsdp} × {self.mesh.tensor}"
+        if self.mesh.context > 1:
+            mesh = f"{self.mesh.fsdp} × {self.mesh.context} (context) × {self.mesh.tensor}"
         if self.mesh.replica > 1:
             mesh = f"{self.mesh.replica} copies of {mesh}"
         if not self.has_engine:
@@ -118,7 +115,7 @@ def placements(
 def without_engine(config: Config, gpus: Sequence[Gpu], cpu_devices: int, hosts: int) -> Placement:
     """Give the trainer its mesh of these devices, and place nothing else."""
     mesh = _mesh(config, len(gpus) or cpu_devices, hosts)
-    used = tuple(gpus[: mesh.replica * mesh.fsdp * mesh.tensor // hosts])
+    used = tuple(gpus[: mesh.size // hosts])
     return Placement("none", "none", used, (), mesh, hosts=hosts)
 
 
@@ -159,7 +156,7 @@ def _candidates(
 def _splits_gpus(config: Config, gpus: int, hosts: int) -> bool:
     """Tell whether the config itself gives the engines or the trainer only some of the GPUs."""
     mesh = config.train.mesh
-    sizes = (1 if size == "auto" else size for size in (mesh.replica, mesh.fsdp, mesh.tensor))
+    sizes = (size for size in mesh.model_dump().values() if size != "auto")
     is_smaller = mesh.fsdp != "auto" and math.prod(sizes) < gpus * hosts
     return is_smaller or config.rollout.devices != "auto"
 
@@ -232,17 +229,18 @@ def _objections(
 def _mesh(config: Config, devices: int, hosts: int) -> MeshShape:
     mesh, total = config.train.mesh, devices * hosts
     replica = 1 if mesh.replica == "auto" else mesh.replica  # `with_less_traffic` may add more.
-    others = replica * mesh.tensor
+    context = 1 if mesh.context == "auto" else mesh.context
+    others = replica * context * mesh.tensor
     fsdp = total // others if mesh.fsdp == "auto" else mesh.fsdp
     must_use_all = mesh.fsdp == "auto" or hosts > 1
     if fsdp * others > total or (must_use_all and fsdp * others != total):
         raise Refusal(
-            f"train.mesh is {replica} × {mesh.fsdp} × {mesh.tensor} (replica × fsdp × tensor), "
-            f"which does not match the trainer's {total} devices."
+            f"train.mesh is {replica} × {mesh.fsdp} × {context} × {mesh.tensor} (replica × fsdp × "
+            f"context × tensor), which does not match the trainer's {total} devices."
         )
     if replica % hosts and hosts % replica:
         raise Refusal(
             f"train.mesh.replica is {replica}, which must divide the {hosts} hosts or be a "
             "multiple of them."
         )
-    return MeshShape(replica=replica, fsdp=fsdp, tensor=mesh.tensor)
+    return MeshShape(replica=replica, fsdp=fsdp, context=context, tensor=mesh.tensor)

@@ -8,14 +8,14 @@ from jax.sharding import Mesh
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.algorithms.settings import needs_reference
 from grpojax.config.schema import Config
-from grpojax.learner.forward import ForwardPass
+from grpojax.learner.forward import ForwardPass, Rematerialize
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
-from grpojax.placement.activations import activation_bytes, projection_bytes
+from grpojax.placement.activations import activation_bytes, input_bytes, projection_bytes
 from grpojax.placement.engine_memory import EngineMemory
 from grpojax.placement.frozen import FrozenPlan, FrozenSpec
 from grpojax.placement.gpus import GIB
@@ -93,7 +93,7 @@ class MemoryPlan:
         placement, is_bfloat16 = self.placement, self.architecture.dtype == "bfloat16"
         if not (placement.trainer and (kind := placement.trainer[0].kind) and is_bfloat16):
             return None
-        return kind.peak * placement.rows * placement.mesh.tensor
+        return kind.peak * placement.mesh.size
 
     @property
     def replays_routes(self) -> bool:
@@ -144,6 +144,7 @@ class MemoryPlan:
             block=least_block(self.longest),
             router_aux_coef=algorithm.router_aux_coef,
             spared=tuple(self.spared(*self.choose())),
+            context=self.placement.mesh.context,
         )
 
     def divided(self) -> "MemoryPlan":
@@ -165,7 +166,7 @@ class MemoryPlan:
             and self.engine.vllm_cache_bytes() < self._resting_bytes()
         )
 
-    def choose(self) -> tuple[int, bool]:
+    def choose(self) -> tuple[int, Rematerialize]:
         """Give the row size and whether to rematerialize: as set, else the fastest that fits."""
         options = list(
             row_options(self.config, self.architecture.spec, self.placement, self.prompt_tokens)
@@ -194,25 +195,26 @@ class MemoryPlan:
                 )
         return ""
 
-    def memory(self, tokens: int, rematerialize: bool) -> Memory:
+    def memory(self, tokens: int, rematerialize: Rematerialize) -> Memory:
         """Estimate for rows of `tokens`."""
         least, spared = self._least(tokens, rematerialize), self.spared(tokens, rematerialize)
         return replace(least, activations=least.activations + sum(spared.values()))
 
-    def spared(self, tokens: int, rematerialize: bool) -> dict[str, int]:
+    def spared(self, tokens: int, rematerialize: Rematerialize) -> dict[str, int]:
         """Choose the projections that need not be computed again, and give their results' bytes."""
         is_open = self.config.train.rematerialize in ("auto", "partly") and self.trains
         if not (rematerialize and is_open and self.placement.trainer):
             return {}
         least = self._least(tokens, rematerialize)
         spare = (self.trainer_room() - least.trainer - _MARGIN * least.activations) / (1 + _MARGIN)
-        sizes, chosen = projection_bytes(self.architecture, self.placement.mesh.tensor, tokens), {}
+        mesh, chosen = self.placement.mesh, {}
+        sizes = projection_bytes(self.architecture, mesh.tensor, tokens // mesh.context)
         for name in sorted(sizes, key=lambda name: -sizes[name]):
             if sizes[name] <= spare:
                 chosen[name], spare = sizes[name], spare - sizes[name]
         return chosen
 
-    def _least(self, tokens: int, rematerialize: bool) -> Memory:
+    def _least(self, tokens: int, rematerialize: Rematerialize) -> Memory:
         config, placement = self.config, self.placement
         trained, weights = self._trained_bytes, self._weight_bytes
         policy = self.engine.weight_bytes
@@ -220,20 +222,24 @@ class MemoryPlan:
 
         # The host holds a checkpoint being saved, any state that is parked, and the segment.
         held = weights + 5 * trained if placement.offloads else 3 * trained
-        host = held * (len(placement.trainer) or placement.rows * placement.mesh.tensor)
+        host = held * (len(placement.trainer) or placement.mesh.size)
         if placement.replicas:
             host += policy
         if placement.sleeps and config.model.lora:  # Each sleeping replica keeps its base there.
             host += policy * len(placement.replicas)
         host += self._batch_set_bytes
         loops = self.architecture.spec.loops if config.algorithm.objective == "rltt" else 1
+        mesh, own = placement.mesh, tokens // placement.mesh.context
         activations = activation_bytes(
-            self.architecture, placement.mesh.tensor, self.kernels(), tokens, rematerialize, loops
+            self.architecture, mesh.tensor, self.kernels(), own, rematerialize, loops
         )
-        if self.set_width:  # Two rows' sets, and the head's mask of them with its probabilities.
-            chunk = self.architecture.numerics.head_chunk(tokens)
-            logits = chunk * self.architecture.spec.vocabulary // placement.mesh.tensor
-            activations += 2 * 4 * tokens * (self.set_width + 1) + (1 + 4 * loops) * logits
+        if rematerialize == "offload":
+            host += input_bytes(self.architecture, own) * len(placement.trainer)
+        if self.set_width:  # Two micro-batches' sets, and the head's mask with its probabilities.
+            chunk = self.architecture.numerics.head_chunk(own)
+            logits = chunk * self.architecture.spec.vocabulary // mesh.tensor
+            slots = tokens * (mesh.fsdp + 1 if mesh.context > 1 else 1)  # Then each has all rows'.
+            activations += 2 * 4 * slots * (self.set_width + 1) + (1 + 4 * loops) * logits
         activations = max([activations, *(p.scoring_bytes(tokens) for p in self.frozen.values())])
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 
@@ -255,11 +261,11 @@ class MemoryPlan:
         """Give the bytes that the trainer may take on each GPU."""
         return min(gpu.bytes for gpu in self.placement.trainer) * self.placement.trainer_share
 
-    @property
+    @cached_property
     def _trained_bytes(self) -> int:
         return sum(self._shard(t) for t in self.architecture.tensors.values() if t.trainable)
 
-    @property
+    @cached_property
     def _weight_bytes(self) -> int:
         own = sum(map(self._shard, self.architecture.tensors.values()))
         return own + self.reference_bytes + sum(plan.weight_bytes for plan in self.frozen.values())
@@ -297,9 +303,9 @@ class MemoryPlan:
         return self._trained_bytes if self.config.run.own_loop and self.trains else 0
 
     def _shard(self, tensor: Tensor) -> int:
-        return shard_bytes(self.architecture, tensor, self.placement.sizes)
+        return shard_bytes(self.architecture, tensor, self.placement.mesh.sizes)
 
-    def _has_room(self, tokens: int, rematerialize: bool) -> bool:
+    def _has_room(self, tokens: int, rematerialize: Rematerialize) -> bool:
         memory = self._least(tokens, rematerialize)
         if not self.placement.trainer:
             return memory.activations <= _CPU_ACTIVATION_BYTES

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from grpojax.config.schema import Config
+from grpojax.learner.forward import Rematerialize
 from grpojax.learner.packing import alignment_of, round_up
 from grpojax.models.spec import Spec
 from grpojax.placement.layouts import Placement
@@ -14,7 +15,7 @@ _CPU_ROW_TOKENS = 1536
 
 def row_options(
     config: Config, spec: Spec, placement: Placement, prompt_tokens: int
-) -> Iterator[tuple[int, bool]]:
+) -> Iterator[tuple[int, Rematerialize]]:
     """Yield (row size, rematerialize) from the fastest to the smallest."""
     algorithm = config.algorithm
     read = 1 if algorithm.objective == "reward_model" else 0  # The slot for the last token.
@@ -25,11 +26,15 @@ def row_options(
     sizes = [round_up(max(size, prompt + together * limit), 64) for size in wanted]
     # Each micro-batch casts all weights, and a mesh gathers them. In short rows that costs a
     # GPU more than rematerializing long ones.
-    least = min(2048 if placement.mesh.fsdp == 1 else 4096, sizes[0])
+    mesh = placement.mesh
+    least = min(2048 if mesh.sizes["fsdp"] == 1 else 4096 * mesh.context, sizes[0])
     if spec.experts:  # All experts are gathered, for the work of a few.
         least = sizes[0]
     has_choice = chosen == "auto" and placement.trainer
-    for rematerialize in (False, True) if chosen == "auto" else (bool(chosen),):
+    ways: list[Rematerialize] = [False, True]
+    if chosen != "auto":
+        ways = [True if chosen == "partly" else chosen]
+    for rematerialize in ways:
         for size in dict.fromkeys(sizes):
             if rematerialize or size >= least or not has_choice:
                 yield size, rematerialize
@@ -46,10 +51,11 @@ def _sizes(config: Config, placement: Placement, prompt_tokens: int, limit: int)
     completions = math.ceil(groups * size / placement.rows)
     straddles = completions % size > 0 and size % completions > 0
     share = completions * limit + (math.ceil(completions / size) + straddles) * prompt_tokens
+    on_gpus = [tokens * placement.mesh.context for tokens in _GPU_ROW_TOKENS]
     if placement.trainer and 2 * prompt_tokens > limit:
-        return [min(tokens, share) for tokens in _GPU_ROW_TOKENS]
+        return [min(tokens, share) for tokens in on_gpus]
     if placement.trainer:  # Completions that reach the limit then fill their rows.
-        counts = (round(tokens / limit) or 1 for tokens in _GPU_ROW_TOKENS)
+        counts = (round(tokens / limit) or 1 for tokens in on_gpus)
         return [min(prompt_tokens + count * limit, share) for count in counts]
     whole_groups = _CPU_ROW_TOKENS // group * group
     on_cpus = whole_groups or max(_CPU_ROW_TOKENS, min(group, 3 * prompt_tokens))

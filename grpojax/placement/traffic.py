@@ -18,14 +18,15 @@ def with_less_traffic(plan: MemoryPlan) -> MemoryPlan:
         apart = replace(placement, mesh=replace(placement.mesh, replica=hosts, fsdp=fsdp // hosts))
         if _is_no_worse(copied := replace(plan, placement=apart).divided(), plan):
             plan = copied
-    if plan.architecture.lora and plan.placement.trainer and plan.placement.mesh.fsdp > 1:
+    if plan.architecture.lora and plan.placement.trainer and plan.placement.mesh.sizes["fsdp"] > 1:
         whole = replace(plan, architecture=replace(plan.architecture, whole_base=True)).divided()
         # Rematerializing would cost more than the gathers that are saved.
-        if _is_no_worse(whole, plan) and whole.choose()[1] <= plan.choose()[1]:
+        if _is_no_worse(whole, plan) and whole.choose()[1] in (False, plan.choose()[1]):
             plan = whole
     return plan
 
 
 def _is_no_worse(new: MemoryPlan, old: MemoryPlan) -> bool:
-    has_long_rows = not new.placement.trainer or new.choose()[0] >= min(old.choose()[0], _LONG_ROW)
+    least = min(old.choose()[0], _LONG_ROW * old.placement.mesh.context)
+    has_long_rows = not new.placement.trainer or new.choose()[0] >= least
     return new.fits() and has_long_rows and not new.engine.is_short_of_cache()

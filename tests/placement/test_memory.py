@@ -1,6 +1,7 @@
 """Bytes as the compiler and the plan count them. Nothing here is run."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 
@@ -257,8 +258,8 @@ def test_each_host_gets_a_copy_of_the_weights_if_that_fits(job, capsys):
     assert fit(config, spec, 200, hardware, {}).placement.mesh == MeshShape(replica=4, fsdp=8)
     stated = load("dapo_8gpu", {"train.mesh.replica": 2})
     assert fit(stated, spec, 200, hardware, {}).placement.mesh == MeshShape(replica=2, fsdp=16)
-    assert check_32b(job, capsys)[0]["mesh"] == {"replica": 1, "fsdp": 32, "tensor": 1}
-    with pytest.raises(Refusal, match=r"is 3 × auto × 1 \(replica"):
+    assert check_32b(job, capsys)[0]["mesh"] == asdict(MeshShape(fsdp=32))
+    with pytest.raises(Refusal, match=r"is 3 × auto × 1 × 1 \(replica"):
         fit(load("dapo_8gpu", {"train.mesh.replica": 3}), spec, 200, hardware, {})
 
 

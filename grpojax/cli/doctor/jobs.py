@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
-from math import lcm
+from math import gcd, lcm
 from pathlib import Path
 from typing import Any
 
@@ -114,11 +114,14 @@ class Job:
             "microbatch_tokens": 256,
         }
         if self.hosts > 1:
-            tree["train"]["mesh"] = {"tensor": config.train.mesh.tensor}
+            tensor, context = config.train.mesh.tensor, tree["train"]["mesh"]["context"]
+            tree["train"]["mesh"] = {"tensor": tensor, "context": gcd(context, devices // tensor)}
         return load(tree)
 
     def _saved(self, model: HubConfig, folder: Path, seed: int) -> Spec:
-        ways = lcm(self.config.rollout.width, self.config.train.mesh.tensor)
+        mesh = self.config.train.mesh
+        shares = mesh.tensor * (1 if mesh.context == "auto" else mesh.context)
+        ways = lcm(self.config.rollout.width, shares)
         small = random_model.small_version(model, ways)
         if any(0 < window < self.longest for window in read_spec(model).windows):
             small["sliding_window"] = _NEW_TOKENS  # It must cut the short sequences off too.
