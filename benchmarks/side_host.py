@@ -107,7 +107,7 @@ def main() -> None:
 
     def without_devices(programs: Any, *arguments: Any) -> None:
         build(programs, *arguments)
-        programs.accumulate = Instant(lambda gradient, *_: (gradient, sums))
+        programs.accumulate = Instant(lambda gradient, *_: (gradient, sums, None))
 
     def timed_step(step: int, plan: Any, *rest: Any) -> None:
         decode = type(plan.tokenizer).decode

@@ -15,6 +15,7 @@ from grpojax.config.schema import Config
 from grpojax.learner.loss import Loss
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.scoring import Forward, Model, TokenScores
+from grpojax.model_input import ModelInput
 from grpojax.types import Episode, Group, Prompt
 
 Context = Callable[[Prompt], np.ndarray]
@@ -93,7 +94,7 @@ def with_context(
     if not context:
         return samples
     prompts = [group.prompt_of(episode) for group in groups for episode in group.episodes]
-    ids = {prompt: context(prompt) for prompt in dict.fromkeys(prompts)}
+    ids = {prompt: ModelInput(context(prompt)) for prompt in dict.fromkeys(prompts)}
     return [replace(s, teacher_prefix=ids[prompts[s.episode or 0]]) for s in samples]
 
 
@@ -219,7 +220,7 @@ class Algorithm(ABC):
         for branch in episode.branches:
             trained = branch.sampled if is_trained else np.broadcast_to(False, len(branch.ids))
             yield replace(
-                TrainingSample.of(group, branch.prompt.ids, branch.ids),
+                TrainingSample.of(group, branch.prompt.ids, branch.ids, branch.media),
                 episode=number,
                 trained=trained,
                 engine_logprobs=branch.logprobs,

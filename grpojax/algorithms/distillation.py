@@ -39,7 +39,7 @@ def teacher_kl(
     played = [(number, e) for number, group in enumerate(groups) for e in group.episodes]
     samples = [
         replace(
-            TrainingSample.of(number, b.prompt.ids, b.ids[:limit]),
+            TrainingSample.of(number, b.prompt.ids, b.ids[:limit], b.media),
             trained=b.sampled[:limit],
             episode=n,
         )

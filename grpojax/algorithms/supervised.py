@@ -36,7 +36,9 @@ class Supervised(Algorithm):
         """Make a sample of each given answer, which is an episode of one branch."""
         answers = [(n, e.branches[0]) for n, group in enumerate(groups) for e in group.episodes]
         return [
-            replace(TrainingSample.of(group, b.prompt.ids, b.ids), trained=b.sampled, episode=n)
+            replace(
+                TrainingSample.of(group, b.prompt.ids, b.ids, b.media), trained=b.sampled, episode=n
+            )
             for n, (group, b) in enumerate(answers)
         ]
 

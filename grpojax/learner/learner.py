@@ -106,9 +106,7 @@ class Learner:
         if model == "teacher" and self._teacher:
             return self._taught(samples)
         if model == "teacher":  # The policy, by its own routers and over its whole vocabulary.
-            samples = [
-                TrainingSample.of(s.prefix_id, np.asarray(s.teacher_prefix), s.ids) for s in samples
-            ]
+            samples = [sample.as_its_teacher_reads_it() for sample in samples]
         if model == "reference":
             by_its_own_routers = [replace(sample, routes=None) for sample in samples]
             return self._passes.score(self.frozen | self._reference, by_its_own_routers)

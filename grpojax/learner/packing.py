@@ -25,6 +25,7 @@ import numpy as np
 
 from grpojax import token_sets
 from grpojax.learner.sample import TrainingSample
+from grpojax.models.images import Images
 from grpojax.models.ops.attention import PackedMask
 from grpojax.models.ops.delta_rule import CHUNK
 from grpojax.models.ops.tiles import Kernel, Piece
@@ -101,9 +102,9 @@ class PackedSets(NamedTuple):
 class Microbatch(NamedTuple):
     """Packed rows of tokens, and for each row the slots in which its samples' tokens are scored.
 
-    All arrays are [rows, size], except `tiles`, `routes` and `sets`. A slot scores `target` from
-    the hidden state of token `source`, and belongs to sample number `sequence` of its row. A row's
-    slots follow its samples in order, and those not `used` come last.
+    All arrays are [rows, size], except `tiles`, `routes`, `sets` and `images`. A slot scores
+    `target` from the hidden state of token `source`, and belongs to sample number `sequence` of its
+    row. A row's slots follow its samples in order, and those not `used` come last.
     """
 
     tokens: Any
@@ -115,6 +116,7 @@ class Microbatch(NamedTuple):
     used: Any
     routes: Any = None
     sets: PackedSets | None = None
+    images: Images | None = None
 
 
 def pack(

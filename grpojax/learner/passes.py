@@ -7,9 +7,10 @@ from dataclasses import replace
 import jax
 
 from grpojax.learner.forward import ForwardPass
+from grpojax.learner.images import empty_batch, through_tower
 from grpojax.learner.loss import Loss, Targets
 from grpojax.learner.optimizer import AdamW
-from grpojax.learner.packing import Microbatch, PackedRow, Shapes, lay_out
+from grpojax.learner.packing import Microbatch, PackedRow, Shapes
 from grpojax.learner.programs import Programs, place_batch, programs_for
 from grpojax.learner.replicas import Replica, added_up, from_every_replica
 from grpojax.learner.sample import TrainingSample
@@ -47,11 +48,14 @@ class Passes(ScoringPasses):
             for replica, programs in self._programs.items()
         }
         self._architecture.numerics.make_room()
-        for parts in self._microbatches(samples):
+        for parts in self._microbatches(frozen | trainable, samples):
             for one, (rows, batch) in zip(summing.values(), parts, strict=True):
                 inputs = _inputs(one.replica, rows, batch, loss)
                 with self._compiling(batch.tokens.shape[1], self._trained_sizes[loss]):
-                    one.start(*inputs)
+                    d_features = one.start(*inputs)
+                if d_features is not None:
+                    model = self._architecture, one.replica.mesh, one.gradient, one.trainable
+                    one.gradient = through_tower(*model, batch, rows, d_features)
             # The host stays one micro-batch ahead: enough to keep devices busy, and to stop soon.
             for one in summing.values():
                 one.wait(but=1)
@@ -68,7 +72,8 @@ class Passes(ScoringPasses):
             self._check_stop()
             with self._compiling(size, self._trained_sizes[loss]):
                 for replica, programs in self._programs.items():
-                    inputs = _inputs(replica, [], lay_out([], size, self._shapes), loss)
+                    batch = empty_batch(self._architecture, size, self._shapes)
+                    inputs = _inputs(replica, [], batch, loss)
                     own, base = replica.view(trainable), replica.view(frozen)
                     programs.accumulate.lower(own, own, base, *inputs).compile()
         scored = {"old": trainable, "reference": reference}
@@ -101,17 +106,20 @@ class _Sum:
         earlier: Params | None,
     ) -> None:
         self.replica, self._programs = replica, programs
-        self._params = replica.view(trainable), replica.view(frozen)
+        self.trainable, self._frozen = replica.view(trainable), replica.view(frozen)
         if earlier and replica.number == 0:  # The replicas' gradients are added up in the end.
             self.gradient = replica.view(earlier)
         else:
-            self.gradient = programs.zeros(self._params[0])
+            self.gradient = programs.zeros(self.trainable)
         self._running: list[dict[str, jax.Array]] = []
         self._sums: Counter[str] = Counter()
 
-    def start(self, *inputs: Microbatch | Targets | Loss) -> None:
-        self.gradient, sums = self._programs.accumulate(self.gradient, *self._params, *inputs)
+    def start(self, *inputs: Microbatch | Targets | Loss) -> jax.Array | None:
+        held = self.gradient, self.trainable, self._frozen
+        d_features: jax.Array | None
+        self.gradient, sums, d_features = self._programs.accumulate(*held, *inputs)
         self._running.append(sums)
+        return d_features
 
     def wait(self, but: int = 0) -> Counter[str]:
         while len(self._running) > but:

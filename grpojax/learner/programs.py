@@ -54,7 +54,7 @@ class Programs:
         self.accumulate = jax.jit(
             self._accumulate,
             donate_argnums=0,
-            out_shardings=(trained, everywhere),
+            out_shardings=(trained, everywhere, None),
             compiler_options=options,
         )
         self.zeros = jax.jit(optax.tree.zeros_like, out_shardings=trained)
@@ -72,21 +72,29 @@ class Programs:
         batch: Microbatch,
         targets: Targets,
         loss: Loss,
-    ) -> tuple[Params, dict[str, jax.Array]]:
-        """Add one micro-batch's gradient to the update's."""
+    ) -> tuple[Params, dict[str, jax.Array], jax.Array | None]:
+        """Add one micro-batch's gradient to the update's.
+
+        Also give its sums, and the gradient for its images' features if the tower is trained.
+        """
+        tower, images = self._forward.architecture.spec.tower, batch.images
 
         def of_slots(scores: Scores, part: Part) -> Summed:
             return loss(scores, part(targets), part(batch.sequence))
 
-        def of_weights(trainable: Params) -> Summed:
-            share = targets.weight.sum()
-            return self._forward.loss(frozen | trainable, batch, of_slots, loss.by_token, share)
+        def of_weights(trainable: Params, features: jax.Array | None) -> Summed:
+            share, seen = targets.weight.sum(), batch
+            if images and features is not None:
+                seen = batch._replace(images=images._replace(features=features))
+            return self._forward.loss(frozen | trainable, seen, of_slots, loss.by_token, share)
 
-        total, backward, sums = jax.vjp(of_weights, trainable, has_aux=True)
+        features = images.features if images and tower and tower.trained else None
+        total, backward, sums = jax.vjp(of_weights, trainable, features, has_aux=True)
         # Through references each layer adds its part in place, so no second gradient exists.
-        accumulators = jax.tree.map(jax.new_ref, gradient)
-        backward.with_refs(accumulators)(jnp.ones_like(total))  # type: ignore[attr-defined]
-        return jax.tree.map(jax.freeze, accumulators), sums
+        accumulators = jax.tree.map(jax.new_ref, (gradient, optax.tree.zeros_like(features)))
+        backward.with_refs(*accumulators)(jnp.ones_like(total))  # type: ignore[attr-defined]
+        gradient, d_features = jax.tree.map(jax.freeze, accumulators)
+        return gradient, sums, d_features
 
 
 programs_for = lru_cache(maxsize=16)(Programs)

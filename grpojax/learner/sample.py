@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpojax.model_input import ModelInput
+from grpojax.model_input import Media, ModelInput, moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,7 @@ class TrainingSample:
     `weights` are each trained token's share of the update's loss. The optional arrays are those
     that the `Loss` reads. `old_logprobs` and `old_values` are from before the step's first update.
     The first `stale_tokens` were sampled by older weights. The learner fills `episode_log_*`.
+    `media` has the images in the prefix and in the ids, placed from the prefix's first token.
     A policy that is its own teacher reads `teacher_prefix` in that role, in place of `prefix`.
     `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].
     With `sets`, the `token_sets` of the ids, each log-probability is normalized over its set.
@@ -39,9 +40,10 @@ class TrainingSample:
     old_logprobs: np.ndarray | None = None
     reference_logprobs: np.ndarray | None = None
     teacher_logprobs: np.ndarray | None = None
-    teacher_prefix: np.ndarray | None = None
+    teacher_prefix: ModelInput | None = None
     old_values: np.ndarray | None = None
     returns: np.ndarray | None = None
+    media: tuple[Media, ...] = ()
     skipped: bool = False
     stale_tokens: int = 0
     routes: np.ndarray | None = None
@@ -60,7 +62,14 @@ class TrainingSample:
     @property
     def prefix_key(self) -> tuple[int, bytes]:
         """Equal for the samples whose prefix is computed once for all."""
-        return self.prefix_id, ModelInput(self.prefix).key
+        return self.prefix_id, ModelInput(self.prefix, self.media).before(len(self.prefix)).key
+
+    def as_its_teacher_reads_it(self) -> "TrainingSample":
+        """Give its tokens and images alone, after the `teacher_prefix`."""
+        prefix, shared = self.teacher_prefix, len(self.prefix)
+        assert prefix is not None
+        own = moved((x for x in self.media if x.start >= shared), len(prefix) - shared)
+        return TrainingSample.of(self.prefix_id, prefix.ids, self.ids, prefix.media + own)
 
     def read_to_its_end(self) -> "TrainingSample":
         """Add a slot, the only trained one, in which a classifier reads the last token.
@@ -69,10 +78,13 @@ class TrainingSample:
         """
         longer = TrainingSample.of(self.prefix_id, self.prefix, np.append(self.ids, np.int32(0)))
         is_last = np.arange(len(longer.ids)) == len(self.ids)
-        return replace(longer, trained=is_last, episode=self.episode)
+        return replace(longer, trained=is_last, episode=self.episode, media=self.media)
 
     @staticmethod
-    def of(prefix_id: int, prefix: np.ndarray, ids: np.ndarray) -> "TrainingSample":
-        """Make a sample of tokens alone, all trained and with no advantage."""
+    def of(
+        prefix_id: int, prefix: np.ndarray, ids: np.ndarray, media: tuple[Media, ...] = ()
+    ) -> "TrainingSample":
+        """Make a sample of tokens and images alone, all trained and with no advantage."""
         zeros = np.broadcast_to(np.float32(0), len(ids))
-        return TrainingSample(prefix_id, prefix, ids, np.broadcast_to(True, len(ids)), zeros, zeros)
+        trained = np.broadcast_to(True, len(ids))
+        return TrainingSample(prefix_id, prefix, ids, trained, zeros, zeros, media=media)

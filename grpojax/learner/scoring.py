@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from grpojax.learner.forward import ForwardPass
+from grpojax.learner.images import empty_batch, with_images
 from grpojax.learner.packing import (
     Microbatch,
     PackedRow,
     Shapes,
     alignment_of,
-    lay_out,
     pack,
     sample_slots,
 )
@@ -22,6 +22,7 @@ from grpojax.learner.programs import place_batch, scoring_program
 from grpojax.learner.replicas import Replica, from_every_replica, local_meshes
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import needed_work
+from grpojax.models.images import features_of
 from grpojax.models.sharding import to_host
 from grpojax.models.tensors import Params
 from grpojax.runtime.phases import phase
@@ -69,7 +70,7 @@ class ScoringPasses:
         places = {sample: place for place, sample in enumerate(samples)}
         views = [replica.view(params) for replica in self._replicas]
         found: dict[int, dict[int, TokenScores]] = {r.number: {} for r in self._replicas}
-        for parts in self._microbatches(samples):
+        for parts in self._microbatches(params, samples):
             with self._compiling(parts[0][1].tokens.shape[1], self._scored_sizes):
                 running = [
                     self._scorers[replica](view, place_batch(batch, replica.put))
@@ -90,7 +91,9 @@ class ScoringPasses:
             self._check_stop()
             with self._compiling(size, self._scored_sizes):
                 for replica, scorer in self._scorers.items():
-                    batch = place_batch(lay_out([], size, self._shapes), replica.put)
+                    batch = place_batch(
+                        empty_batch(self._architecture, size, self._shapes), replica.put
+                    )
                     for params in models:
                         scorer.lower(replica.view(params), batch).compile()
 
@@ -113,13 +116,17 @@ class ScoringPasses:
         model = "a reward model" if self._architecture.classifier else "the teacher"
         return f"{len(self._scored_sizes)} of {len(self._shapes.sizes)} for {model}"
 
-    def _microbatches(self, samples: Sequence[TrainingSample]) -> Iterator[tuple[_Part, ...]]:
-        count = self._mesh.shape["replica"]
+    def _microbatches(
+        self, params: Params, samples: Sequence[TrainingSample]
+    ) -> Iterator[tuple[_Part, ...]]:
+        count, architecture = self._mesh.shape["replica"], self._architecture
+        media = (image for sample in samples for image in sample.media)
+        features = features_of(architecture, self._mesh, params, media)
         streams = (pack(samples, self._shapes, replica.number, count) for replica in self._replicas)
         for parts in zip(*streams, strict=True):
             self._check_stop()
             self._computed += parts[0][1].tokens.size * count
-            yield parts
+            yield tuple((rows, with_images(architecture, x, rows, features)) for rows, x in parts)
 
 
 class FrozenModel(ScoringPasses):

@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 
 from grpojax.models.blocks.block import Context
 from grpojax.models.expert_mlps import ExpertMlps
+from grpojax.models.images import Images
 from grpojax.models.modules import Layer, Projection, RMSNorm
 from grpojax.models.ops.delta_rule import Inputs
 from grpojax.models.ops.lookup import look_up
@@ -108,6 +109,7 @@ class Decoder(nnx.Module):
         replay: Replay | None = None,
         kept: Sequence[str] = (),
         experts_by_kernel: bool = False,
+        images: Images | None = None,
     ) -> Decoded:
         """Run all layers. One turn of a stage's scan runs a layer of each of its stacks.
 
@@ -149,6 +151,8 @@ class Decoder(nnx.Module):
             for block in stack.blocks:
                 y_RTD = block(modules, h_RTD, context)
                 h_RTD += y_RTD if spec.residual_scale == 1 else y_RTD * spec.residual_scale
+            if images:
+                h_RTD = images.deepened(h_RTD, turn * stack.layers.step + stack.layers.start)
             return h_RTD, routed, made
 
         # Cheap values are always recomputed. Gathered weights are too, or all layers' would stay.
@@ -166,6 +170,8 @@ class Decoder(nnx.Module):
             return h_RTD, (_joined(jnp.stack, routed), made)
 
         h_RTD, hidden = self._embedded(tokens_RT), []
+        if images:
+            h_RTD = images.placed(h_RTD)
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         for loop in range(spec.loops):
             routed, shared = [], dict[str, Any]()
@@ -230,9 +236,10 @@ def unstack(architecture: Architecture, params: Params, mesh: Mesh) -> tuple[Par
     A GPU reads a layer where it lies in its stack, and is slow to switch among copies.
     """
     tensors, on_cpus = architecture.tensors, architecture.numerics.on_cpus
+    text = {name: array for name, array in params.items() if tensors[name].role != "tower"}
     stacks = {
         name: array
-        for name, array in params.items()
+        for name, array in text.items()
         if on_cpus and tensors[name].is_stacked and not tensors[name].holds_experts
     }
     layers = [
@@ -240,7 +247,7 @@ def unstack(architecture: Architecture, params: Params, mesh: Mesh) -> tuple[Par
         for n in range(max(map(len, stacks.values()), default=0))
     ]
     if mesh.shape["fsdp"] > 1:
-        others = {name: array for name, array in params.items() if name not in stacks}
+        others = {name: array for name, array in text.items() if name not in stacks}
         params = params | _gathered(architecture, mesh, others, None)
     return params, layers
 

@@ -144,7 +144,7 @@ def _as_stored(
         for name, matrix in unloading.named(architecture, part, wanted, "merged"):
             yield from cut_up(matrix, layout[name])
     for name in stored.shapes:
-        if name.startswith(architecture.spec.unused):
+        if name.startswith(architecture.spec.unused) and name not in layout:
             yield name, stored.read(name)
 
 

@@ -10,6 +10,7 @@ from grpojax.models.blocks.block import Parts, Sized
 from grpojax.models.blocks.delta_net import DeltaNet
 from grpojax.models.ops.rope import Ropes, context_length, read_rope
 from grpojax.models.stacks import Blocks, Stack, Stage, stages_of
+from grpojax.models.tower import Tower
 
 HubConfig = Mapping[str, Any]
 """A model's `config.json`."""
@@ -31,6 +32,13 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "layer_scale": (False,),
 }
 """Fields that would change the maths, with the only values that are implemented."""
+_WRAPPED = {
+    "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+    "qwen3_vl": ("qwen3", "Qwen3ForCausalLM"),
+    "idefics3": ("llama", "LlamaForCausalLM"),
+}
+"""The type and the class of the text model, for each type that wraps one with a tower."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,7 @@ class Spec:
     spellings: tuple[tuple[str, str], ...] = ()
     unused: tuple[str, ...] = ()
     unrounded: tuple[str, ...] = ()
+    tower: Tower | None = None
     family: str = ""
 
     @staticmethod
@@ -184,13 +193,13 @@ def head_size(config: HubConfig) -> int:
 
 
 def text_config(config: HubConfig) -> HubConfig:
-    """Give the config of the text model, where Qwen3.5's wraps that with a vision tower's."""
-    if (family := config.get("model_type")) not in ("qwen3_5", "qwen3_5_moe"):
+    """Give the config of the text model, where a family's wraps that with a vision tower's."""
+    if config.get("model_type") not in _WRAPPED:
         return config
-    name = "Qwen3_5MoeForCausalLM" if "moe" in family else "Qwen3_5ForCausalLM"
+    kind, name = _WRAPPED[config["model_type"]]
     inner = config.get("text_config") or config
     tied = any(one.get("tie_word_embeddings") for one in (inner, config))
-    named = {"model_type": f"{family}_text", "architectures": [name]}
+    named = {"model_type": kind, "architectures": [name]}
     return {**inner, **named, "tie_word_embeddings": tied}
 
 

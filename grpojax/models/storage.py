@@ -72,4 +72,4 @@ def _forms(spec: Spec, tensor: Tensor, public: str) -> Iterator[list[Piece]]:
         elif "taps" in tensor.axes:
             yield [Piece(name, (shape[0], 1, shape[1]))]
         else:
-            yield [Piece(name, shape)]
+            yield [Piece(name, tensor.stored_shape or shape)]

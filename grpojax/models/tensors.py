@@ -8,8 +8,8 @@ publishing never transpose. The layers' tensors are stacked: `layers.mlp.up_proj
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, partial
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,12 @@ from grpojax.models.ops.numerics import Numerics
 from grpojax.models.spec import Spec
 from grpojax.models.stacks import Stack
 
+T = TypeVar("T")
 Params = dict[str, jax.Array]
 PEFT_PREFIX = "base_model.model."
 Role = Literal[
     "embedding", "head", "norm", "weight", "bias", "codes", "absmax", "lora_A", "lora_B",
-    "values", "gate_up", "down", "exit_gate", "value_head", "score",
+    "values", "gate_up", "down", "exit_gate", "value_head", "score", "tower",
     "gate_up_A", "gate_up_B", "down_A", "down_B",
 ]  # fmt: skip
 """`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place.
@@ -55,7 +56,7 @@ class Tensor:
 
     `part` names the block's part that a stacked tensor belongs to, and is None for any other.
     `public` has its Hugging Face or PEFT names: one for each layer, or just one. A packed weight
-    has those of the matrix that it stands for.
+    has those of the matrix that it stands for. Files give a convolution its `stored_shape`.
     """
 
     shape: tuple[int, ...]
@@ -65,6 +66,7 @@ class Tensor:
     role: Role
     part: str | None
     public: tuple[str, ...]
+    stored_shape: tuple[int, ...] | None = None
 
     @property
     def is_stacked(self) -> bool:
@@ -136,7 +138,7 @@ class Architecture:
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         """Every tensor. Trainable ones are float32; frozen ones have the compute type."""
-        return dict([*self._stacked(), *self._unstacked()])
+        return dict([*self._stacked(), *self._unstacked(), *self._tower()])
 
     @cached_property
     def dense(self) -> "Architecture":
@@ -162,6 +164,25 @@ class Architecture:
     def policy(self, params: Params) -> Params:
         """Leave out the value head, which sampling and exports have no use for."""
         return {name: x for name, x in params.items() if self.tensors[name].role != "value_head"}
+
+    def tower_of(self, params: Mapping[str, T]) -> dict[str, T]:
+        """Keep the vision tower's alone."""
+        return {name: x for name, x in params.items() if self.tensors[name].role == "tower"}
+
+    def _tower(self) -> Iterator[tuple[str, Tensor]]:
+        """Its matrices are split by their outputs, as the text model's are along `hidden`."""
+        if not (tower := self.spec.tower):
+            return
+        dtype, path = "float32" if tower.trained else self.dtype, tower.names.layers
+        tensor = partial(Tensor, dtype=dtype, trainable=tower.trained, role="tower")
+        for part, shape in tower.layer_shapes():
+            name, axes = f"{path}.{part}", ("layers", "hidden", "")[: len(shape) + 1]
+            public = tuple(f"{path}.{n}.{part}" for n in range(tower.layers))
+            yield name, tensor((tower.layers, *shape), axes, part=name, public=public)
+        for name, stored in tower.other_shapes(self.spec.hidden):
+            shape = (stored[0], math.prod(stored[1:]))[: len(stored)]
+            axes, unlike = ("hidden", "")[: len(shape)], stored if stored != shape else None
+            yield name, tensor(shape, axes, part=None, public=(name,), stored_shape=unlike)
 
     def _stacked(self) -> Iterator[tuple[str, Tensor]]:
         parts = ((stack, *item) for stack in self.spec.stacks for item in stack.parts().items())

@@ -128,6 +128,14 @@ def start_fetching(array: jax.Array, numerics: Numerics) -> list[tuple[Index, ja
     return [(one.index, one.data if numerics.on_cpus else to_pinned(one.data)) for one in shards]
 
 
+def fetched(array: jax.Array, numerics: Numerics) -> np.ndarray:
+    """Copy an array, of which this host's devices have every part, to the host."""
+    host = np.empty(array.shape, array.dtype)
+    for index, shard in start_fetching(array, numerics):
+        host[index] = to_host(shard)
+    return host
+
+
 def to_pinned(array: Any) -> jax.Array:
     """Start copying an array into the host's pinned memory."""
     return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
@@ -142,9 +150,7 @@ def named(
     """Fetch each layer of those tensors, under its public name. All hosts must ask together."""
     for conversion in conversions(architecture, params, dtype, adapters):
         for names, array in conversion.pieces():
-            host = np.empty(array.shape, array.dtype)
-            for index, shard in start_fetching(array, architecture.numerics):
-                host[index] = to_host(shard)
+            host = fetched(array, architecture.numerics)
             yield from zip(names, host if conversion.tensor.is_stacked else [host], strict=True)
 
 

@@ -12,6 +12,7 @@ from grpojax.models.families import (
     gemma3,
     granite,
     granitemoe,
+    idefics3,
     llama,
     mistral,
     olmo3,
@@ -20,9 +21,11 @@ from grpojax.models.families import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from grpojax.models.spec import HubConfig, Spec, refuse_unimplemented, text_config
+from grpojax.models.tower import Tower
 
 FAMILIES: dict[str, Callable[[HubConfig], Spec]] = {
     "llama": llama.read,
@@ -37,8 +40,14 @@ FAMILIES: dict[str, Callable[[HubConfig], Spec]] = {
     "granite": granite.read,
     "granitemoe": granitemoe.read,
     "ouro": ouro.read,
+    "idefics3": idefics3.read,
+    "qwen3_vl": qwen3_vl.read,
 }
 """By `model_type`."""
+TOWERS: dict[str, Callable[[HubConfig], Tower]] = {
+    "idefics3": idefics3.read_tower,
+    **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen3_5_moe"], qwen3_vl.read_tower),
+}
 
 
 def read_spec(config: HubConfig, loops: int | None = None) -> Spec:
@@ -56,3 +65,20 @@ def read_spec(config: HubConfig, loops: int | None = None) -> Spec:
     if loops not in (None, 1) and not spec.looped:
         raise Refusal(f"model.loops applies to looped models (Ouro), and this one is {family}.")
     return replace(spec, loops=loops or spec.loops, family=family)
+
+
+def with_tower(
+    spec: Spec, config: HubConfig, trained: bool = False, largest: int | None = None
+) -> Spec:
+    """Add the model's vision tower, for images of at most `largest` tokens if that is known."""
+    if spec.family not in TOWERS or not config.get("vision_config"):
+        raise Refusal(
+            f"model.name: this {spec.family} model has no vision tower that is implemented, so it "
+            f"cannot see images. Those of {', '.join(TOWERS)} can."
+        )
+    tower = TOWERS[spec.family](config)
+    return replace(
+        spec,
+        tower=replace(tower, trained=trained, largest=largest or tower.largest),
+        ropes=replace(spec.ropes, sections=tower.sections),
+    )

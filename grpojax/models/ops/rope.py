@@ -28,10 +28,15 @@ class Rope:
 
 @dataclass(frozen=True)
 class Ropes:
-    """A model's distinct ropes, and the number among them of each attention layer's."""
+    """A model's distinct ropes, and the number among them of each attention layer's.
+
+    With `sections`, positions have three axes. The pairs take time, row and column in turn, as
+    far as the sections of the last two reach, and after that time.
+    """
 
     kinds: tuple[Rope, ...]
     of_layers: tuple[int, ...]
+    sections: tuple[int, ...] = ()
 
     @staticmethod
     def of(each: Sequence[Rope]) -> "Ropes":
@@ -39,11 +44,15 @@ class Ropes:
         kinds = tuple(dict.fromkeys(each))
         return Ropes(kinds, tuple(map(kinds.index, each)))
 
-    def rotation(self, positions: jax.Array) -> Rotation:
-        """Give the cosines and sines of every kind: [..., kinds, pairs]."""
+    def rotation(self, positions: jax.Array, shifts: jax.Array | None = None) -> Rotation:
+        """Give the cosines and sines of every kind: [..., kinds, pairs]. `shifts` are [..., 3]."""
         frequencies = np.array([rope.frequencies for rope in self.kinds], np.float32)
         amplitudes = np.array([[rope.amplitude] for rope in self.kinds], np.float32)
-        angles = positions[..., None, None] * frequencies
+        by_pair = positions[..., None, None]
+        if self.sections and shifts is not None:
+            axes = [n % 3 if n < 3 * self.sections[n % 3] else 0 for n in range(len(frequencies.T))]
+            by_pair += shifts[..., None, np.array(axes)]
+        angles = by_pair * frequencies
         return jnp.cos(angles) * amplitudes, jnp.sin(angles) * amplitudes
 
     def pick(self, rotation: Rotation, kind: jax.Array) -> Rotation:
