@@ -176,6 +176,10 @@ class Weights:
         first = rows.start // each
         for piece in pieces[first : math.ceil(rows.stop / each)]:
             stored = self._files[piece].get_slice(piece)
+            if stored.get_shape()[-1] != shape[-1]:  # A convolution's rows have several axes.
+                stored = np.asarray(stored[:]).reshape(each, -1)
+                parts.append(stored[:, columns[0]])
+                continue
             part = np.asarray(
                 stored[(slice(None),) * (len(stored.get_shape()) - len(columns)) + (*columns,)]
             )

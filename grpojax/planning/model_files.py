@@ -14,7 +14,7 @@ from grpojax.errors import Refusal
 from grpojax.models import export, fidelity
 from grpojax.models import folder as model_folder
 from grpojax.models.blocks.block import Linear
-from grpojax.models.families import read_spec
+from grpojax.models.families import read_spec, with_tower
 from grpojax.models.folder import Weights
 from grpojax.models.loading import check_weights, join_pieces
 from grpojax.models.spec import Spec
@@ -113,6 +113,10 @@ def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
     source = ModelFiles.find(config, weights=False)
     settings = settings_to_train(config, source)
     spec = read_spec(settings, config.model.loops)
+    vision, trained = config.model.vision, not config.model.freeze_vision
+    # Qwen3.5 is mostly trained on text. It gets its tower later, if the rows have images.
+    if trained or (spec.family in ("idefics3", "qwen3_vl") if vision == "auto" else vision):
+        spec = with_tower(spec, settings, trained)
     if model_folder.is_nf4(settings):
         if not config.model.lora:
             raise Refusal(
