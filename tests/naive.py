@@ -80,6 +80,16 @@ def load(folder):
     return model
 
 
+def shaped_as(ours, theirs):
+    """Give our matrices transformers' shapes. Experts with biases are gpt-oss's, and [in, out]."""
+    return {
+        name: x.reshape(len(theirs[name]), -1, x.shape[1]).mT
+        if f"{name}_bias" in theirs
+        else x.reshape(theirs[name].shape)
+        for name, x in ours.items()
+    }
+
+
 def outside(sets, vocabulary):
     """Mark what each token could not have been. An empty set excludes nothing."""
     rows, own = [], []

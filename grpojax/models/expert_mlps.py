@@ -40,7 +40,7 @@ class ExpertMlps(nnx.Module):
         held = {role: part[...] for role, part in self.parts.items()}
         matrices = [held[role].astype(architecture.dtype) for role in _ROLES]
         adapters = [
-            by_expert(held[f"{role}_A"], held[f"{role}_B"], spec.count)
+            _by_expert(*(held[f"{role}_{x}"].astype(architecture.dtype) for x in "AB"), spec.count)
             for role in _ROLES
             if f"{role}_A" in held
         ]
@@ -63,7 +63,7 @@ class ExpertMlps(nnx.Module):
             own_adapters, own_bias = small
             for n, factors in enumerate(own_adapters):
                 assert architecture.lora
-                stacks[n] = adapted(stacks[n], *factors, architecture.lora.scale)
+                stacks[n] = _adapted(stacks[n], *factors, architecture.lora.scale)
             chosen -= own * jax.lax.axis_index("tensor")
             y = through_experts(sizes, x[0], chosen[0], weights[0], *stacks, first, *own_bias)
             return y[None, None]
@@ -82,15 +82,22 @@ class ExpertMlps(nnx.Module):
         return constrain(split(x_RTD, *choice_RTK, first, small, *matrices).sum(0), mesh, "rows")
 
 
-def by_expert(a: jax.Array, b: jax.Array, experts: int) -> tuple[jax.Array, jax.Array]:
+def merged(rows: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    """Add their adapters to the rows of all a layer's experts, in the type of those."""
+    experts = len(rows) // len(b)
+    factors = _by_expert(a.astype(rows.dtype), b.astype(rows.dtype), experts)
+    return _adapted(rows.reshape(experts, len(b), -1), *factors, scale).reshape(rows.shape)
+
+
+def _by_expert(a: jax.Array, b: jax.Array, experts: int) -> tuple[jax.Array, jax.Array]:
     """Cut PEFT's A [E × rank, inputs] and B [outputs, rank × E] into each expert's own."""
     return a.reshape(experts, -1, a.shape[1]), jnp.moveaxis(b.reshape(len(b), -1, experts), 2, 0)
 
 
-def adapted(matrices: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
-    """Give each expert's W + scale × B A, in the type of W."""
+def _adapted(matrices: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    """Give each expert's W + scale × B A."""
     precision = "highest" if matrices.dtype == jnp.float32 else None
-    return (matrices + jnp.matmul(scale * b, a, precision=precision)).astype(matrices.dtype)
+    return matrices + jnp.matmul(scale * b, a, precision=precision)
 
 
 @jax.custom_vjp

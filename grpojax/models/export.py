@@ -119,8 +119,10 @@ def write_adapter(
         "base_model_name_or_path": base_name,
         "r": architecture.lora.rank,
         "lora_alpha": architecture.lora.alpha,
-        "target_modules": list(architecture.lora.targets),
+        "target_modules": [name for name in architecture.lora.targets if name != "experts"],
     }
+    if architecture.adapts_experts:
+        config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     if architecture.classifier:
         config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
         tensors[f"{PEFT_PREFIX}score.weight"] = np.asarray(params["score.weight"].astype(dtype))

@@ -14,6 +14,7 @@ _ADAPTER_FIELDS = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"),
     # The stored tensors show which matrices are adapted, and any tensor beyond those is refused.
     *("target_modules", "exclude_modules", "layers_pattern", "ensure_weight_tying"),
+    "target_parameters",
     # These describe the adapter or how it was trained, or count only beside a field not listed.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "eva_config", "runtime_config", "megatron_core"),
@@ -25,7 +26,7 @@ _QUANTIZER_FIELDS = {
     *("quant_method", "load_in_4bit", "_load_in_4bit", "bnb_4bit_quant_type"),
     *("bnb_4bit_quant_storage", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"),
     *("llm_int8_skip_modules", "llm_int8_threshold", "llm_int8_has_fp16_weight"),
-    "llm_int8_enable_fp32_cpu_offload",
+    *("llm_int8_enable_fp32_cpu_offload", "modules_to_not_convert", "dequantize"),
 }
 _ROWS_AT_ONCE = 4096
 

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from grpojax.errors import Refusal
+from grpojax.models import mxfp4
 from grpojax.models.spec import Spec, text_config
 from grpojax.models.storage import Piece, spellings_of
 from grpojax.models.tensors import Architecture, Lora, lora_target
@@ -82,15 +83,22 @@ def stop_ids(folder: Path) -> set[int]:
 
 
 def is_nf4(config: dict[str, Any]) -> bool:
-    """Tell whether bitsandbytes saved this model in NF4. Other quantizations are refused."""
+    """Tell whether bitsandbytes saved this model in NF4.
+
+    MXFP4 is unpacked as it loads, and other quantizations are refused.
+    """
     quantization = config.get("quantization_config")
-    if quantization and not (
+    if not quantization or quantization.get("quant_method") == "mxfp4":
+        return False
+    if not (
         quantization.get("load_in_4bit")
         and quantization.get("bnb_4bit_quant_type") == "nf4"
         and quantization.get("bnb_4bit_quant_storage", "uint8") == "uint8"
     ):
-        raise Refusal("config.json: of quantization_config, only bitsandbytes' NF4 is implemented.")
-    return bool(quantization)
+        raise Refusal(
+            "config.json: of quantization_config, only bitsandbytes' NF4 and MXFP4 are implemented."
+        )
+    return True
 
 
 def read_adapter(folder: Path, spec: Spec) -> Lora:
@@ -138,7 +146,7 @@ class Weights:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, Any] = {}
         self._aliases: dict[str, str] = {}
-        self._joined: dict[str, list[str]] = {}
+        self._joined: dict[str, Sequence[Piece]] = {}
         for path in paths:
             try:
                 file = safe_open(path, "numpy")
@@ -167,7 +175,23 @@ class Weights:
                 raise Refusal(
                     f"{piece.name} has the shape {found}, but the config makes it {piece.shape}."
                 )
-        self._joined[name], self.shapes[name] = [piece.name for piece in pieces], shape
+            if pieces[0].transposed and pieces[1:] and self._stored(piece).get_dtype() != "U8":
+                raise Refusal(f"{piece.name} is in MXFP4, and so must hold bytes.")
+        self._joined[name], self.shapes[name] = pieces, shape
+
+    def _stored(self, piece: Piece) -> Any:
+        return self._files[piece.name].get_slice(piece.name)
+
+    def _read_transposed(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """Read only the experts whose rows are asked for."""
+        pieces, shape = self._joined[name], self.shapes[name]
+        rows, columns = index or [slice(0, length) for length in shape]
+        each = shape[0] // pieces[0].shape[0]
+        first, end = rows.start // each, math.ceil(rows.stop / each)
+        stored = [np.asarray(self._stored(piece)[first:end]) for piece in pieces]
+        matrices = mxfp4.unpacked(*stored) if stored[1:] else stored[0].mT
+        part = matrices[..., columns].reshape((end - first) * each, -1)
+        return part[rows.start - first * each : rows.stop - first * each]
 
     def _read_joined(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         pieces, shape = self._joined[name], self.shapes[name]
@@ -175,7 +199,7 @@ class Weights:
         each, parts = shape[0] // len(pieces), []
         first = rows.start // each
         for piece in pieces[first : math.ceil(rows.stop / each)]:
-            stored = self._files[piece].get_slice(piece)
+            stored = self._stored(piece)
             if stored.get_shape()[-1] != shape[-1]:  # A convolution's rows have several axes.
                 stored = np.asarray(stored[:]).reshape(each, -1)
                 parts.append(stored[:, columns[0]])
@@ -195,6 +219,7 @@ class Weights:
         """Read a tensor, or only the part at `index`."""
         name = self._aliases.get(name, name)
         if name in self._joined:
-            return self._read_joined(name, index)
+            is_transposed = self._joined[name][0].transposed
+            return (self._read_transposed if is_transposed else self._read_joined)(name, index)
         file = self._files[name]
         return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))

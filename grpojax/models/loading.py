@@ -12,7 +12,7 @@ from grpojax.errors import Refusal
 from grpojax.models.folder import Weights
 from grpojax.models.ops import nf4
 from grpojax.models.sharding import shardings
-from grpojax.models.storage import layout_of, spellings_of
+from grpojax.models.storage import Piece, layout_of, spellings_of
 from grpojax.models.tensors import Architecture, Params, Tensor
 
 QUANT_STATE = ".quant_state.bitsandbytes__nf4"
@@ -27,9 +27,12 @@ def join_pieces(architecture: Architecture, weights: Weights) -> None:
             if tensor.is_adapter:
                 for other in spellings_of(architecture.spec, name)[1:]:
                     weights.forget_copy(other, name)
-            is_plain = layout[name] == [(name, tensor.public_shape)]
-            if not is_plain and layout[name][0].name in weights.shapes:
-                weights.join(name, tensor.public_shape, layout[name])
+            pieces = layout[name]
+            if pieces[0].transposed and pieces[0].name not in weights.shapes:
+                pieces = pieces[0].in_mxfp4()
+            is_plain = pieces == [Piece(name, tensor.public_shape)]
+            if not is_plain and pieces[0].name in weights.shapes:
+                weights.join(name, tensor.public_shape, pieces)
 
 
 def check_weights(architecture: Architecture, weights: Weights, with_adapter: bool) -> None:
@@ -110,10 +113,10 @@ class _Reader:
             raise Refusal("This checkpoint is in 4 bits. Set model.quantize=nf4 and model.lora.")
         if name in self._weights.shapes:
             return self._weights.read(name, index)
-        if tensor.role == "lora_A":  # Uniform within 1 / sqrt(inputs), as PEFT starts it.
+        if tensor.role.endswith("_A"):  # Uniform within 1 / sqrt(inputs), as PEFT starts it.
             draws = np.random.default_rng([self._seed, *name.encode()])
             return (draws.uniform(-1, 1, shape) / np.sqrt(shape[1]))[index]
-        assert tensor.role in ("lora_B", "value_head", "score"), name
+        assert tensor.is_adapter or tensor.role in ("value_head", "score"), name
         return np.zeros(shape)[index]
 
     def _quantized(self, name: str, tensor: Tensor) -> dict[str, np.ndarray]:

@@ -22,6 +22,7 @@ MESH_AXES = {
     "mlp": ("tensor",),
     "expert_rows": ("tensor", "fsdp"),
     "expert_outputs": ("tensor", "fsdp"),
+    "expert_ranks": ("fsdp",),
     "vocabulary": ("tensor",),
 }
 

@@ -2,23 +2,33 @@
 
 Our tensors are vectors and matrices under the names that transformers gives them in memory. On
 disk one may have another name or more axes, or be stored expert by expert. In every case its rows
-are those of its pieces, one after another.
+are those of its pieces, one after another. The exception is gpt-oss's experts, whose matrices are
+stored transposed, or else in MXFP4.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from grpojax.models import mxfp4
 from grpojax.models.spec import Spec
 from grpojax.models.tensors import PEFT_PREFIX, Architecture, Tensor
 
 
 class Piece(NamedTuple):
-    """A tensor on disk."""
+    """A tensor on disk. If it is `transposed`, it holds each expert's matrix as [in, out]."""
 
     name: str
     shape: tuple[int, ...]
+    transposed: bool = False
+
+    def in_mxfp4(self) -> list["Piece"]:
+        """Give the codes and the scales that may stand for a transposed piece."""
+        experts, inputs, outputs = self.shape
+        blocks = experts, outputs, -(-inputs // mxfp4.BLOCK)
+        codes = Piece(f"{self.name}_blocks", (*blocks, mxfp4.BLOCK // 2), transposed=True)
+        return [codes, Piece(f"{self.name}_scales", blocks)]
 
 
 Layout = dict[str, list[Piece]]
@@ -38,17 +48,23 @@ def layout_of(architecture: Architecture, stored: Container[str]) -> Layout:
 def cut_up(matrix: np.ndarray, pieces: list[Piece]) -> Iterator[tuple[str, np.ndarray]]:
     """Give a tensor as its pieces, which are all of one size."""
     for piece, rows in zip(pieces, np.split(matrix, len(pieces)), strict=True):
+        if piece.transposed:
+            rows = np.ascontiguousarray(rows.reshape(piece.shape[0], -1, rows.shape[1]).mT)
         yield piece.name, rows.reshape(piece.shape)
 
 
-def adapter_names(spec: Spec, public: str, base: Container[str]) -> list[str]:
+def adapter_names(spec: Spec, public: str, base: Collection[str]) -> list[str]:
     """Name an adapter's matrix for the text model, and for the whole that the `base`'s files hold.
 
     Either class loads such a base, and PEFT and vLLM apply only the names that fit theirs.
     """
     own, *others = spellings_of(spec, public)
-    adapted = {name: name.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0] for name in others}
-    return [own, *(name for name in others if f"{adapted[name]}.weight" in base)]
+
+    def adapts_base(name: str) -> bool:
+        path = name.removeprefix(PEFT_PREFIX).rpartition("lora_")[0].removesuffix("base_layer.")
+        return any(stored.startswith(path) for stored in base)
+
+    return [own, *filter(adapts_base, others)]
 
 
 def spellings_of(spec: Spec, public: str) -> list[str]:
@@ -61,7 +77,10 @@ def spellings_of(spec: Spec, public: str) -> list[str]:
 def _forms(spec: Spec, tensor: Tensor, public: str) -> Iterator[list[Piece]]:
     shape = tensor.public_shape
     for name in spellings_of(spec, public):
-        if tensor.holds_experts and spec.experts:
+        if tensor.holds_experts and spec.experts and spec.experts.transposed:
+            count = spec.experts.count
+            yield [Piece(name, (count, shape[1], shape[0] // count), transposed=True)]
+        elif tensor.holds_experts and spec.experts:
             count = spec.experts.count
             kinds = ["gate", "up"] if tensor.role == "gate_up" else ["down"]
             yield [Piece(name, (count, shape[0] // count, shape[1]))]

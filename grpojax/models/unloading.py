@@ -16,16 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from grpojax.models import expert_mlps
 from grpojax.models.ops import nf4
 from grpojax.models.ops.numerics import Numerics
 from grpojax.models.ops.products import linear
 from grpojax.models.sharding import on_every_host, to_host
-from grpojax.models.tensors import Architecture, Params, Tensor
+from grpojax.models.tensors import Architecture, Params, Role, Tensor
 
 Index = tuple[slice, ...]
 Adapters = Literal["apart", "scaled", "merged"]
 PIECE_BYTES = 2**29
 """The most that a piece holds, unless one layer alone is more."""
+_ADAPTERS_OF: dict[Role, tuple[Role, Role]] = {
+    "weight": ("lora_A", "lora_B"),
+    "gate_up": ("gate_up_A", "gate_up_B"),
+    "down": ("down_A", "down_B"),
+}
 
 
 class Piece(NamedTuple):
@@ -109,9 +115,8 @@ def conversions(
             tensor = architecture.dense.tensors[name.removesuffix(".codes")]
         if lora and adapters == "scaled" and tensor.role == "lora_B":
             scale = lora.scale
-        if lora and adapters == "merged" and tensor.role == "weight":
-            a = architecture.name_of(tensor.part, "lora_A")
-            b = architecture.name_of(tensor.part, "lora_B")
+        if lora and adapters == "merged" and tensor.role in _ADAPTERS_OF:
+            a, b = (architecture.name_of(tensor.part, role) for role in _ADAPTERS_OF[tensor.role])
             if a and b:
                 sources, scale = sources._replace(lora_a=params[a], lora_b=params[b]), lora.scale
         wanted = dtype or (tensor.dtype if sources.absmax is not None else array.dtype.name)
@@ -221,7 +226,10 @@ def _converter(
         array, absmax, lora_a, lora_b = sources
         if absmax is not None:
             array = jax.lax.map(lambda layer: nf4.dequantize(*layer), (array, absmax))
-        if lora_a is not None:
+        if lora_a is not None and lora_b.shape[1] < array.shape[1]:  # The rows of many experts.
+            merged = jax.vmap(partial(expert_mlps.merged, scale=scale))
+            array = merged(array.astype(dtype), lora_a, lora_b)
+        elif lora_a is not None:
             array = array + scale * jax.vmap(linear)(lora_b, lora_a.mT)
         elif scale != 1:
             array = scale * array

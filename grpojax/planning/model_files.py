@@ -147,13 +147,15 @@ def _with_its_targets(config: Config, spec: Spec) -> Config:
             f"model.quantize: the experts of {spec.family} cannot be held in 4 bits. Unset it."
         )
     present = {lora_target(name) for name, part in spec.parts().items() if isinstance(part, Linear)}
-    if "targets" not in lora.model_fields_set or lora.targets == list(get_args(Projection)):
-        targets = [name for name in get_args(Projection) if name in present]
-        return config.changed("model", lora=lora.model_copy(update={"targets": targets}))
-    if absent := [name for name in lora.targets if name not in present]:
-        reason = " Its experts get no adapters." if spec.experts else ""
-        raise Refusal(f"model.lora.targets: {spec.family} has no {absent[0]} to adapt.{reason}")
-    return config
+    if spec.experts:
+        present.add("experts")
+    targets, every = lora.targets, get_args(Projection)
+    if "targets" not in lora.model_fields_set or set(targets) >= set(every):
+        targets = [*(n for n in every if n in present), *(n for n in targets if n not in every)]
+    if absent := [name for name in targets if name not in present]:
+        hint = " For adapters on its experts, name `experts`." if spec.experts else ""
+        raise Refusal(f"model.lora.targets: {spec.family} has no {absent[0]} to adapt.{hint}")
+    return config.changed("model", lora=lora.model_copy(update={"targets": targets}))
 
 
 def _settings_of(earlier: RunFolder) -> "tempfile.TemporaryDirectory[str]":

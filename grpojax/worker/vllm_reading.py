@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from grpojax.worker import vllm_gpt_oss
 from grpojax.worker.server import Probes
 from grpojax.worker.vllm_experts import expert_value
 
@@ -88,6 +89,8 @@ def _values(store: Any, width: int, cells: list[_Cell]) -> dict[_Cell, float]:
 
 def _copies(model: Any, name: str) -> list[_Shard]:
     """Find this rank's parts of a tensor, in each place where generation uses it."""
+    if model.config.model_type == "gpt_oss":
+        name = vllm_gpt_oss.own_name(name)
     path, _, attribute = name.removeprefix("base_model.model.").rpartition(".")
     path, _, matrix = path.partition(".lora_")
     above, _, leaf = path.rpartition(".")
@@ -103,10 +106,11 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         return [stored, stored._replace(store=plain(model.lm_head))] if is_head else [stored]
     if not hasattr(layer, "output_partition_sizes"):
         vector = torch.atleast_2d(getattr(layer, attribute))
-        # Gated DeltaNet's own vectors are split by heads.
-        return [
-            _Shard.of(vector, 0, layer.tp_rank * vector.numel() if leaf == "linear_attn" else 0)
-        ]
+        # Sinks, and Gated DeltaNet's own vectors, are split by heads.
+        rank = layer.tp_rank if leaf == "linear_attn" else 0
+        if attribute == "sinks":
+            rank = layer.qkv_proj.tp_rank
+        return [_Shard.of(vector, 0, rank * vector.numel())]
     # The convolution is one run to vLLM, but its ranks share it as they share its inputs.
     sizes = plain(parent.in_proj_qkvz).output_partition_sizes[:3] if leaf == "conv1d" else None
     shards, top = [], 0

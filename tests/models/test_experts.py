@@ -128,7 +128,7 @@ def test_both_layouts_load_alike_and_each_is_exported_as_it_came(family, models,
             {"model.lora.rank": 4, "model.quantize": "nf4"},
             "experts of qwen3_moe cannot be held",
         ),
-        ({}, {"model.lora.targets": ["up_proj"]}, "Its experts get no adapters"),
+        ({}, {"model.lora.targets": ["up_proj"]}, "adapters on its experts, name `experts`"),
     ],
 )
 def test_what_a_mixture_cannot_do_is_refused_by_name(change, keys, named, models, tmp_path):

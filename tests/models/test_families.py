@@ -29,9 +29,7 @@ def test_log_probabilities_and_two_updates_match_on_a_mesh(family, models):
         assert loss == pytest.approx(reference.step(groups), abs=1e-4)
     for ours, theirs, tolerance in (("mu", "exp_avg", 1e-3), ("params", "params", 1e-4)):
         found, wanted = state_of(algorithm, ours), reference.state(theirs)
-        tiny.assert_close(
-            {n: x.reshape(wanted[n].shape) for n, x in found.items()}, wanted, tolerance
-        )
+        tiny.assert_close(naive.shaped_as(found, wanted), wanted, tolerance)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 A call gives each query an output o and a log-sum-exp l over the keys of its tile. Two such parts
 merge as (o₁ e^l₁ + o₂ e^l₂) / (e^l₁ + e^l₂). Given the merged o and l, a call's backward pass
 computes the true softmax weights of its tiles, so the calls' gradients simply add up
-(arXiv 2307.08691, algorithm 2).
+(arXiv 2307.08691, algorithm 2). A sink is one more part, with o = 0 and its score for l.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from grpojax.models.ops.attention import HIDDEN
+from grpojax.models.ops.attention import HIDDEN, sinks_gradient
 from grpojax.models.ops.cudnn import Call
 from grpojax.models.ops.products import ATTENDED
 from grpojax.models.ops.tiles import Kernel, Kind, Tile
@@ -23,15 +23,21 @@ Arrays = tuple[jax.Array, ...]
 
 
 def fused_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, window: jax.Array, kernel: Kernel
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    table: jax.Array,
+    window: jax.Array,
+    kernel: Kernel,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """Attend within one row, by the tiles of `Kernel.table`.
 
-    `q` is [T, heads, E]; `k` and `v` are [T, kv_heads, E]. Padding tokens get zeros.
+    The arrays are as for `packed_attention`. Padding tokens get zeros.
     """
     # A window that the kernel does not list is one that no sequence reaches: the first, 0.
     lines = table[jnp.argmax(jnp.array(kernel.windows) == window)]
-    return _merged(kernel, lines, q, k, v)
+    return _merged(kernel, lines, sinks, q, k, v)
 
 
 def _over_calls(
@@ -76,25 +82,31 @@ def _merge(one: Arrays, other: Arrays) -> Arrays:
     return (a + b).astype(one[0].dtype), log_mass
 
 
-def _forward(kernel: Kernel, lines: jax.Array, *qkv: jax.Array) -> tuple[jax.Array, Any]:
+def _forward(
+    kernel: Kernel, lines: jax.Array, sinks: Any, *qkv: jax.Array
+) -> tuple[jax.Array, Any]:
     q = qkv[0]
-    nothing = _empty_sum(kernel, q), jnp.full(q.shape[:2], HIDDEN, jnp.float32)
+    start = HIDDEN if sinks is None else sinks[..., 0]
+    nothing = _empty_sum(kernel, q), jnp.full(q.shape[:2], start, jnp.float32)
     mixed, log_mass = _over_calls(kernel, lines, Call.forward, qkv, _merge, nothing)
     mixed, log_mass = checkpoint_name((mixed.astype(q.dtype), log_mass), ATTENDED)
-    return mixed, (lines, *qkv, mixed, log_mass)
+    return mixed, (lines, sinks, *qkv, mixed, log_mass)
 
 
 def _backward(kernel: Kernel, saved: Arrays, d_mixed: jax.Array) -> tuple[jax.Array | None, ...]:
-    lines, *inputs = saved
+    lines, sinks, *inputs = saved
     zeros = tuple(_empty_sum(kernel, x) for x in inputs[:3])
     add = partial(jax.tree.map, jnp.add)
     sums = _over_calls(kernel, lines, Call.backward, (*inputs, d_mixed), add, zeros)
-    return None, *(x.astype(d_mixed.dtype) for x in sums)
+    mixed, log_mass = inputs[3:]
+    mean = (mixed.astype(jnp.float32) * d_mixed).sum(-1, keepdims=True)
+    d_sinks = sinks_gradient(sinks, log_mass[..., None], mean)
+    return None, d_sinks, *(x.astype(d_mixed.dtype) for x in sums)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _merged(kernel: Kernel, lines: jax.Array, *qkv: jax.Array) -> jax.Array:
-    return _forward(kernel, lines, *qkv)[0]
+def _merged(kernel: Kernel, lines: jax.Array, sinks: Any, *qkv: jax.Array) -> jax.Array:
+    return _forward(kernel, lines, sinks, *qkv)[0]
 
 
 _merged.defvjp(_forward, _backward)
