@@ -63,7 +63,7 @@ class RunConfig(Section):
     """On GPUs, also choose deterministic kernels. CPU runs always are."""
     keep_groups: Natural | Literal["all"] = 8
     """Groups of each step written to `samples/`."""
-    loggers: list[Literal["tensorboard", "wandb"]] = []
+    loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Where metrics go besides `metrics.jsonl`."""
     own_loop: bool = False
     """`grpojax.Trainer` sets this, and `grpojax train` refuses such a run."""

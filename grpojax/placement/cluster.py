@@ -52,11 +52,11 @@ def find(config: ClusterConfig) -> Cluster:
         ) from None
 
 
-def join(config: ClusterConfig, local_gpus: int) -> None:
-    """Connect to the other hosts, if there are any."""
+def join(config: ClusterConfig) -> Hosts:
+    """Connect to the other hosts, if there are any. That starts no device."""
     hosts, coordinator = find(config)
     if hosts.count == 1 or jax.distributed.is_initialized():
-        return
+        return hosts
     secured = {}
     if file := config.certificate:
         if jax.__version_info__ < (0, 11, 2):
@@ -71,12 +71,12 @@ def join(config: ClusterConfig, local_gpus: int) -> None:
             coordinator,
             hosts.count,
             hosts.index,
-            local_device_ids=list(range(local_gpus)) or None,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
             heartbeat_timeout_seconds=config.heartbeat_seconds,
             **secured,  # type: ignore[arg-type]
         )
+    return hosts
 
 
 def bind_address(coordinator: str) -> str:

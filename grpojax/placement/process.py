@@ -118,11 +118,8 @@ def fix_threads(config: Config, stored: int | None, hosts: Hosts) -> int:
 
 
 def find_hosts(config: Config) -> Hosts:
-    """Find this process's place. On CPUs it joins at once, before it counts its devices."""
-    hosts = cluster.find(config.cluster).hosts
-    if hosts.count > 1 and not usable_gpus():
-        cluster.join(config.cluster, 0)
-    return hosts
+    """Find this process's place, and connect to any other hosts."""
+    return cluster.join(config.cluster)
 
 
 def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
@@ -137,8 +134,7 @@ def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
     else:
         keep_freed_memory()
     keep_compilations()
-    if hosts.count > 1:
-        cluster.join(config.cluster, len(placement.trainer))
+    hosts.meet()
     if placement.trainer and jax.default_backend() != "gpu":
         raise Refusal(
             f"THIS HOST HAS GPUS, BUT JAX STARTED ON {jax.default_backend().upper()}. See JAX's "

@@ -122,6 +122,8 @@ class Recorder:
             worst = worst_groups(batch.groups, advantages).difference(first) if keep else ()
             lines = partial(sample_lines, batch.groups, advantages, self._plan.tokenizer)
             journal.add_step(metrics, batch.groups, lines(first), weights, lines(worst))
+            for logger in self._loggers:
+                logger.add_samples(step)
             if self._heartbeat:
                 self._heartbeat.update(step=step, eta_seconds=eta if self._plan.steps else None)
 

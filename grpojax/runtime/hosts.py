@@ -72,6 +72,12 @@ class Hosts:
                 raise found
         return outcomes
 
+    def meet(self) -> None:
+        """Wait for all, however long they take over their data. Starting the devices would not."""
+        if self.count > 1:
+            with phase(WAITING, is_announced=False):
+                _store().wait_at_barrier(next(_keys.get()), _FOR_EVER_MS)
+
     def lead(self, work: Callable[[], T]) -> T:
         """Run `work` on the leader, and give its result to all."""
         return self.gather(lambda: work() if self.index == 0 else None)[0]  # type: ignore[return-value]

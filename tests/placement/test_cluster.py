@@ -33,8 +33,8 @@ from grpojax.config.sections import ClusterConfig
 from grpojax.placement import cluster
 
 config = ClusterConfig(**json.loads(sys.argv[1]))
-cluster.join(config, 0)
-hosts = cluster.find(config).hosts
+hosts = cluster.join(config)
+hosts.meet()
 print("all:", hosts.gather(lambda: hosts.index), flush=True)
 sys.stdin.read()
 """

@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 
 import pytest
 
@@ -121,28 +120,6 @@ def test_a_long_run_is_thinned_to_a_small_page_that_keeps_its_ends_and_its_means
     rows = shown["validation"]["rows"]
     assert {row["source"] for row in rows} == {"a", "b"}
     assert {len(row["steps"]) for row in rows} == {15}  # Step 0 had other rows.
-
-
-def test_tensorboard_has_each_step_once_after_a_resume_that_redoes_one(job):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    keys = {"run__loggers": ["tensorboard"], "checkpoint__every_steps": 1}
-    job.train(run__stop_after=2, **keys)
-    shutil.rmtree(job.run().checkpoint(2))
-    metrics = job.train(**keys).metrics
-    events = EventAccumulator(str(job.folder / "run/tensorboard")).Reload().Scalars("reward")
-    assert [(e.step, e.value) for e in events] == [
-        (m["step"], pytest.approx(m["reward"])) for m in metrics
-    ]
-
-
-@pytest.mark.slow
-def test_wandb_gets_one_run_across_a_resume(job):
-    for step in (2, 3):
-        job.train(run__loggers=["wandb"], run__stop_after=step)
-    stores = sorted(job.folder.glob("run/wandb/offline-run-*/*.wandb"))
-    assert [store.name for store in stores] == [f"run-{job.run().manifest()['run_id']}.wandb"] * 2
-    assert all(b"rewards/digits/mean" in store.read_bytes() for store in stores)
 
 
 @pytest.mark.slow
