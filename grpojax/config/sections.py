@@ -14,7 +14,10 @@ def _no_boolean(value: Any) -> Any:
 
 
 def _all_linear(value: Any) -> Any:
-    return list(get_args(Projection)) if value in ("all-linear", ["all-linear"]) else value
+    named = [value] if value == "all-linear" else value
+    if isinstance(named, list) and "all-linear" in named:
+        return [*get_args(Projection), *(name for name in named if name != "all-linear")]
+    return value
 
 
 _Number = BeforeValidator(_no_boolean)
@@ -29,6 +32,7 @@ Projection = Literal[
     "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
     "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
 ]  # fmt: skip
+Target = Literal[Projection, "experts"]
 Objective = Literal[
     "clip", "sequence_clip", "cispo", "dppo", "sapo", "rltt", "cross_entropy", "dpo", "reward_model"
 ]
@@ -76,12 +80,13 @@ class LoraConfig(Section):
     """The adapters' rank."""
     alpha: Positive = 32
     """An adapter's output is scaled by alpha / rank."""
-    targets: Annotated[list[Projection], Field(min_length=1), BeforeValidator(_all_linear)] = list(
+    targets: Annotated[list[Target], Field(min_length=1), BeforeValidator(_all_linear)] = list(
         get_args(Projection)[:7]
     )
     """The projections that get adapters. The default, or `all-linear`, is all that the model has.
 
-    Gated DeltaNet's are `in_proj_{qkv,z,b,a}` and `out_proj`. The head and experts get none.
+    Gated DeltaNet's are `in_proj_{qkv,z,b,a}` and `out_proj`. The head gets none.
+    A mixture's experts get them only by name, as in `[all-linear, experts]`.
     """
     init: str | None = None
     """A PEFT adapter to start from. It sets rank, alpha and targets."""
