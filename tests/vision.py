@@ -7,6 +7,7 @@ import numpy as np
 from grpojax.model_input import Media, ModelInput
 from tests import families, parts, tiny
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TOKEN = 60
 _NEVER_SAMPLED = 64
 _TEXT = tiny.SHAPE | {"vocab_size": 72}

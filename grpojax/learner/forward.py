@@ -109,16 +109,15 @@ class ForwardPass:
         decoder = Decoder(self.architecture, params, self.mesh)
         spec, position, split = self.architecture.spec, batch.who.position, self._split
         is_token = (position > 0) | (jnp.roll(position, -1, axis=1) > 0)
-        images = split.cut(batch.images)
         hidden_KRTD, routing = decoder(
             split.cut(batch.tokens),
-            spec.ropes.rotation(split.cut(position), images and images.shifts),
+            spec.ropes.rotation(split.cut(position), batch.images and batch.images.shifts),
             partial(self._attend, batch),
             _InRows(batch.who, split, bool(self.kernels.delta_rule)),
             split.cut(Replay(is_token, batch.routes)),
             self._kept(),
             bool(self.kernels.experts),
-            images,
+            batch.images,
         )
         hidden_KRTD = hidden_KRTD if self.every_loop else hidden_KRTD[-1:]
         hidden_KRTD = self._in_slots(hidden_KRTD, batch.source)

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from grpojax.learner.forward import ForwardPass
 from grpojax.learner.packing import Microbatch, PackedRow, Shapes, lay_out, sample_slots
+from grpojax.learner.split_rows import RowSplit
 from grpojax.model_input import Media
 from grpojax.models.images import Features, Images, calls_for, placed_patches
 from grpojax.models.sharding import constrain, from_host, shardings
@@ -21,20 +23,23 @@ from grpojax.models.tower_pass import TowerPass
 
 
 def with_images(
-    architecture: Architecture, batch: Microbatch, rows: Sequence[PackedRow], features: Features
+    forward: ForwardPass, batch: Microbatch, rows: Sequence[PackedRow], features: Features
 ) -> Microbatch:
-    """Add the images of the batch's `rows`, if the model has a tower."""
-    if not (tower := architecture.spec.tower):
+    """Add the images of the batch's `rows`, if the model has a tower.
+
+    Where devices share a row, the images are cut here already, so that each gets only its part.
+    """
+    if not (tower := forward.architecture.spec.tower):
         return batch
-    images = Images.empty(architecture, batch.tokens.shape)
+    images = Images.empty(forward.architecture, batch.tokens.shape)
     for stretch in _stretches(batch, rows):
         images.write(tower, *stretch, features)
-    return batch._replace(images=images)
+    return batch._replace(images=RowSplit(forward.mesh, forward.context).cut(images))
 
 
-def empty_batch(architecture: Architecture, size: int, shapes: Shapes) -> Microbatch:
+def empty_batch(forward: ForwardPass, size: int, shapes: Shapes) -> Microbatch:
     """Give a micro-batch of padding, to compile with."""
-    return with_images(architecture, lay_out([], size, shapes), [], {})
+    return with_images(forward, lay_out([], size, shapes), [], {})
 
 
 def through_tower(
@@ -53,10 +58,11 @@ def through_tower(
         for image in media:
             start = places.start + image.start - first
             if places.start <= start < places.stop:
-                placed.append((image, (row, start, min(image.length, places.stop - start))))
+                length = min(image.length, places.stop - start)
+                placed.append((image, (row * batch.tokens.shape[1] + start, length)))
     own, weights = architecture.tower_of(gradient), architecture.tower_of(params)
     for room, numbers in calls_for(tower, mesh, [image for image, _ in placed]):
-        spans = np.zeros((mesh.shape["fsdp"], 3), np.int32)
+        spans = np.zeros((mesh.shape["fsdp"], 2), np.int32)
         spans[: len(numbers)] = [placed[n][1] for n in numbers]
         patches = placed_patches(tower, mesh, [placed[n][0] for n in numbers], room)
         d_own = by_image(d_features, from_host(spans, mesh), room, mesh)
@@ -66,10 +72,10 @@ def through_tower(
 
 @partial(jax.jit, static_argnums=(2, 3))
 def by_image(features_RTKD: jax.Array, spans: jax.Array, room: int, mesh: Mesh) -> jax.Array:
-    """Cut out each span, which is a row, a start and a length, and pad it with zeros to `room`."""
-    row, start, length = spans.T[..., None]
+    """Cut out each span, a start through all rows and a length, and pad it with zeros to `room`."""
+    start, length = spans.T[..., None]
     is_inside = np.arange(room) < length
-    cut = features_RTKD[row, (start + np.arange(room)) * is_inside]
+    cut = features_RTKD[divmod((start + np.arange(room)) * is_inside, features_RTKD.shape[1])]
     return constrain(cut * is_inside[..., None, None], mesh, "rows")
 
 

@@ -72,7 +72,7 @@ class Passes(ScoringPasses):
             self._check_stop()
             with self._compiling(size, self._trained_sizes[loss]):
                 for replica, programs in self._programs.items():
-                    batch = empty_batch(self._architecture, size, self._shapes)
+                    batch = empty_batch(self._forward, size, self._shapes)
                     inputs = _inputs(replica, [], batch, loss)
                     own, base = replica.view(trainable), replica.view(frozen)
                     programs.accumulate.lower(own, own, base, *inputs).compile()

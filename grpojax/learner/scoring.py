@@ -58,7 +58,7 @@ class ScoringPasses:
     ) -> None:
         self._architecture, self._mesh = forward.architecture, forward.mesh
         self._shapes = replace(shapes, alignment=alignment_of(forward.architecture.spec))
-        self._check_stop = check_stop
+        self._forward, self._check_stop = forward, check_stop
         self._replicas = [Replica(*item) for item in local_meshes(forward.mesh).items()]
         self._scorers = {r: self._program(replace(forward, mesh=r.mesh)) for r in self._replicas}
         self._computed, self._operations = 0, 0
@@ -91,9 +91,7 @@ class ScoringPasses:
             self._check_stop()
             with self._compiling(size, self._scored_sizes):
                 for replica, scorer in self._scorers.items():
-                    batch = place_batch(
-                        empty_batch(self._architecture, size, self._shapes), replica.put
-                    )
+                    batch = place_batch(empty_batch(self._forward, size, self._shapes), replica.put)
                     for params in models:
                         scorer.lower(replica.view(params), batch).compile()
 
@@ -119,14 +117,14 @@ class ScoringPasses:
     def _microbatches(
         self, params: Params, samples: Sequence[TrainingSample]
     ) -> Iterator[tuple[_Part, ...]]:
-        count, architecture = self._mesh.shape["replica"], self._architecture
+        count, forward = self._mesh.shape["replica"], self._forward
         media = (image for sample in samples for image in sample.media)
-        features = features_of(architecture, self._mesh, params, media)
+        features = features_of(self._architecture, self._mesh, params, media)
         streams = (pack(samples, self._shapes, replica.number, count) for replica in self._replicas)
         for parts in zip(*streams, strict=True):
             self._check_stop()
             self._computed += parts[0][1].tokens.size * count
-            yield tuple((rows, with_images(architecture, x, rows, features)) for rows, x in parts)
+            yield tuple((rows, with_images(forward, x, rows, features)) for rows, x in parts)
 
 
 class FrozenModel(ScoringPasses):

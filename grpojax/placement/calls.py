@@ -19,7 +19,8 @@ from grpojax.engines.jax.lanes import Lane
 from grpojax.engines.publisher import published
 from grpojax.learner.entropy import entropy_program
 from grpojax.learner.forward import ForwardPass
-from grpojax.learner.packing import Shapes, lay_out
+from grpojax.learner.images import empty_batch
+from grpojax.learner.packing import Shapes
 from grpojax.learner.programs import Programs, place_batch, scoring_program
 from grpojax.learner.replicas import adder
 from grpojax.models import unloading
@@ -31,6 +32,7 @@ from grpojax.models.tensors import Architecture
 from grpojax.placement.memory import MemoryPlan
 from grpojax.placement.outlines import Call, Outlines, device_bytes, put, weights
 from grpojax.placement.sampling import for_training
+from grpojax.placement.tower import tower_calls
 
 
 def of_trainer(
@@ -39,6 +41,8 @@ def of_trainer(
     """List all that the trainer's process runs, on one replica or on the whole mesh."""
     yield gradient(plan, replica)
     yield from _scoring_passes(plan, replica, validates=validation is not None)
+    for model in (plan, *plan.frozen.values()):
+        yield from tower_calls(model.architecture, replica, mesh, plan.longest)
     yield from _optimizer(plan, replica, mesh)
     yield from _loading(plan, mesh)
     yield from fetching(plan, mesh)
@@ -59,7 +63,7 @@ def gradient(plan: MemoryPlan, replica: Mesh) -> Call:
     """Give one replica's gradient of a micro-batch of the largest size."""
     forward, shapes = _passes(plan, replica)
     trainable, frozen = (weights(plan.architecture, replica, kind) for kind in (True, False))
-    batch, outline = lay_out([], shapes.sizes[-1], shapes), partial(put, replica)
+    batch, outline = empty_batch(forward, shapes.sizes[-1], shapes), partial(put, replica)
     loss = loss_of(plan.config)
     targets = loss.targets([], batch.used.shape)
     inputs = place_batch(batch, outline), jax.tree.map(lambda x: outline(x, "rows"), targets)
@@ -182,7 +186,7 @@ def _scoring(
     params: Outlines,
     program: Any = scoring_program,
 ) -> Call:
-    batch = place_batch(lay_out([], shapes.sizes[-1], shapes), partial(put, forward.mesh))
+    batch = place_batch(empty_batch(forward, shapes.sizes[-1], shapes), partial(put, forward.mesh))
     beside = device_bytes(batch) + _workspace(forward, shapes)
     return Call(name, program(forward), (params, batch), beside)
 

@@ -9,6 +9,7 @@ from grpojax.learner.packing import round_up
 from grpojax.models.tensors import Architecture
 from grpojax.placement.gpus import GIB
 from grpojax.placement.layouts import Placement
+from grpojax.placement.tower import tower_bytes
 
 _GPU_CACHE_SHARE = 0.2
 _VLLM_WORKSPACE = 2 * GIB
@@ -43,10 +44,10 @@ class EngineMemory:
         """
         if self.placement.layout == "inline":
             cast = trained_bytes // 2 if self.architecture.dtype == "bfloat16" else 0
-            return cast + self._jax_cache()
+            return cast + self._jax_cache() + self._tower_bytes
         if self.placement.engine == "vllm":
             return self._vllm_bytes(self._longest)
-        return self.weight_bytes // self.rollout.width + self._jax_cache()
+        return self.weight_bytes // self.rollout.width + self._jax_cache() + self._tower_bytes
 
     def cached_groups(self, groups: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
         """Give how many of `groups` the JAX engine has room for at their full length."""
@@ -154,9 +155,13 @@ class EngineMemory:
         values = sizes["delta_values"] * delta.key_size + sizes["delta_channels"] * delta.taps
         return 4 * values * spec.recurrent_layers
 
+    @property
+    def _tower_bytes(self) -> int:
+        return tower_bytes(self.architecture, self._longest)
+
     def _vllm_bytes(self, cached_tokens: int) -> int:
         weights = self.weight_bytes // self.rollout.width
-        return weights + self._cache_share(cached_tokens) + _VLLM_WORKSPACE
+        return weights + self._cache_share(cached_tokens) + _VLLM_WORKSPACE + self._tower_bytes
 
     def _cache_share(self, tokens: int) -> int:
         """Give one GPU's part. With more GPUs than key-value heads, vLLM repeats the heads."""

@@ -23,6 +23,7 @@ from grpojax.models.tensors import Architecture
 from grpojax.placement.activations import scoring_bytes
 from grpojax.placement.compatibility import context_fault
 from grpojax.placement.layouts import Placement
+from grpojax.placement.tower import feature_bytes, tower_bytes
 
 _REWARD_ROW_ON_GPUS, _REWARD_ROW_ON_CPUS = 8192, 512
 _OTHER_TOKENIZER = 1.25
@@ -86,7 +87,9 @@ class FrozenPlan:
     def scoring_bytes(self, learners_row: int) -> int:
         """Estimate what one of its micro-batches takes on a device."""
         tokens = self._row(learners_row) // self.mesh.context
-        return scoring_bytes(self.architecture, self.mesh.tensor, self.kernels(), tokens)
+        text = scoring_bytes(self.architecture, self.mesh.tensor, self.kernels(), tokens)
+        tower = tower_bytes(self.architecture, self.longest)
+        return max(text, tower) + feature_bytes(self.architecture, tokens)
 
     def kernels(self) -> Candidates:
         """List the fast kernels to try, the fastest first."""

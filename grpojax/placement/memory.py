@@ -11,6 +11,7 @@ from grpojax.config.schema import Config
 from grpojax.learner.forward import ForwardPass, Rematerialize
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes
+from grpojax.models.images import REMEMBERED_BYTES
 from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.sharding import shard_bytes
@@ -21,6 +22,7 @@ from grpojax.placement.frozen import FrozenPlan, FrozenSpec
 from grpojax.placement.gpus import GIB
 from grpojax.placement.layouts import SHARED_GPU, Placement
 from grpojax.placement.row_sizes import row_options
+from grpojax.placement.tower import feature_bytes, tower_bytes
 
 _CPU_ACTIVATION_BYTES = 2 * GIB
 _NUCLEUS = 64
@@ -240,6 +242,12 @@ class MemoryPlan:
             logits = chunk * self.architecture.spec.vocabulary // mesh.tensor
             slots = tokens * (mesh.fsdp + 1 if mesh.context > 1 else 1)  # Then each has all rows'.
             activations += 2 * 4 * slots * (self.set_width + 1) + (1 + 4 * loops) * logits
+        if tower := self.architecture.spec.tower:
+            activations = max(
+                activations, tower_bytes(self.architecture, self.longest, tower.trained)
+            )
+            activations += feature_bytes(self.architecture, own)
+            host += REMEMBERED_BYTES
         activations = max([activations, *(p.scoring_bytes(tokens) for p in self.frozen.values())])
         return Memory(weights, 2 * trained, trained, activations, engine, host)
 

@@ -12,8 +12,8 @@ from grpojax.config.sections import DataConfig
 from grpojax.errors import Refusal
 from grpojax.models import fidelity
 from grpojax.models import folder as model_folder
-from grpojax.models.families import FAMILIES, read_spec
-from grpojax.models.spec import HubConfig
+from grpojax.models.families import FAMILIES, read_spec, with_tower
+from grpojax.models.spec import HubConfig, Spec
 from grpojax.placement.frozen import FrozenPlan, FrozenSpec, about
 from grpojax.planning.model_files import ModelFiles, has_begun
 from grpojax.planning.stages import TEACHER, kept_model, reward_key
@@ -60,6 +60,18 @@ def read_frozen(config: Config, key: str, files: ModelFiles) -> FrozenSpec:
         if (quantized := bool(model_folder.is_nf4(settings) or is_asked)) and spec.experts:
             raise Refusal("Its experts cannot be held in 4 bits.")
     return FrozenSpec(key, spec, quantized, is_reward)
+
+
+def seeing_as(policy: Spec, model: FrozenSpec, files: ModelFiles) -> FrozenSpec:
+    """Give a teacher its tower, if the policy has one. It gets the policy's patches."""
+    if model.is_reward or not (ours := policy.tower):
+        return model
+    with about(model.key):
+        spec = with_tower(model.spec, model_folder.read_config(files.model), largest=ours.largest)
+        theirs = spec.tower
+        if not theirs or (theirs.kernel, theirs.merge) != (ours.kernel, ours.merge):
+            raise Refusal("Its vision tower cuts images into other patches than the policy's.")
+    return replace(model, spec=spec)
 
 
 def check_weights(models: Sequence[FrozenSpec], files: Mapping[str, ModelFiles]) -> None:
