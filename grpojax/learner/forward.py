@@ -157,13 +157,19 @@ class ForwardPass:
         looked_up = partial(self._split.on_whole_rows, look_up, BY_ROWS)
         return jnp.stack([looked_up([hidden_RTD], source_RT) for hidden_RTD in hidden_KRTD])
 
-    def _attend(self, batch: Microbatch, _: Any, window: Any, *qkv: jax.Array) -> Any:
+    def _attend(
+        self, batch: Microbatch, _: Any, window: Any, q: Any, k: Any, v: Any, sinks: Any = None
+    ) -> Any:
         """Attend on each device's own row and heads."""
         attention, mask = partial(packed_attention, block=self.block), batch.who
         if kernel := self.kernels.attention:
             attention, mask = partial(fused_attention, kernel=kernel), batch.tiles
+
+        def local(qkv: Any, sinks: Any, *rest: Any) -> jax.Array:
+            return attention(*qkv, *rest, sinks=sinks)
+
         heads = PartitionSpec(MESH_AXES["rows"], None, "tensor")
-        return self._split.on_whole_rows(attention, heads, qkv, mask, window)
+        return self._split.on_whole_rows(local, heads, [(q, k, v), sinks], mask, window)
 
 
 class _InRows(NamedTuple):
