@@ -115,8 +115,11 @@ def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
     spec = read_spec(settings, config.model.loops)
     vision, trained = config.model.vision, not config.model.freeze_vision
     # Qwen3.5 is mostly trained on text. It gets its tower later, if the rows have images.
-    if trained or (spec.family in ("idefics3", "qwen3_vl") if vision == "auto" else vision):
+    is_for_images = spec.family in ("idefics3", "qwen3_vl")
+    if trained or (is_for_images if vision == "auto" else vision):
         spec = with_tower(spec, settings, trained)
+    if is_for_images and config.algorithm.objective == "reward_model":
+        raise Refusal(f"reward_model: transformers has no classifier for {spec.family} to export.")
     if model_folder.is_nf4(settings):
         if not config.model.lora:
             raise Refusal(
