@@ -79,17 +79,24 @@ def block_pairs(mask: str, queries: int, keys: int, block: tuple[int, int]) -> i
     return int((block[0] * block[1] * -(-seen // block[1])).sum())
 
 
+def layers_of(spec: Spec, kernel: Kernel) -> list[int]:
+    """Count the layers under each of the kernel's windows. One that it does not list is none."""
+    windows = [window if window in kernel.windows else 0 for window in spec.windows]
+    return [windows.count(window) for window in kernel.windows]
+
+
 def computed_work(spec: Spec, batch: Microbatch, kernel: Kernel) -> Work:
     """Count a micro-batch. The backward pass has twice the products, so its blocks weigh twice."""
     rows, tokens = batch.tokens.shape
-    [lines], kinds = batch.tiles.swapaxes(0, 1), kernel.kinds(tokens)
+    kinds = kernel.kinds(tokens)
     pairs = sum(
-        block_pairs(kinds[kind].mask, queries, keys, block)
+        layers * block_pairs(kinds[kind].mask, queries, keys, block)
+        for lines, layers in zip(batch.tiles.swapaxes(0, 1), layers_of(spec, kernel), strict=True)
         for kind, _, _, queries, _, keys in lines[lines[..., 0] >= 0]
         for block in (FORWARD_BLOCK, BACKWARD_BLOCK, BACKWARD_BLOCK)
     )
     scored = round_up(int(batch.used.sum(axis=1).max()), Numerics().head_chunk(tokens))
-    return Work.of(spec, rows * tokens, rows * scored, len(spec.windows) * pairs / 3)
+    return Work.of(spec, rows * tokens, rows * scored, pairs / 3)
 
 
 @dataclass(frozen=True)

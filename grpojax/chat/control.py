@@ -47,6 +47,8 @@ class ControlTokens:
 
         added = tokenizer.added_tokens_decoder
         self._texts = {n: token.content for n, token in added.items() if controls(token)}
+        self.tokens = {text: n for n, text in self._texts.items()}
+        """Their ids, by their spellings."""
         self._spelled = _any_of([*self._texts.values(), ESCAPED_SHIELD])
         special = {n: token.content for n, token in added.items() if token.special}
         self.unseen = {n: text for n, text in special.items() if text not in THINKING_TAGS}

@@ -10,6 +10,7 @@ import numpy as np
 from grpojax.chat.call_formats import FORMATS, CallFormat, Parameters
 from grpojax.chat.calls import read_calls
 from grpojax.chat.control import unshielded
+from grpojax.chat.dialects import with_think_tags
 from grpojax.chat.schemas import Schema, name_of, parameters_of
 from grpojax.chat.template import ASKED, MARK, TRIAL_TOOL
 from grpojax.chat.tokenizer import Tokenizer
@@ -73,6 +74,7 @@ class Parser:
             calls = read_calls(found.get("tool_calls", []), False)
         else:
             text = self._unclosed(self._begun(before) + self._control.decode(ids))
+            text = with_think_tags(text, self._control.tokens)
             parameters = {name_of(tool): parameters_of(tool) for tool in tools}
             texts, thoughts, calls = _pieces(text, form, parameters)
         content = self._control.without_unseen(_joined(texts))
@@ -111,8 +113,8 @@ def _pieces(
     while found := opening.search(text, position):
         texts.append(text[position : found.start()])
         if form and found[0] != "<think>":
-            call, position = form.read(text, found.end(), tools)
-            calls.append(call)
+            more, position = form.read(text, found.end(), tools)
+            calls += more
         elif thought := _THINKING.match(text, found.end()):
             thoughts.append(thought[1])
             position = thought.end()

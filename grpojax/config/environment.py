@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from grpojax.config.sections import Auto, Count, Natural, Positive, Section
 
-CALL_FORMATS = "hermes", "llama3", "qwen_xml"
+CALL_FORMATS = "hermes", "llama3", "qwen_xml", "glm", "mistral", "harmony", "olmo"
 Command = Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], Field(min_length=1)]
 Url = Annotated[str, Field(pattern=r"^(http|ws)s?://")]
 _NOT_FOR_AGENTS = (

@@ -9,8 +9,8 @@ from grpojax.chat.messages import opens_thinking
 from grpojax.chat.parser import Parser
 from tests.chat import FAMILIES, WEATHER, Chat, calling, say
 
-WITHOUT_CALLS = r"deepseek|gemma|llama3(_1_v2)?$|mistral|olmo3_think|qwen2(_base)?$|smollm2"
-ALWAYS_THINKING = r"olmo3_think|qwen3_thinking|qwen3_5_think|qwen3_[68]"
+WITHOUT_CALLS = r"deepseek|gemma|llama3(_1_v2)?$|mistral(_v\d)?$|olmo3_think|qwen2(_base)?$|smollm2"
+ALWAYS_THINKING = r"glm4_7|olmo3_think|qwen3_thinking|qwen3_5_think|qwen3_[68]"
 DROPPING_ALL_THINKING = "deepseek_r1_distill"
 
 
@@ -23,7 +23,8 @@ def chat(request, tmp_path_factory):
 
 def own_text(chat, messages, **keys):
     keys |= {"date_string": "06 May 2031"} if chat.is_("llama3_2") else {}
-    return chat.inner.apply_chat_template(messages, tokenize=False, **keys)
+    text = chat.inner.apply_chat_template(messages, tokenize=False, **keys)
+    return re.sub(r"(?<=Current date: )[\d-]+", "2031-05-06", text)
 
 
 def test_all_the_families_are_there():
@@ -42,6 +43,10 @@ def test_only_the_answers_that_are_not_marked_off_are_trained_each_with_its_own_
         for message in (say("user", "A?"), say("assistant", answer, weight=weight, **more))
     ]
     [whole], wanted = chat.lessons({"messages": talk}), own_text(chat, talk)
+    if chat.is_("glm"):  # Only the next message's role ends a turn.
+        wanted += chat.inner.eos_token
+    if chat.is_("gptoss"):  # Each turn ends as a sampled one does.
+        wanted = re.sub(r"(One|Wrong)\.", r"\g<0><|return|>", wanted)
     ends = [re.search(rf"{answer}\s*<.*?>", wanted)[0] for answer in ("One.", "Two.")]
     trained = chat.trained({"messages": talk})
     assert [text.endswith(end) for text, end in zip(trained, ends, strict=True)] == [True, True]
@@ -75,10 +80,6 @@ def test_a_call_is_shown_as_the_template_writes_it_or_is_refused(chat):
 
 def test_a_trained_call_is_read_back(chat):
     if chat.is_(WITHOUT_CALLS):
-        return
-    if chat.is_("olmo3"):
-        with pytest.raises(Refusal, match="No known format"):
-            chat.parsed("")
         return
     calls = calling(city='a </tool_call> "b"\n<think> {7}', days=2)
     row = {"messages": [say("user", "Hi."), say("assistant", "", tool_calls=calls)]}
