@@ -112,6 +112,20 @@ def test_a_run_that_stops_after_every_step_equals_an_unbroken_one(keys, works_ag
 
 
 @pytest.mark.usefixtures("stand_ins")
+def test_short_turns_are_spread_over_the_rounds_too(job):
+    class Endless(Environment):
+        def step(self, message):
+            return "?"
+
+    keys = {"rollout__max_new_tokens": 400, "rollout__slice_tokens": "auto", "train__steps": 3}
+    job.train(rewards=[noise], environment__factory=Endless, environment__max_turns=4, **keys)
+    for line in job.samples(3):
+        pairs = zip(line["token_versions"], line["sampled"], strict=True)
+        assert len({version for version, is_sampled in pairs if is_sampled}) > 1
+        assert line["length"] <= 100
+
+
+@pytest.mark.usefixtures("stand_ins")
 def test_a_plain_tool_is_not_called_again(models, tmp_path, monkeypatch):
     def add(x: int) -> int:
         """Add.
