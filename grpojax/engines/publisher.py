@@ -26,6 +26,7 @@ from grpojax.engines import copying
 from grpojax.errors import PublicationFailure
 from grpojax.models import unloading
 from grpojax.models.sharding import to_host
+from grpojax.models.storage import spellings_of
 from grpojax.models.tensors import Architecture, Params, Tensor
 from grpojax.worker.segment import Segment
 
@@ -69,15 +70,26 @@ def engine_architecture(architecture: Architecture) -> Architecture:
     return replace(architecture.dense, lora=lora, frozen=True)
 
 
+def engine_names(architecture: Architecture) -> dict[str, str]:
+    """Map public names to the engines'. Beside a tower, the text model's are as in its files."""
+    spec, tensors = architecture.spec, engine_architecture(architecture).tensors.values()
+    return {
+        name: spellings_of(spec, name)[:2][-1] if spec.tower and tensor.role != "tower" else name
+        for tensor in tensors
+        for name in tensor.public
+    }
+
+
 class Publisher:
     """Owns one segment for each kind of publication: `full`, and under LoRA also `adapter`."""
 
     def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
+        self._architecture, self._names = architecture, engine_names(architecture)
         self.layouts: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {"full": {}}
         for tensor in engine_architecture(architecture).tensors.values():
             entry = architecture.dtype, tensor.public_shape
-            self.layouts.setdefault(kind_of(tensor), {}).update(dict.fromkeys(tensor.public, entry))
+            own = {self._names[name]: entry for name in tensor.public}
+            self.layouts.setdefault(kind_of(tensor), {}).update(own)
         self._segments = {kind: Segment(layout) for kind, layout in self.layouts.items()}
         self.latest: dict[str, Publication] = {}
 
@@ -112,7 +124,8 @@ class Publisher:
             if kind_of(conversion.tensor) != kind:
                 continue
             is_stacked = conversion.tensor.is_stacked
-            for names, array in conversion.pieces():
+            for public, array in conversion.pieces():
+                names = tuple(self._names[name] for name in public)
                 checksums = None if numerics.on_cpus else unloading.checksums(array, is_stacked)
                 yield _Sent(names, is_stacked, unloading.start_fetching(array, numerics), checksums)
 

@@ -1,6 +1,6 @@
 """An exchange with worker processes, which outlives their restarts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,11 +8,12 @@ from grpojax.engines.dealing import Dealer
 from grpojax.engines.engine import Engine, Request, SamplingSettings, stamped
 from grpojax.types import Completion
 from grpojax.worker.batching import Until
+from grpojax.worker.kept_images import KeptImages
 from grpojax.worker.spool import Spool
 
 Orders = list[dict[str, Any]]
 """The arguments of `EngineServer.exchange`, for each of this host's replicas."""
-Ask = Callable[[Callable[[], list[Orders]]], dict[int, Completion]]
+Ask = Callable[[Callable[[], Iterable[Orders]]], dict[int, Completion]]
 """Has the replicas carry out the orders that a function gives, and gives the last ones' result.
 
 After a restart it calls the function again.
@@ -42,6 +43,7 @@ class WorkerExchange:
         self._history: list[Orders] | None = []
         self._epoch: int | None = None
         self._spool: Spool | None = None
+        self._kept_images = KeptImages()
 
     def __call__(
         self, add: Sequence[Request] = (), release: Sequence[int] = (), until: Until = "all"
@@ -51,7 +53,7 @@ class WorkerExchange:
         for request in add:
             self._open |= dict.fromkeys(request.numbers, request)
         latest = self._orders(add, release, until)
-        ended = self._ask(lambda: self._due(latest, until))
+        ended = self._ask(lambda: self._with_pixels(self._due(latest, until)))
         if self._history is not None:
             self._history = None if until == "any" else [*self._history, latest]
         self._dealer.forget([n for n in ended if not self._open.pop(n).keeps_cache])
@@ -74,8 +76,14 @@ class WorkerExchange:
             first, *rest = [*self._history, latest]
         # A killed replica may have left half an item in the last spool.
         self._epoch, self._spool = self._engine.epoch, Spool() if self._previews else None
+        self._kept_images = KeptImages()
         opening = {"sampling": self._sampling, "spool_path": self._spool and self._spool.path}
         return [[order | opening for order in first], *rest]
+
+    def _with_pixels(self, due: list[Orders]) -> Iterator[Orders]:
+        """Load images only as they are sent, so that the history holds none."""
+        for orders in due:
+            yield [x | {"add": self._kept_images.sent(x["add"], x["release"])} for x in orders]
 
     def _orders(self, add: Sequence[Request], release: Sequence[int], until: Until) -> Orders:
         shares = self._dealer.deal(add)[self._own]

@@ -1,7 +1,7 @@
 """Engines in worker processes: publishing to them, exchanging with them, restarting them."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -170,7 +170,7 @@ class WorkerEngine:
                     publication.confirm(read_back)
                 self._held[kind] = publication
 
-    def _ask(self, due: Callable[[], list[Orders]]) -> dict[int, Completion]:
+    def _ask(self, due: Callable[[], Iterable[Orders]]) -> dict[int, Completion]:
         def own_answers() -> list[tuple[dict[int, Completion], int]]:
             for orders in due():
                 answers = self._answers(self._timeout)  # A "sent" has left its own unread.

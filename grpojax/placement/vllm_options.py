@@ -29,7 +29,7 @@ _FIXED = (
     *("model", "model_weights", "hf_config_path", "hf_overrides", "disable_sliding_window"),
     *("load_format", "quantization", "quantization_config", "worker_extension_cls"),
     *("tokenizer", "skip_tokenizer_init", "generation_config", "override_generation_config"),
-    *("logprobs_mode", "logits_processors"),
+    *("logprobs_mode", "logits_processors", "mm_device_do_normalize"),
 )
 """Options with which vLLM would sample another policy than the learner's."""
 _FIND_VLLM = "import importlib.util as u; print(u.find_spec('vllm').origin)"

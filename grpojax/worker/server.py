@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from grpojax.worker import progress, segment, spool
 from grpojax.worker.batching import RunningBatch, Stepper, Until
+from grpojax.worker.kept_images import KeptImages
 from grpojax.worker.main import build
 
 Probes = Mapping[str, list[tuple[int, int]]]
@@ -64,6 +65,7 @@ class EngineServer:
         self._probes: dict[str, Probes] = {}
         self._version: int | None = None
         self._stepper: Stepper | None = None
+        self._kept_images = KeptImages()
 
     def begin(self, kind: str) -> None:
         """Stop using a segment. Calls are served in order, so an answer means that none is left."""
@@ -109,6 +111,7 @@ class EngineServer:
             show = partial(spool.append, spool_path) if spool_path else None
             self._stepper = Stepper(self._backend.open(sampling), show)
         assert self._stepper
+        add = self._kept_images.received(add, release)
         ended, slots = self._stepper.exchange(add, release, until)
         return {"version": self._version, "epoch": self._epoch, "slots": slots, "ended": ended}
 
@@ -118,7 +121,7 @@ class EngineServer:
 
     def end_exchange(self) -> None:
         """Let go of the batch, and of its cache."""
-        self._stepper = None
+        self._stepper, self._kept_images = None, KeptImages()
 
     def sleep(self) -> None:
         """Give the device's memory back. Generation is blocked until the engine wakes."""

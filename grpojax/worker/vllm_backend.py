@@ -8,7 +8,7 @@ from typing import Any
 from vllm import LLM
 from vllm.lora.request import LoRARequest
 
-from grpojax.worker import vllm_cpu, vllm_plugin
+from grpojax.worker import vllm_cpu, vllm_images, vllm_plugin
 from grpojax.worker.server import Probes
 from grpojax.worker.vllm_batch import VllmBatch
 
@@ -36,6 +36,7 @@ class VllmBackend:
         self._sleeps = options.get("enable_sleep_mode", False)
         self._can_report_sets = options.get("return_sampling_mask", False)
         vllm_plugin.register()
+        vllm_images.bypass_processors()
         vllm_cpu.allow_sampling_masks()
         vllm_cpu.allow_async_scheduling()
         self.llm = LLM(
@@ -111,6 +112,7 @@ class VllmBackend:
         self.llm.llm_engine.add_lora(self._adapter)
 
     def _forget_prefixes(self) -> None:
+        self.llm.llm_engine.reset_encoder_cache()  # It holds the tower's output, by image.
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not drop its prefix cache.")
 

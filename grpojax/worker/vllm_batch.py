@@ -9,9 +9,11 @@ from unittest.mock import patch
 import numpy as np
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
 
 from grpojax.worker import progress
 from grpojax.worker.batching import Output, room_for
+from grpojax.worker.vllm_images import image_fields
 
 
 class VllmBatch:
@@ -31,28 +33,27 @@ class VllmBatch:
     ) -> None:
         self._llm, self._adapter, self._limit, self._shared = llm, adapter, limit, shared
         self._set_width = set_width
-        self._numbers: dict[str, int] = {}
-        self.slots = self._steps = self._fullest = 0
+        self.slots = self._steps = self._fullest = self._unfinished = 0
 
     @property
     def is_busy(self) -> bool:
         """Whether a completion has yet to end."""
-        return bool(self._numbers)
+        return self._unfinished > 0
 
     def add(self, request: Mapping[str, Any]) -> None:
         """Queue each completion as a sequence of its own."""
-        prompts, settings, stop = [], [], list(request["stop"])
+        engine, stop, media = self._llm.llm_engine, list(request["stop"]), request["media"]
         shared = {**self._shared, "stop": stop, "detokenize": bool(stop)}
-        for seed, earlier in zip_longest(request["seeds"], request["earlier"], fillvalue=()):
+        shared["output_kind"] = RequestOutputKind.FINAL_ONLY
+        fields = image_fields(media, engine.model_config) if media else {"type": "token"}
+        each = request["numbers"], request["seeds"], request["earlier"]
+        for number, seed, earlier in zip_longest(*each, fillvalue=()):
             ids = np.concatenate([request["prompt"], earlier]).astype(np.int32)
             room = room_for(request["max_tokens"], len(earlier), self._limit)
-            prompts.append({"prompt_token_ids": ids.tolist()})
-            settings.append(SamplingParams(seed=seed, max_tokens=room, **shared))
-        names = self._llm.enqueue(prompts, settings, lora_request=self._adapter, use_tqdm=False)
-        # vLLM's outputs carry these names without their random endings.
-        self._numbers.update(
-            zip((name.partition("-")[0] for name in names), request["numbers"], strict=True)
-        )
+            settings = SamplingParams(seed=seed, max_tokens=room, **shared)
+            prompt = {**fields, "prompt_token_ids": ids.tolist()}
+            engine.add_request(str(number), prompt, settings, lora_request=self._adapter)
+            self._unfinished += 1
 
     def step(self) -> dict[int, Output]:
         """Take one of vLLM's steps. Only new tokens count as progress."""
@@ -69,7 +70,8 @@ class VllmBatch:
 
         with patch.object(processor, "process_outputs", noting):
             ended = [one for one in self._llm.llm_engine.step() if one.finished]
-        outputs = {self._numbers.pop(x.request_id): _as_arrays(x, self._set_width) for x in ended}
+        outputs = {int(x.request_id): _as_arrays(x, self._set_width) for x in ended}
+        self._unfinished -= len(ended)
         if not self.is_busy:
             self._drain()
         return outputs

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 
-from grpojax.worker import segment, vllm_cpu, vllm_plugin, vllm_reading
+from grpojax.worker import segment, vllm_cpu, vllm_images, vllm_plugin, vllm_reading
 from grpojax.worker.server import Probes
 from grpojax.worker.vllm_experts import as_on_disk, keep_plain_kernels
 
 vllm_plugin.register()  # Each rank imports this module before it builds the model.
 vllm_cpu.allow_async_scheduling()
 vllm_cpu.allow_sampling_masks()
+vllm_images.bypass_processors()
 keep_plain_kernels()
 
 
@@ -60,10 +61,12 @@ class Extension:
     def grpojax_load(self, path: str) -> None:
         """Copy a segment into the live parameters."""
         with set_current_vllm_config(self.vllm_config):
-            config = self.vllm_config.model_config.hf_config
-            weights = (as_on_disk(*item, config) for item in tensors_of(path).items())
-            self.reload_weights(weights_iterator=weights)
-            model = self.model_runner.get_model()
+            config, tensors = self.vllm_config.model_config.hf_text_config, dict(tensors_of(path))
+            model = vllm_images.named_as_in_files(self.model_runner.get_model())
+            for name in tensors:
+                if ".patch_embed" in name:  # A convolution, which is published as a matrix.
+                    tensors[name] = tensors[name].view_as(model.get_parameter(name))
+            self.reload_weights(weights_iterator=(as_on_disk(*x, config) for x in tensors.items()))
             head = vllm_reading.plain(model.lm_head)
             vllm_cpu.repack(model, head if config.tie_word_embeddings else None)
         if torch.cuda.is_available():
@@ -71,5 +74,6 @@ class Extension:
 
     def grpojax_read_back(self, probes: Probes) -> dict[str, list[float | None]]:
         """Read the probed places that this rank holds; the others give None."""
+        model = vllm_images.named_as_in_files(self.model_runner.get_model())
         with torch.inference_mode():
-            return vllm_reading.read_back(self.model_runner.get_model(), probes)
+            return vllm_reading.read_back(model, probes)

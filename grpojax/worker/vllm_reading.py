@@ -21,6 +21,7 @@ _FUSED = {
     "in_proj_b": ("in_proj_ba", [0]),
     "in_proj_a": ("in_proj_ba", [1]),
     "conv1d": ("conv1d", [0, 1, 2]),
+    "qkv": ("qkv", [0, 1, 2]),
     "router": ("gate", [0]),
 }
 """vLLM's layer for a part of ours, and which of that layer's runs of outputs are the part's."""
@@ -105,7 +106,7 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         is_head = leaf == "lm_head" or model.config.tie_word_embeddings
         return [stored, stored._replace(store=plain(model.lm_head))] if is_head else [stored]
     if not hasattr(layer, "output_partition_sizes"):
-        vector = torch.atleast_2d(getattr(layer, attribute))
+        vector = torch.atleast_2d(getattr(layer, attribute)).flatten(1)
         # Sinks, and Gated DeltaNet's own vectors, are split by heads.
         rank = layer.tp_rank if leaf == "linear_attn" else 0
         if attribute == "sinks":

@@ -14,8 +14,10 @@ from grpojax.engines.engine import Request
 from grpojax.engines.jax.decoding import Decoding, Drawn, Layers, Tokens
 from grpojax.engines.jax.lanes import Lane, Sampled
 from grpojax.engines.stop_strings import StopStrings
+from grpojax.model_input import Media
+from grpojax.models.images import Features, Images
 from grpojax.models.sharding import from_host, to_host
-from grpojax.models.tensors import Params
+from grpojax.models.tensors import Architecture, Params
 from grpojax.worker.batching import Output
 
 _ENDED_SHARE = 16
@@ -33,12 +35,16 @@ class JaxBatch:
 
     def __init__(
         self,
+        architecture: Architecture,
         decoding: Decoding,
         weights: tuple[Params, Layers],
         mesh: Mesh,
         stop_strings: Callable[[tuple[str, ...]], StopStrings],
         check_stop: Callable[[], None],
+        features_of: Callable[[list[Media]], Features],
     ) -> None:
+        self._architecture, self._tower = architecture, architecture.spec.tower
+        self._features_of = features_of
         self._decoding, self._weights, self._mesh = decoding, weights, mesh
         self._stop_strings, self._check_stop = lru_cache(stop_strings), check_stop
         self._cache, self._widths = decoding.empty_cache(), decoding.sizes.widths
@@ -84,7 +90,8 @@ class JaxBatch:
             self._check_stop()
             room = self._prefill_room()
             tokens = [lane.next_prefill(room) for lane in lanes]
-            filled = self._decoding.prefill(*self._weights, self._cache, self._placed(tokens))
+            inputs = self._placed(tokens), self._images(room)
+            filled = self._decoding.prefill(*self._weights, self._cache, *inputs)
             self._cache, routes = jax.block_until_ready(filled)
             self._note_routes(tokens, routes)
         fullest = max(len(lane.active) for lane in lanes)
@@ -110,6 +117,27 @@ class JaxBatch:
         most = max(sum(len(part.ids) for part in lane.unread) for lane in self._lanes)
         return whole // _NARROW if self._has_resumed and most <= whole // 2 else whole
 
+    def _images(self, room: int) -> Images | None:
+        """Have the tower see the images in all lanes' latest prefills."""
+        if not self._tower:
+            return None
+        spans = [(row, span) for row, lane in enumerate(self._lanes) for span in lane.spans]
+        features = self._features_of([one for _, span in spans for one in span.images()])
+        images = Images.empty(self._architecture, (len(self._lanes), room))
+        for row, span in spans:
+            images.write(self._tower, row, *span, features)
+        return jax.tree.map(lambda x: from_host(x, self._mesh, "rows"), images)
+
+    def _shifts(self, width: int) -> jax.Array | None:
+        """Give what each slot's images add to the rotary positions of the text after them."""
+        if not self._tower:
+            return None
+        shifts = np.zeros((len(self._lanes), width), np.int32)
+        for row, lane in zip(shifts, self._lanes, strict=True):
+            for slot, one in enumerate(lane.active[:width]):
+                row[slot] = self._tower.text_shift(one.request.media)
+        return from_host(shifts, self._mesh, "rows")
+
     def _lanes_with_room(self) -> list[Lane]:
         return [lane for lane in self._lanes if self._waiting and lane.has_room(self._waiting[0])]
 
@@ -124,7 +152,7 @@ class JaxBatch:
         self._check_stop()
         slots = [lane.slots(width) for lane in self._lanes]
         self._cache, drawn = self._decoding.decode(
-            *self._weights, self._cache, self._placed(slots), floor
+            *self._weights, self._cache, self._placed(slots), floor, self._shifts(width)
         )
         self._note_routes([one.tokens for one in slots], drawn.routes)
         return jax.device_get(drawn._replace(routes=None))

@@ -19,6 +19,7 @@ from grpojax.engines.jax.sizes import TOKENS_A_CALL, ReadShape, Sizes
 from grpojax.engines.jax.states import Prefilling, Runs, States, Stepping
 from grpojax.engines.jax.token_choice import draw, draw_from_set
 from grpojax.models.decoder import Attend, Decoder
+from grpojax.models.images import Images
 from grpojax.models.ops.attention import Softmax
 from grpojax.models.routing import Routing
 from grpojax.models.sharding import constrain
@@ -101,15 +102,21 @@ class Decoding:
         return self._settled((caches, States.empty(spec, sizes.lanes, sizes.state_rows, dtype)))
 
     def _prefill(
-        self, params: Params, layers: Layers, cache: Memory, tokens: Tokens
+        self,
+        params: Params,
+        layers: Layers,
+        cache: Memory,
+        tokens: Tokens,
+        images: Images | None = None,
     ) -> tuple[Memory, jax.Array | None]:
         """Also give the tokens' experts, [L, T, layers, choices], if the model has any."""
         held = jax.tree.map(jax.new_ref, cache)
         _, routing = Decoder(self._architecture, params, self._mesh, layers, True)(
             tokens.ids,
-            self._architecture.spec.ropes.rotation(tokens.positions),
+            self._architecture.spec.ropes.rotation(tokens.positions, images and images.shifts),
             self._attention(held[0], tokens, [self.sizes.prefill_reads(tokens.ids.shape[1])]),
             Prefilling(held[1], tokens.runs),
+            images=images,
         )
         routes = routing and constrain(
             _by_token(routing, self._architecture.spec.layers), self._mesh
@@ -117,9 +124,15 @@ class Decoding:
         return self._settled(jax.tree.map(jax.freeze, held)), routes
 
     def _decode(
-        self, params: Params, layers: Layers, cache: Memory, slots: Slots, floor: jax.Array
+        self,
+        params: Params,
+        layers: Layers,
+        cache: Memory,
+        slots: Slots,
+        floor: jax.Array,
+        shifts_LT: jax.Array | None = None,
     ) -> tuple[Memory, Drawn]:
-        """Draw until at most `floor` slots go on."""
+        """Draw until at most `floor` slots go on. A slot's shift moves its rotary positions."""
         decoder = Decoder(self._architecture, params, self._mesh, layers, True)
         spec, sampling = self._architecture.spec, self.sizes.sampling
         head, first = decoder.head_weight(), slots.tokens
@@ -127,7 +140,9 @@ class Decoding:
         held, shapes = jax.tree.map(jax.new_ref, cache), self.sizes.decode_reads(first.ids.shape[1])
         # Inside the loop, XLA would take the sines anew for every layer.
         positions_CLT = jnp.arange(TOKENS_A_CALL)[:, None, None] + first.positions
-        cos, sin = spec.ropes.rotation(positions_CLT)
+        cos, sin = spec.ropes.rotation(
+            positions_CLT if shifts_LT is None else positions_CLT + shifts_LT
+        )
 
         def goes_on(drawn: Drawn) -> jax.Array:
             return (drawn.counts_LT < slots.left) & ~drawn.has_stopped_LT

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, closing
-from functools import cached_property
+from functools import cached_property, partial
 
 from jax.sharding import Mesh
 from tokenizers import Tokenizer
@@ -13,6 +13,7 @@ from grpojax.engines.jax.batch import JaxBatch
 from grpojax.engines.jax.decoding import Layers, decoding_for
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
+from grpojax.models.images import features_of
 from grpojax.models.tensors import Architecture, Params
 
 
@@ -47,7 +48,17 @@ class JaxEngine:
         """Begin an empty batch, which holds the cache."""
         decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
         weights = self._weights(sampling.unstacked)
-        return JaxBatch(decoding, weights, self._mesh, self._stop_strings, self._check_stop)
+        # Given the learner's own arrays, the tower sees an image once for both.
+        tower = partial(features_of, self._architecture, self._mesh, self.params)
+        return JaxBatch(
+            self._architecture,
+            decoding,
+            weights,
+            self._mesh,
+            self._stop_strings,
+            self._check_stop,
+            tower,
+        )
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -62,6 +73,7 @@ class JaxEngine:
         params = {
             name: array if tensors[name].is_packed else array.astype(architecture.dtype)
             for name, array in self.params.items()
+            if tensors[name].role != "tower"
         }
         return unstack(architecture, params, self._mesh) if unstacked else (params, None)
 

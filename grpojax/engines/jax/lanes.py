@@ -8,6 +8,7 @@ token, so that decoding draws every new token, the first included.
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from grpojax.engines.jax.decoding import Slots, Tokens
 from grpojax.engines.jax.reads import BlockTable, Reader, in_passes
 from grpojax.engines.jax.sizes import TOKENS_A_CALL, Sizes
 from grpojax.engines.jax.states import Runs
+from grpojax.model_input import Media
 from grpojax.worker.batching import Output, room_for
 
 
@@ -60,15 +62,33 @@ class _Unread:
     ids: np.ndarray
     position: int
     tables: list[BlockTable]
+    media: tuple[Media, ...]
+
+
+class Span(NamedTuple):
+    """These `places` of a prefill hold the tokens from `first` on, of an input with `media`."""
+
+    places: slice
+    first: int
+    media: tuple[Media, ...]
+
+    def images(self) -> list[Media]:
+        """List those that have a token in it."""
+        end = self.first + self.places.stop - self.places.start
+        return [one for one in self.media if one.start < end and one.end > self.first]
 
 
 @dataclass
 class Lane:
-    """`active` lists the admitted completions that have not ended. The first of them get slots."""
+    """`active` lists the admitted completions that have not ended. The first of them get slots.
+
+    `spans` tells what the latest prefill holds.
+    """
 
     sizes: Sizes
     active: list[Sampled] = field(default_factory=list)
     unread: deque[_Unread] = field(default_factory=deque)
+    spans: list[Span] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._free = list(range(self.sizes.pages))
@@ -88,7 +108,7 @@ class Lane:
         shared = len(request.prompt) - 1
         prompt = self._table(0, shared)
         if shared:
-            self.unread.append(_Unread(request.prompt[:-1], 0, [prompt]))
+            self.unread.append(_Unread(request.prompt[:-1], 0, [prompt], request.media))
         for number, (seed, earlier) in zip(request.numbers, request.completions(), strict=True):
             own = self._table(shared, self._reserved(request, earlier))
             self._activate(request, number, seed, earlier, [prompt, own], stored=0)
@@ -97,11 +117,13 @@ class Lane:
         """Tell whether a request is for one kept completion, and begins with all of its cache."""
         before, (_, earlier) = self._held[request.numbers[0]], next(request.completions())
         cached = np.append(before.earlier, before.ids[: before.drawn - 1])
+        end = len(request.prompt) + len(cached)
         return (
             len(request.numbers) == 1
             and len(earlier) > len(cached)
             and np.array_equal(request.prompt, before.request.prompt)
             and np.array_equal(earlier[: len(cached)], cached)
+            and tuple(one for one in request.media if one.start < end) == before.request.media
         )
 
     def resume(self, request: Request) -> None:
@@ -150,6 +172,7 @@ class Lane:
         ids, positions = np.zeros((2, room), np.int32)
         places, used = np.full(room, self._nowhere, np.int32), 0
         readers: list[Reader] = []
+        self.spans = []
         runs = self._no_runs(self.sizes.prefill_runs)
         while self.unread and used < room and len(readers) < self.sizes.prefill_runs:
             part = self.unread[0]
@@ -159,6 +182,7 @@ class Lane:
             places[run] = part.tables[-1].places(positions[run], self._nowhere)
             runs[:, len(readers)] = used, count, *self._state_rows(part.tables, part.position)
             readers.append(Reader(used, count, part.tables, until))
+            self.spans.append(Span(run, part.position, part.media))
             part.ids, part.position, used = part.ids[count:], until, run.stop
             if not len(part.ids):
                 self.unread.popleft()
@@ -213,7 +237,7 @@ class Lane:
         """`tables` are its prompt's and its own, in which `stored` tokens lie already."""
         ids, (prompt, own) = np.append(request.prompt[-1], earlier), tables
         if len(unread := ids[stored:-1]):
-            self.unread.append(_Unread(unread, own.start + stored, tables))
+            self.unread.append(_Unread(unread, own.start + stored, tables, request.media))
         room = room_for(request.max_tokens, len(earlier), self.sizes.sampling.max_new_tokens)
         position = own.start + len(earlier)
         new = np.zeros(room, np.int32), np.zeros(room, np.float32)

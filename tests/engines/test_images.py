@@ -1,0 +1,153 @@
+"""Each engine samples from what transformers makes of the same pixels and ids."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from grpojax.config.loading import load as load_config
+from grpojax.engines.engine import Request, SamplingSettings
+from grpojax.model_input import ModelInput
+from grpojax.models.loading import load
+from grpojax.planning.plan import make_plan
+from grpojax.training.build.engines import start_engine
+from grpojax.worker.kept_images import KeptImages
+from tests import naive, vision
+from tests.families import FOR_VLLM, with_torchvision
+from tests.parts import open_model
+from tests.tiny import Job, mesh_of
+
+SAMPLING = SamplingSettings(40, prompt_tokens=280, groups=4, group_size=2, temperature=0.8)
+WAYS = {
+    "inline": {},
+    "mesh": {"train.mesh": {"fsdp": 2, "tensor": 2}},
+    "worker": {"rollout.max_staleness": 1},
+    "vllm": {},
+    "vllm adapters": {"model.lora": {"rank": 4}},
+    "vllm split": {"rollout.tensor_parallel": 2},
+}
+ALWAYS = {("qwen3_vl", "inline"), ("idefics3", "vllm")}
+
+
+def shown(family, length, places, seed):
+    """Give random ids with images at these places."""
+    ids = np.random.default_rng(0).integers(3, 40, length, np.int32)
+    grids = [(3, 3)] * 2 if family == "idefics3" else [(2, 3), (5, 2)]
+    media = [vision.image(family, *both, (seed, both[0])) for both in zip(places, grids)]  # noqa: B905
+    for one in media:
+        ids[one.start : one.end] = vision.IMAGE_TOKEN
+    return ModelInput(ids, tuple(media))
+
+
+def asking(prompt, numbers, earlier=None, **more):
+    media = (prompt.followed_by(earlier) if earlier else prompt).media
+    before = (earlier.ids,) if earlier else ()
+    return Request(prompt.ids, numbers, before, numbers, max_tokens=4, media=media, **more)
+
+
+def play(engine, family):
+    """Give requests with their completions: groups, a slice, and episodes' second turns."""
+    # The second image lies across two calls to prefill. The prompts differ only in their pixels.
+    one, other = (shown(family, 270, (1, 250), seed) for seed in (0, 1))
+    stray = np.array([vision.IMAGE_TOKEN, 7, vision.IMAGE_TOKEN], np.int32)
+    first = [
+        asking(one, (0, 1), keeps_cache=True),
+        asking(other, (2, 3)),
+        asking(one, (4,), ModelInput(stray)),
+    ]
+    with engine.open(SAMPLING) as exchange:
+        ended, reply = exchange(first), shown(family, 14, (2,), 2)
+        turns = [ModelInput(np.append(ended[n].ids, stray)).followed_by(reply) for n in (0, 1)]
+        second = [
+            asking(one, (0,), turns[0], keeps_cache=True),
+            asking(other, (1,), turns[1], keeps_cache=True),  # Its kept cache has the same ids.
+        ]
+        rounds = (first, ended), (second, exchange(second))
+    return [(x.single(n), found[n]) for asked, found in rounds for x in asked for n in x.numbers]
+
+
+def gap(played, model):
+    gaps = []
+    for request, completion in played:
+        model.media, ids = request.media, np.concatenate([request.prompt, *request.earlier])
+        gaps.append(naive.logprobs(model, [(ids, completion.ids)], 0.8) - completion.logprobs)
+    return np.abs(np.concatenate(gaps)).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        pytest.param(
+            family,
+            way,
+            marks=[pytest.mark.extra] * ((family, way) not in ALWAYS)
+            + [pytest.mark.vllm] * ("vllm" in way),
+        )
+        for family in vision.SETTINGS
+        for way in WAYS
+    ],
+)
+def test_an_engine_sees_each_requests_images_through_the_latest_tower(
+    family, way, tmp_path, request
+):
+    import torch
+
+    keys, changes = {"model.vision": True, "model.dtype": "float32", **WAYS[way]}, {}
+    if "vllm" in way:
+        keys |= {k.replace("__", "."): x for k, x in request.getfixturevalue("vllm").items()}
+        keys["rollout.python"] = with_torchvision(keys["rollout.python"], tmp_path)
+        changes = FOR_VLLM_TOWERS[family]
+        keys["model.dtype"] = "bfloat16" if "3_5" in family else "float32"
+    folder = vision.write_model(family, tmp_path / "model", **changes)
+    plan = make_plan(load_config(Job(folder, tmp_path).file, keys))
+    architecture, mesh = plan.memory_plan.architecture, mesh_of(*[2 if way == "mesh" else 1] * 2)
+    params = load(architecture, open_model(folder, model__vision=True)[2], mesh)
+    model, bound = vision.load(folder), 1e-4 if keys["model.dtype"] == "float32" else 0.03
+    with closing(start_engine(plan, mesh, folder, tmp_path, lambda: None)) as engine:
+        engine.publish(params, 0)
+        found = gap(play(engine, family), model)
+        print("GAP", found)
+        assert found < bound
+        if architecture.lora:
+            return
+        name = f"{architecture.spec.tower.names.patches}.weight"
+        engine.publish(params | {name: -params[name]}, 1)
+        played = play(engine, family)
+        print("STALE", gap(played, model))
+        assert gap(played, model) > 2 * bound
+        with torch.no_grad():
+            model.get_parameter(name).neg_()
+        assert gap(played, model) < bound
+
+
+FOR_VLLM_TOWERS = {
+    "idefics3": {"vision_config": {"num_attention_heads": 2}},
+    "qwen3_vl": {"vision_config": {"num_heads": 2}},
+    **{
+        family: {"vision_config": {"num_heads": 2}, "text_config": FOR_VLLM[f"{family}_text"]}
+        for family in ("qwen3_5", "qwen3_5_moe")
+    },
+}
+
+
+def test_an_episodes_images_are_loaded_and_sent_once_while_its_cache_is_kept():
+    loads, trainer, replica = Counter(), KeptImages(), KeptImages()
+    whole = shown("qwen3_vl", 30, (1, 15), 0)
+
+    def relayed(count, numbers, release=()):
+        media = [
+            replace(one, load=lambda one=one: loads.update([one.start]) or one.load())
+            for one in whole.media[:count]
+        ]
+        asked = vars(asking(ModelInput(whole.ids, tuple(media)), numbers, keeps_cache=True))
+        [got] = replica.received(trainer.sent([asked], release), release)
+        for found, wanted in zip(got["media"], whole.media[:count], strict=True):
+            np.testing.assert_array_equal(found.load(), wanted.load())
+        return dict(loads)
+
+    assert relayed(1, (0, 1)) == {1: 1}
+    assert relayed(2, (1,)) == relayed(2, (1,)) == {1: 1, 15: 1}
+    assert relayed(1, (0,), release=[0]) == {1: 2, 15: 1}
