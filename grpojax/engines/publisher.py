@@ -64,8 +64,10 @@ class _Sent(NamedTuple):
 def engine_architecture(architecture: Architecture) -> Architecture:
     """Describe what engines hold: dense weights in the compute type, and no value head.
 
-    Adapters have their scale in B.
+    Adapters have their scale in B. If experts have any, all are merged into the weights instead.
     """
+    if architecture.adapts_experts:
+        return replace(architecture.dense, lora=None, frozen=True)
     lora = architecture.lora and replace(architecture.lora, alpha=architecture.lora.rank)
     return replace(architecture.dense, lora=lora, frozen=True)
 
@@ -134,7 +136,8 @@ def published(
     architecture: Architecture, params: Mapping[str, Any]
 ) -> Iterator[unloading.Conversion]:
     """Plan the tensors that engines get of a policy."""
-    return unloading.conversions(architecture, params, architecture.dtype, "scaled")
+    adapters: unloading.Adapters = "merged" if architecture.adapts_experts else "scaled"
+    return unloading.conversions(architecture, params, architecture.dtype, adapters)
 
 
 def kind_of(tensor: Tensor) -> str:

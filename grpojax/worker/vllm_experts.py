@@ -1,9 +1,11 @@
 """Experts in vLLM: the names and shapes that it loads, and where its kernels keep their values."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from grpojax.worker import vllm_gpt_oss
 from grpojax.worker.vllm_cpu import packed_places
 
 _GRANITE = {
@@ -13,16 +15,22 @@ _GRANITE = {
 }
 
 
-def as_on_disk(name: str, tensor: torch.Tensor, config: Any) -> tuple[str, torch.Tensor]:
-    """Give a published tensor, which is a matrix at most, as a checkpoint would have it."""
-    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-        count = getattr(config, "num_local_experts", None) or config.num_experts
-        tensor = tensor.unflatten(0, (count, -1))
-    if name.endswith("conv1d.weight"):
-        tensor = tensor[:, None]
-    for ours, theirs in _GRANITE.items() if config.model_type == "granitemoe" else ():
-        name = name.replace(ours, theirs)
-    return name, tensor
+def as_on_disk(
+    tensors: Mapping[str, torch.Tensor], config: Any
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Give the published tensors, which are matrices at most, as a checkpoint would have them."""
+    for name, tensor in tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            count = getattr(config, "num_local_experts", None) or config.num_experts
+            tensor = tensor.unflatten(0, (count, -1))
+        if name.endswith("conv1d.weight"):
+            tensor = tensor[:, None]
+        for ours, theirs in _GRANITE.items() if config.model_type == "granitemoe" else ():
+            name = name.replace(ours, theirs)
+        if config.model_type == "gpt_oss" and ".experts." in name:
+            yield from vllm_gpt_oss.one_by_one(name, tensor)
+        else:
+            yield name, tensor
 
 
 def keep_plain_kernels() -> None:
@@ -41,13 +49,19 @@ def keep_plain_kernels() -> None:
 def expert_value(runner: Any, matrix: str, place: tuple[int, int]) -> float | None:
     """Read one place of a published matrix of experts, if this rank has it.
 
-    Each rank has a share of every expert's features, with its gate's rows before the others.
+    Each rank has a share of every expert's features, with its gate's rows before the others. In
+    gpt-oss the two take turns.
     """
     layer, (row, column) = runner.routed_experts, place
     config = layer.moe_config
     own, rank = config.intermediate_size_per_partition, config.tp_rank
     size = own * config.tp_size
-    if matrix == "gate_up_proj":
+    if matrix.endswith("_bias"):
+        return vllm_gpt_oss.bias_value(layer, matrix, place)
+    if matrix == "gate_up_proj" and config.activation.name == "SWIGLUOAI":
+        weight, (expert, row) = layer.w13_weight, divmod(row, 2 * size)
+        feature, row = row // 2, row % (2 * own)
+    elif matrix == "gate_up_proj":
         weight, (expert, row) = layer.w13_weight, divmod(row, 2 * size)
         half, feature = divmod(row, size)
         row = half * (weight.shape[1] // 2) + feature % own

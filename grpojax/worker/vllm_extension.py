@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 
-from grpojax.worker import segment, vllm_cpu, vllm_images, vllm_plugin, vllm_reading
+from grpojax.worker import segment, vllm_cpu, vllm_gpt_oss, vllm_images, vllm_plugin, vllm_reading
 from grpojax.worker.server import Probes
 from grpojax.worker.vllm_experts import as_on_disk, keep_plain_kernels
 
@@ -66,7 +66,8 @@ class Extension:
             for name in tensors:
                 if ".patch_embed" in name:  # A convolution, which is published as a matrix.
                     tensors[name] = tensors[name].view_as(model.get_parameter(name))
-            self.reload_weights(weights_iterator=(as_on_disk(*x, config) for x in tensors.items()))
+            self.reload_weights(weights_iterator=as_on_disk(tensors, config))
+            vllm_gpt_oss.load_sinks(model, tensors)
             head = vllm_reading.plain(model.lm_head)
             vllm_cpu.repack(model, head if config.tie_word_embeddings else None)
         if torch.cuda.is_available():
