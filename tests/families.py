@@ -39,7 +39,67 @@ _DELTA = {
     },
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_ROUTED = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-3,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 20,
+    "v_head_dim": 12,
+}
 SETTINGS = {
+    "deepseek_v3": _ROUTED
+    | _LATENT
+    | {
+        "q_lora_rank": 40,
+        "rope_parameters": {"rope_theta": 7e3, "mscale": 0.7, "mscale_all_dim": 1.3, **YARN},
+    },
+    "glm4_moe": _ROUTED
+    | {
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 2,
+        "use_qk_norm": True,
+        "norm_topk_prob": False,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.25, **YARN},
+    },
+    "glm4_moe_lite": _ROUTED | _LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    "gemma4_text": _BY_KIND
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_key_value_heads": 4,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 64,
+        "final_logit_softcapping": 2.5,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 7e3,
+                "partial_rotary_factor": 0.375,
+            },
+        },
+    },
     "gemma3_text": _BY_KIND | {"query_pre_attn_scalar": 11, "tie_word_embeddings": False},
     "olmo3": _BY_KIND,
     "smollm3": {

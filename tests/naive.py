@@ -76,7 +76,9 @@ def load(folder):
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
-    model.get_input_embeddings().padding_idx = None  # Here that id is a token like any other.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # Here that id is a token like any other.
     return model
 
 

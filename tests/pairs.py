@@ -23,7 +23,7 @@ FEATURES = {
     "hosts": [1, 2],
 }
 """The first value of each is the quickest to run."""
-WITH_EXPERTS = [family for family in FEATURES["family"] if "moe" in family]
+WITH_EXPERTS = [name for name in SETTINGS if "moe" in name or name in ("deepseek_v3", "gpt_oss")]
 SAMPLE_NOTHING = "sft", "dpo", "reward_model"
 REFUSED = {
     **{

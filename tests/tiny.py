@@ -78,6 +78,11 @@ def save_model(folder, family, shard="1GB", loops=2, seed=0, **settings):
     model, size = kind.from_config(config), config.hidden_size
     for name, parameter in model.named_parameters():
         parameter.data.normal_(float("norm" in name), 0.1)
+        if family == "gemma4_text" and "q_norm" in name:  # Nothing else scales its scores down.
+            parameter.data /= len(parameter) ** 0.5
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.normal_(0.8, 0.1)
     model.save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)
     if family == "ouro":

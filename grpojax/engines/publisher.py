@@ -89,7 +89,7 @@ class Publisher:
         self._architecture, self._names = architecture, engine_names(architecture)
         self.layouts: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {"full": {}}
         for tensor in engine_architecture(architecture).tensors.values():
-            entry = architecture.dtype, tensor.public_shape
+            entry = tensor.copied_as(architecture.dtype), tensor.public_shape
             own = {self._names[name]: entry for name in tensor.public}
             self.layouts.setdefault(kind_of(tensor), {}).update(own)
         self._segments = {kind: Segment(layout) for kind, layout in self.layouts.items()}
@@ -101,13 +101,14 @@ class Publisher:
 
     def write(self, kind: str, params: Params, version: int) -> None:
         """Fill a segment, piece by piece, and make it the latest of its kind."""
-        segment, dtype = self._segments[kind], self._architecture.dtype
+        segment, layout = self._segments[kind], self.layouts[kind]
         tensors, probes, expected = [], {}, {}
         with ThreadPoolExecutor(copying.THREADS) as threads:
             for piece in _one_ahead(self._started(kind, params)):
                 held = [segment.tensors[name] for name in piece.names]
                 copied = _copy(piece, held, threads)
                 for name, words, (places, checksum) in zip(piece.names, held, copied, strict=True):
+                    dtype = layout[name][0]
                     values = words.reshape(-1, words.shape[-1]).view(dtype)
                     probes[name], expected[name] = places, [float(values[p]) for p in places]
                     tensors.append((name, dtype, words.shape, checksum))

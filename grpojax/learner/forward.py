@@ -21,7 +21,7 @@ from grpojax.models.decoder import Decoder, scalar_head
 from grpojax.models.ops.attention import PackedMask, packed_attention
 from grpojax.models.ops.delta_rule import Inputs, packed_convolution, packed_delta_rule
 from grpojax.models.ops.fused_attention import fused_attention
-from grpojax.models.ops.kernels import PLAIN, Kernels
+from grpojax.models.ops.kernels import PLAIN, WIDEST_HEAD, Kernels
 from grpojax.models.ops.lookup import look_up
 from grpojax.models.ops.products import ATTENDED, COSTLY, OFFLOADED
 from grpojax.models.routing import Replay, Routing
@@ -138,6 +138,7 @@ class ForwardPass:
             temperature=self.temperature * spec.logit_divisor,
             split=split,
             sets=batch.sets,
+            cap=spec.logit_cap,
         )
         inputs = hidden_KRTD, decoder.head[...]
         return head, inputs, split.joined((values, gates)), routing and routing.over_rows()
@@ -162,7 +163,7 @@ class ForwardPass:
     ) -> Any:
         """Attend on each device's own row and heads."""
         attention, mask = partial(packed_attention, block=self.block), batch.who
-        if kernel := self.kernels.attention:
+        if (kernel := self.kernels.attention) and q.shape[-1] <= WIDEST_HEAD:
             attention, mask = partial(fused_attention, kernel=kernel), batch.tiles
 
         def local(qkv: Any, sinks: Any, *rest: Any) -> jax.Array:

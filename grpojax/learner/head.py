@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from grpojax.learner.packing import PackedSets
 from grpojax.learner.split_rows import RowSplit
+from grpojax.models.decoder import capped
 from grpojax.models.ops.products import linear
 from grpojax.models.sharding import constrain
 
@@ -50,6 +51,7 @@ class Head:
     temperature: float
     split: RowSplit
     sets: PackedSets | None = None
+    cap: float | None = None
 
     def read(self) -> Readout:
         """Score the slots."""
@@ -75,7 +77,8 @@ class Head:
             hidden_KRCD = cut(self.hidden_KRTD, axis=2)
             targets_1RC1 = part(self.targets_RT)[None, ..., None]
 
-            logits = linear(hidden_KRCD, self.weight_VD, jnp.float32) / self.temperature
+            logits = capped(linear(hidden_KRCD, self.weight_VD, jnp.float32), self.cap)
+            logits /= self.temperature
             logits = constrain(logits, mesh, "loops", "rows", "slots", "vocabulary")
             peak = logits.max(-1, keepdims=True)
             odds = jnp.exp(logits - peak)
@@ -101,6 +104,8 @@ class Head:
             d_logits = d_logprobs * ((targets_1RC1 == jnp.arange(logits.shape[-1])) - sampled)
             if through_entropy:
                 d_logits -= d_entropy * chances * (logits - mean_logit)
+            if self.cap:  # The slope of tanh is 1 − tanh².
+                d_logits *= 1 - (logits * (self.temperature / self.cap)) ** 2
             d_hidden, d_weight = carry[1]
             d_chunk, d_more = self._backward(hidden_KRCD, d_logits.astype(self.weight_VD.dtype))
             d_weight = constrain(d_weight + d_more, mesh, "rows", "vocabulary")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from grpojax.learner import trials
-from grpojax.models.ops.kernels import MOSAIC, TILE, Candidates, Kernels
+from grpojax.models.ops.kernels import MOSAIC, TILE, WIDEST_HEAD, Candidates, Kernels
 from grpojax.models.ops.tiles import kernels_for
 from grpojax.models.spec import Spec
 from grpojax.runtime.hosts import Hosts
@@ -45,6 +45,8 @@ class Operation(NamedTuple):
 
 
 def _for_attention(spec: Spec, target: Target) -> Sequence[Any]:
+    if spec.head_size > WIDEST_HEAD:
+        return []
     is_old = target.capability is not None and target.capability < (9, 0)
     return kernels_for(spec.windows, target.longest, target.deterministic, is_old)
 

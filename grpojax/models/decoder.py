@@ -16,11 +16,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from grpojax.models.blocks.block import Context
+from grpojax.models.blocks.per_layer import LayerScale
 from grpojax.models.expert_mlps import ExpertMlps
 from grpojax.models.images import Images
-from grpojax.models.modules import Layer, Projection, RMSNorm
+from grpojax.models.modules import Layer, LayerInputs, Projection, RMSNorm, embedded
 from grpojax.models.ops.delta_rule import Inputs
-from grpojax.models.ops.lookup import look_up
 from grpojax.models.ops.products import OFFLOADED, keeping, linear
 from grpojax.models.ops.rope import Rotation
 from grpojax.models.routing import Replay, Routing
@@ -94,6 +94,7 @@ class Decoder(nnx.Module):
         self.in_place = Layer(architecture, in_place, mesh)
         self.unstacked = nnx.List([Layer(architecture, layer, mesh) for layer in layers or ()])
         self.norm = RMSNorm(params["norm.weight"], spec.norm_epsilon, spec.norm_offset)
+        self.layer_inputs = LayerInputs(architecture, params, mesh) if spec.layer_input else None
 
     def head_weight(self) -> jax.Array:
         """Give the output matrix, [vocabulary, D], ready to multiply by."""
@@ -120,7 +121,7 @@ class Decoder(nnx.Module):
         counted, forced = replay or Replay(jnp.ones(tokens_RT.shape, bool))
 
         def run_layer(stack: Stack, shared: _Shared, h_RTD: jax.Array, inputs: Any) -> Any:
-            layer, turn, (window, rope) = inputs
+            layer, turn, (window, rope, layer_input) = inputs
             h_RTD = checkpoint_name(h_RTD, OFFLOADED)
             modules = self._modules(layer, turn, stack, experts_by_kernel)
             depth, routed, made = _depth(spec, stack, turn), [], {}
@@ -147,10 +148,14 @@ class Decoder(nnx.Module):
                 route,
                 partial(recurrence.convolve, depth),
                 lambda *tokens: recurrence.remember(depth, Inputs(*tokens)),
+                layer_input,
             )
             for block in stack.blocks:
                 y_RTD = block(modules, h_RTD, context)
-                h_RTD += y_RTD if spec.residual_scale == 1 else y_RTD * spec.residual_scale
+                if isinstance(block, LayerScale):
+                    h_RTD = y_RTD
+                else:
+                    h_RTD += y_RTD if spec.residual_scale == 1 else y_RTD * spec.residual_scale
             if images:
                 h_RTD = images.deepened(h_RTD, turn * stack.layers.step + stack.layers.start)
             return h_RTD, routed, made
@@ -172,13 +177,14 @@ class Decoder(nnx.Module):
         h_RTD, hidden = self._embedded(tokens_RT), []
         if images:
             h_RTD = images.placed(h_RTD)
+        by_layer = self.layer_inputs(tokens_RT, h_RTD) if self.layer_inputs else None
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         for loop in range(spec.loops):
             routed, shared = [], dict[str, Any]()
             for stage, layers in zip(spec.stages, self.stages, strict=True):
                 count = len(stage[0].layers)
                 turns = np.arange(loop * count, (loop + 1) * count, dtype=np.int32)
-                inputs = layers, turns, [_windows_and_ropes(spec, stack) for stack in stage]
+                inputs = layers, turns, [_inputs_of(spec, stack, by_layer) for stack in stage]
                 run = partial(run_turn, stage, shared)
                 h_RTD, (routing, made) = jax.lax.scan(run, h_RTD, inputs)
                 shared = shared | jax.tree.map(lambda by_turn: by_turn[-1], made)
@@ -188,12 +194,8 @@ class Decoder(nnx.Module):
         return Decoded(jnp.stack(hidden), _joined(jnp.concatenate, routed))
 
     def _embedded(self, tokens_RT: jax.Array) -> jax.Array:
-        # The lookup stays in the master type, where a frequent token's gradient can add up.
-        embedded = look_up(self.embedding[...], tokens_RT.ravel()).reshape(*tokens_RT.shape, -1)
-        embedded = embedded.astype(self.architecture.numerics.carried)
-        if (scale := self.architecture.spec.embedding_scale) != 1:
-            embedded *= scale
-        return constrain(constrain(embedded, self.mesh, "", "", "hidden"), self.mesh, "rows")
+        dtype, scale = self.architecture.numerics.carried, self.architecture.spec.embedding_scale
+        return embedded(self.embedding[...], tokens_RT, dtype, scale, self.mesh)
 
     def _modules(
         self, layer: Layer, turn: jax.Array, stack: Stack, by_kernel: bool
@@ -218,12 +220,14 @@ def _depth(spec: Spec, stack: Stack, turn: jax.Array) -> jax.Array:
     return turn * each_turn + sum(n < stack.layers[0] for other in alike for n in other.layers)
 
 
-def _windows_and_ropes(spec: Spec, stack: Stack) -> tuple[np.ndarray, np.ndarray]:
-    """Give those of each layer. One that does not attend has no use for what it gets."""
+def _inputs_of(spec: Spec, stack: Stack, by_layer: jax.Array | None) -> tuple[Any, ...]:
+    """Give each layer's window, rope and any own embeddings. The first two serve attention."""
     attending = sorted(n for other in spec.stacks if other.attention for n in other.layers)
     own = np.searchsorted(attending, stack.layers)
     windows = np.array([window or NO_WINDOW for window in spec.windows], np.int32)
-    return windows[own], np.array(spec.ropes.of_layers, np.int32)[own]
+    layers = slice(stack.layers.start, stack.layers.stop, stack.layers.step)
+    inputs = None if by_layer is None else by_layer[layers]
+    return windows[own], np.array(spec.ropes.of_layers, np.int32)[own], inputs
 
 
 def _joined(join: Callable[..., jax.Array], routed: Sequence[Routing]) -> Routing | None:
@@ -260,6 +264,11 @@ def _gathered(architecture: Architecture, mesh: Mesh, params: Params, layer: int
         return constrain(array, mesh, *axes, whole=["fsdp"])
 
     return {name: one(name, array) for name, array in params.items()}
+
+
+def capped(logits: jax.Array, cap: float | None) -> jax.Array:
+    """Apply the spec's `logit_cap`."""
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 def scalar_head(params: Params, name: str, hidden: jax.Array) -> jax.Array:

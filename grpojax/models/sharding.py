@@ -14,10 +14,13 @@ from grpojax.models.tensors import Architecture, Tensor
 MESH_AXES = {
     "hidden": ("fsdp",),
     "blocks": ("fsdp",),
+    "layer_inputs": ("fsdp",),
     "rows": ("replica", "fsdp"),
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
     "gated_heads": ("tensor",),
+    "latent_heads": ("tensor",),
+    "value_heads": ("tensor",),
     "delta_values": ("tensor",),
     "mlp": ("tensor",),
     "expert_rows": ("tensor", "fsdp"),

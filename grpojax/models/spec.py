@@ -19,7 +19,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
     "rope_interleaved": (False,),
-    "use_bidirectional_attention": (False,),
+    "use_bidirectional_attention": (False, "vision"),
     "is_causal": (True,),
     "early_exit_threshold": (1,),
     "early_exit_step": (),
@@ -30,13 +30,20 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "linear_allow_neg_eigval": (False,),
     "attn_output_gate": (True,),
     "layer_scale": (False,),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
 }
 """Fields that would change the maths, with the only values that are implemented."""
+_READ_BY = {"gemma4_text": ("final_logit_softcapping", "per_layer_config")}
+"""Those of them that a family does implement."""
 _WRAPPED = {
     "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
     "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
     "qwen3_vl": ("qwen3", "Qwen3ForCausalLM"),
     "idefics3": ("llama", "LlamaForCausalLM"),
+    "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
+    "gemma4": ("gemma4_text", "Gemma4ForCausalLM"),
 }
 """The type and the class of the text model, for each type that wraps one with a tower."""
 
@@ -61,10 +68,15 @@ class Spec:
     `stages` has the layers' blocks. For each layer that attends, `windows` has its sliding window,
     or 0 for full attention. A `looped` model runs its layers `loops` times, and has an exit gate.
     `mlp` counts the features of a dense MLP, if there is one. A block may differ from these sizes.
+    Each layer may have an embedding of its own, of `layer_input` features. With a `logit_cap` c, a
+    logit z becomes c tanh(z / c).
 
     `spellings` has parts of our tensors' names, each with what files may say in its place. Tensors
     whose names begin with one of `unused` are no part of the text model. Those whose names end with
     one of `unrounded` are float32 in the family's bfloat16 checkpoints.
+
+    vLLM's class would not follow the config's settings in `ignored_by_vllm`, and has to be told
+    those in `said_to_vllm`, which transformers' class takes for granted.
     """
 
     layers: int
@@ -87,10 +99,14 @@ class Spec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_cap: float | None = None
+    layer_input: int = 0
     spellings: tuple[tuple[str, str], ...] = ()
     unused: tuple[str, ...] = ()
     unrounded: tuple[str, ...] = ()
     tower: Tower | None = None
+    ignored_by_vllm: tuple[str, ...] = ()
+    said_to_vllm: tuple[tuple[str, Any], ...] = ()
     family: str = ""
 
     @staticmethod
@@ -164,6 +180,8 @@ class Spec:
             "gated_heads": 2 * self.heads * size,
             "one": 1,
             "layers": len(stack.layers) if stack else self.layers,
+            "layer_input": self.layer_input,
+            "layer_inputs": self.layers * self.layer_input,
             "hidden": self.hidden,
             "mlp": self.mlp,
             "heads": self.heads * size,
@@ -183,7 +201,8 @@ def refuse_unimplemented(config: HubConfig) -> None:
         if not name.endswith("ForCausalLM"):
             raise Refusal(f"model.name: the architecture {name} is not a causal language model.")
     for field, allowed in _FIXED.items():
-        if config.get(field) not in (None, *allowed):
+        is_read = field in _READ_BY.get(config["model_type"], ())
+        if not is_read and config.get(field) not in (None, *allowed):
             raise Refusal(f"config.json: {field} = {config[field]!r} is not implemented.")
 
 
@@ -198,7 +217,8 @@ def text_config(config: HubConfig) -> HubConfig:
         return config
     kind, name = _WRAPPED[config["model_type"]]
     inner = config.get("text_config") or config
-    tied = any(one.get("tie_word_embeddings") for one in (inner, config))
+    stated = [one["tie_word_embeddings"] for one in (inner, config) if "tie_word_embeddings" in one]
+    tied = any(stated) if stated else kind.startswith("gemma")
     named = {"model_type": kind, "architectures": [name]}
     return {**inner, **named, "tie_word_embeddings": tied}
 

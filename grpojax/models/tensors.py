@@ -25,10 +25,11 @@ Params = dict[str, jax.Array]
 PEFT_PREFIX = "base_model.model."
 Role = Literal[
     "embedding", "head", "norm", "weight", "bias", "codes", "absmax", "lora_A", "lora_B",
-    "values", "gate_up", "down", "exit_gate", "value_head", "score", "tower",
-    "gate_up_A", "gate_up_B", "down_A", "down_B",
+    "values", "constant", "exact", "gate_up", "down", "exit_gate", "value_head", "score",
+    "tower", "gate_up_A", "gate_up_B", "down_A", "down_B",
 ]  # fmt: skip
 """`weight` is a block's matrix. In 4 bits, `codes` and `absmax` stand in its place.
+A `constant` gets no gradient and no decay. An `exact` one is float32 too, even in an engine.
 
 `gate_up` and `down` hold the rows of all a layer's experts, one expert after another. Their
 adapters are as PEFT has them: A is [experts × rank, in], and B is [out, rank × experts].
@@ -97,6 +98,10 @@ class Tensor:
     def nbytes(self) -> int:
         """The whole tensor's size."""
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+    def copied_as(self, dtype: str) -> str:
+        """Give its type in an engine or an export whose weights have `dtype`."""
+        return self.dtype if self.role == "exact" else dtype
 
 
 @dataclass(frozen=True)
@@ -202,7 +207,7 @@ class Architecture:
         if isinstance(kind, Norm):
             yield ".weight", "norm", (kind.axis,)
         elif isinstance(kind, Values):
-            yield "", "values", kind.axes
+            yield "", kind.role, kind.axes
         elif isinstance(kind, Experts):
             yield ".gate_up_proj", "gate_up", ("expert_rows", "hidden")
             yield ".down_proj", "down", ("expert_outputs", "expert_size")
@@ -234,6 +239,13 @@ class Architecture:
             (self.value_head, "", "value_head.weight", "value_head", ("one", "hidden")),
             (self.value_head, "", "value_head.bias", "value_head", ("one",)),
         ]
+        if spec.layer_input:
+            rows, columns = ("layer_inputs", "hidden"), ("vocabulary", "layer_inputs")
+            table += [
+                (True, "model.", "embed_tokens_per_layer.weight", "embedding", columns),
+                (True, "model.", "per_layer_model_projection.weight", "values", rows),
+                (True, "model.", "per_layer_projection_norm.weight", "norm", ("layer_input",)),
+            ]
         for is_there, prefix, name, role, axes in table:
             if is_there:
                 yield name, self._tensor(axes, role, (prefix + name,))
@@ -249,9 +261,13 @@ class Architecture:
         sizes = self.spec.sizes(stack) | {"rank": self.lora.rank if self.lora else 0}
         sizes["expert_ranks"] = sizes["experts"] * sizes["rank"]
         is_added = role.endswith((*_ADAPTERS, "value_head", "score")) and not self.frozen
-        trainable = is_added or not (self.base_is_frozen or role == "exit_gate")
-        shape, dtype = tuple(sizes[axis] for axis in axes), "float32" if trainable else self.dtype
-        return Tensor(shape, axes, dtype, trainable, role, part, public)
+        trainable = is_added or not (
+            self.base_is_frozen or role in ("exit_gate", "constant", "exact")
+        )
+        dtype = "float32" if trainable or role == "exact" else self.dtype
+        return Tensor(
+            tuple(sizes[axis] for axis in axes), axes, dtype, trainable, role, part, public
+        )
 
 
 def lora_target(part: str) -> str:

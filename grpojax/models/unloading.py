@@ -120,6 +120,7 @@ def conversions(
             if a and b:
                 sources, scale = sources._replace(lora_a=params[a], lora_b=params[b]), lora.scale
         wanted = dtype or (tensor.dtype if sources.absmax is not None else array.dtype.name)
+        wanted = tensor.copied_as(wanted)
         layers, sharding = _layers_a_piece(tensor, wanted), on_every_host(array.sharding)
         yield Conversion(tensor, sources, wanted, layers, sharding, scale)
 

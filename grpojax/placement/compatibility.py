@@ -1,5 +1,6 @@
 """What a model cannot do on a mesh, or on vLLM."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,9 +73,10 @@ def _check_fp8_cache(spec: Spec, placement: Placement) -> None:
 
 def check_split(spec: Spec, tensor: int) -> None:
     """Refuse a model whose layers the mesh's tensor axis does not divide."""
-    if spec.kv_heads % tensor or spec.mlp % tensor:
+    kv_heads = math.gcd(*(heads for heads, _ in spec.cached_layers()))
+    if kv_heads % tensor or spec.mlp % tensor:
         raise Refusal(
-            f"train.mesh.tensor ({tensor}) must divide the model's {spec.kv_heads} "
+            f"train.mesh.tensor ({tensor}) must divide the model's {kv_heads} "
             f"key-value heads and its MLP's {spec.mlp} features."
         )
     if spec.experts and spec.experts.count % tensor:
@@ -101,7 +103,8 @@ def context_fault(spec: Spec, tensor: int, context: int) -> str | None:
 
 def _ignored_by_vllm(spec: Spec) -> Iterator[str]:
     """No released model of these families has such settings."""
-    if spec.experts or spec.delta_net:
+    yield from spec.ignored_by_vllm
+    if spec.family.startswith(("qwen3_", "granitemoe")):
         if any(isinstance(part, Linear) and part.bias for part in spec.parts().values()):
             yield "attention_bias"
         if any(spec.windows):

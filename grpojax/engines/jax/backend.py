@@ -39,7 +39,7 @@ class JaxBackend:
             if kind_of(tensor) == kind:
                 self._engine.params.pop(name, None)
                 array = load(self._architecture, weights, self._mesh, wanted=name.__eq__)[name]
-                self._engine.params[name] = array.astype(self._architecture.dtype)
+                self._engine.params[name] = array.astype(tensor.copied_as(self._architecture.dtype))
 
     def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
         """Read the probed places from the device."""

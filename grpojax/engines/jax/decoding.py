@@ -18,7 +18,7 @@ from grpojax.engines.jax.cache import Cache, Reads
 from grpojax.engines.jax.sizes import TOKENS_A_CALL, ReadShape, Sizes
 from grpojax.engines.jax.states import Prefilling, Runs, States, Stepping
 from grpojax.engines.jax.token_choice import draw, draw_from_set
-from grpojax.models.decoder import Attend, Decoder
+from grpojax.models.decoder import Attend, Decoder, capped
 from grpojax.models.images import Images
 from grpojax.models.ops.attention import Softmax
 from grpojax.models.routing import Routing
@@ -162,7 +162,9 @@ class Decoding:
             attend = self._attention(held[0], tokens, shapes)
             hidden, routing = decoder(last_LT, (cos[at], sin[at]), attend, Stepping(held[1], runs))
             logits = product(hidden[-1].reshape(last_LT.size, -1), head, jnp.float32)
-            logits_LTV = logits.reshape(*last_LT.shape, -1) / spec.logit_divisor
+            logits_LTV = (
+                capped(logits, spec.logit_cap).reshape(*last_LT.shape, -1) / spec.logit_divisor
+            )
             choices = jax.vmap(jax.vmap(choose))(slots.seeds, slots.drawn + at, logits_LTV)
             ids, logprobs, *sets = choices
             stops = goes_on(drawn) & jnp.isin(ids, jnp.array(self._stop_ids, jnp.int32))

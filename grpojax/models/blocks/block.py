@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
@@ -18,6 +18,7 @@ class Norm:
 
     axis: str = "hidden"
     plain: bool = False
+    epsilon: float | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Linear:
     outputs: str
     inputs: str
     bias: bool = False
+    float32: bool = False
+    """Whether its results stay unrounded."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Values:
     """A small tensor that the block uses as it likes. Its module takes nothing, and gives it."""
 
     axes: tuple[str, ...]
+    role: Literal["values", "constant", "exact"] = "values"
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class Context(NamedTuple):
 
     `attend` takes q, k, v and perhaps sinks [R, T, heads, 1]. `route` takes the router's
     probabilities, and perhaps other numbers to rank the experts by, and gives the experts.
-    `convolve` and `remember` are those of a `Recurrence`, for this layer.
+    `convolve` and `remember` are those of a `Recurrence`, for this layer. `layer_input` is the
+    layer's own embedding of the tokens, in a model that has such.
     """
 
     rotation: Rotation
@@ -58,6 +63,7 @@ class Context(NamedTuple):
     route: Callable[..., jax.Array]
     convolve: Callable[..., jax.Array]
     remember: Callable[..., jax.Array]
+    layer_input: jax.Array | None = None
 
 
 class Block(Protocol):

@@ -70,6 +70,10 @@ class Mixture:
     shared: GatedMlp | None = None
     shared_gate: str | None = None
 
+    def sizes(self) -> dict[str, int]:
+        """Give those of the shared expert."""
+        return self.shared.sizes() if self.shared else {}
+
     def parts(self) -> Parts:
         """Declare the parts."""
         parts: Parts = {"post_attention_layernorm": Norm(), **self.router.parts()}

@@ -15,6 +15,11 @@ class GatedMlp:
     gelu: bool = False
     norms: Norms = Norms("post_attention_layernorm")
     path: str = "mlp"
+    size: int | None = None
+
+    def sizes(self) -> dict[str, int]:
+        """Give its `size`, where that is not the spec's."""
+        return {"mlp": self.size} if self.size else {}
 
     def parts(self) -> Parts:
         """Declare the parts."""

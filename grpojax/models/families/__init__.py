@@ -9,7 +9,10 @@ from dataclasses import replace
 
 from grpojax.errors import Refusal
 from grpojax.models.families import (
+    deepseek_v3,
     gemma3,
+    gemma4,
+    glm4_moe,
     granite,
     granitemoe,
     idefics3,
@@ -34,7 +37,11 @@ FAMILIES: dict[str, Callable[[HubConfig], Spec]] = {
     "qwen3": qwen3.read,
     "qwen3_moe": qwen3_moe.read,
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], qwen3_5.read),
-    "gemma3_text": gemma3.read,
+    **dict.fromkeys(["gemma3", "gemma3_text"], gemma3.read),
+    **dict.fromkeys(["gemma4", "gemma4_text"], gemma4.read),
+    "deepseek_v3": deepseek_v3.read,
+    "glm4_moe": glm4_moe.read,
+    "glm4_moe_lite": glm4_moe.read_lite,
     "olmo3": olmo3.read,
     "smollm3": smollm3.read,
     "granite": granite.read,

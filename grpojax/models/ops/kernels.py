@@ -9,6 +9,8 @@ MOSAIC = "Mosaic GPU"
 """Names the kernels of our own, in `mosaic/`."""
 TILE = 128
 """The tokens of an expert's block in its kernel. A matrix's sides must be multiples of it too."""
+WIDEST_HEAD = 256
+"""cuDNN takes no more features. Layers with wider heads attend in the plain form."""
 
 Candidates = Mapping[str, Sequence[Any]]
 """The kernels to try, the fastest first, for each field of `Kernels` that has any."""

@@ -110,6 +110,7 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
         options |= {"mm_device_do_normalize": False, "skip_mm_profiling": not placement.trainer}
         options["mm_processor_cache_gb"] = 0
     model.pop("auto_map", None)
+    model.update(spec.said_to_vllm)
     lora = held.lora and {
         "r": held.lora.rank,
         "lora_alpha": held.lora.alpha,
