@@ -188,14 +188,20 @@ def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: 
 
 def _placed(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
     """Take the cheapest way to fit the longest row. If none fits, give the leanest plan."""
-    usual, *others = ways_to_fit(config, job.spec, len(hardware.gpus), hardware.hosts.count)
-    plan = _placed_by_width(usual, job, hardware)
-    for way in others if job.trains else ():
-        if plan.fits():
-            break
-        with suppress(Refusal):
-            plan = _placed_by_width(way, job, hardware)
-    return plan
+
+    def plans(ways: Sequence[Config]) -> Iterator[MemoryPlan]:
+        for way in ways:
+            with suppress(Refusal):  # The trainer's devices may be no multiple of its context.
+                yield _placed_by_width(way, job, hardware)
+
+    first, *others = ways_to_fit(config, job.spec, len(hardware.gpus), hardware.hosts.count)
+    usual = _placed_by_width(first, job, hardware)
+    if usual.fits() or not job.trains:
+        return usual
+    leanest = next(plans(others[::-1]), usual)
+    if not leanest.fits():
+        return usual if leanest.shortfall() == usual.shortfall() else leanest
+    return next((p for p in plans(others) if p.fits() and p.has_room(*p.choose())), leanest)
 
 
 def _placed_by_width(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:

@@ -173,7 +173,7 @@ class MemoryPlan:
         options = list(
             row_options(self.config, self.architecture.spec, self.placement, self.prompt_tokens)
         )
-        return next((option for option in options if self._has_room(*option)), options[-1])
+        return next((option for option in options if self.has_room(*option)), options[-1])
 
     def fits(self) -> bool:
         """Tell whether the run fits its GPUs. A CPU run is never refused: hosts can swap."""
@@ -313,7 +313,8 @@ class MemoryPlan:
     def _shard(self, tensor: Tensor) -> int:
         return shard_bytes(self.architecture, tensor, self.placement.mesh.sizes)
 
-    def _has_room(self, tokens: int, rematerialize: Rematerialize) -> bool:
+    def has_room(self, tokens: int, rematerialize: Rematerialize) -> bool:
+        """Tell whether the trainer fits with such rows, and with a margin."""
         memory = self._least(tokens, rematerialize)
         if not self.placement.trainer:
             return memory.activations <= _CPU_ACTIVATION_BYTES
