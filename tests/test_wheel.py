@@ -114,6 +114,27 @@ def test_a_recipe_compiles_and_fits_as_planned(run, tmp_path, recipe, devices):
     assert 0.85 < compiled["bytes_per_device"] / planned < 1.03
 
 
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    ("model", "devices", "tokens", "wanted"),
+    [
+        ("Qwen/Qwen3-32B", "2x8xH100", 65_536, (8, "partly")),
+        ("Qwen/Qwen3-8B", "8xH100", 131_072, (4, "partly")),
+        ("Qwen/Qwen3-32B", "2x8xH100", 196_608, (8, "offload")),
+    ],
+)
+def test_long_rows_compile_and_fit_by_auto_alone(run, tmp_path, model, devices, tokens, wanted):
+    file = stand_in(model, tmp_path) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": tokens}))
+    words = f"model.name={file.parent}", f"rollout.max_new_tokens={tokens - 512}", "--compile"
+    facts = json.loads(run("grpojax", "check", "dapo_8gpu", "--json", "--devices", devices, *words))
+    assert (facts["mesh"]["context"], facts["rematerialize"]) == wanted
+    assert facts["microbatch_tokens"] == tokens and facts["verdict"]["left_bytes"] > 0
+    planned = sum(facts["bytes_per_device"].values()) - facts["bytes_per_device"]["engine"]
+    print(f"planned {planned / GIB:.1f}, compiled {facts['verdict']['peak_bytes'] / GIB:.1f}")
+    assert 0.8 < facts["compiled"]["bytes_per_device"] / planned < 1.03
+
+
 PLAN = """
 import json, sys
 from grpojax.config.loading import load, parse_overrides

@@ -1,8 +1,8 @@
 """The ways to fit a row that is too long for one GPU, in the order of what they cost.
 
 For Qwen3-8B and rows of 65,536 tokens, by counts of bytes and operations: sharing a row within a
-host adds about 1% to the gradient's time, and computing attention again 17%. A layer's input takes
-several times as long to reach the host and come back as its heads take to be exchanged.
+host adds 1% or 2% to the gradient's time, and computing attention again 18%. Moving the layers'
+inputs to the host adds up to 10%, but pins tens of GiB there, which the plan cannot be sure of.
 """
 
 from collections.abc import Iterator

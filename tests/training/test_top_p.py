@@ -71,8 +71,9 @@ def test_sets_follow_their_tokens_through_turns_stop_strings_and_checkpoints(mod
     [
         ({"mesh": (2, 2), "tokens": 64}, {"kl_coef": 0.5, "entropy_coef": 0.1}),
         pytest.param({}, {"name": "gspo", "teacher": True}, marks=pytest.mark.extra),
+        pytest.param({"mesh": (4, 1), "context": 2, "tokens": 64}, {}, marks=pytest.mark.extra),
     ],
-    ids=["KL and entropy on a mesh", "a teacher"],
+    ids=["KL and entropy on a mesh", "a teacher", "rows that devices share"],
 )
 def test_the_learner_normalizes_over_the_given_sets_whatever_its_own_logits(models, layout, keys):
     draws = np.random.default_rng(0)
