@@ -308,6 +308,12 @@ class Episode:
         return with_thinking_opened(self.text) if self.starts_in_thinking else self.text
 
     @property
+    def pictures(self) -> list[Picture]:
+        """The images that the model was shown."""
+        loads: list[Any] = [one.load for branch in self.branches for one in branch.media]
+        return list({load.picture.mark: load.picture for load in loads}.values())
+
+    @property
     def has_failed(self) -> bool:
         """Whether its environment went wrong, so that it is neither scored nor trained on."""
         return self.finish_reason == "failed"

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from grpojax.errors import Refusal
 from grpojax.runtime.pictures import Picture
+from grpojax.types import Episode, Row
 
 _NAME = re.compile(
     r"image|img|picture|photo|screenshot|thumbnail|pixel_values|video|audio", re.IGNORECASE
@@ -43,6 +45,12 @@ def refuse_media(columns: Mapping[str, Any]) -> None:
                 f"If the text is enough, have data.transform return {{{name!r}: None}}. One that "
                 "only a reward or a tool needs may stand in `extra_info`."
             )
+
+
+def refuse_images(reader: str, row: Row, episode: Episode | None = None) -> None:
+    """Keep what reads only text from scoring an answer about an image."""
+    if row.pictures or (episode and episode.pictures):
+        raise Refusal(f"{row.origin}: the policy is shown an image, and {reader} reads only text.")
 
 
 def holds_media(name: str, value: Any, has_place: bool = False) -> bool:

@@ -15,6 +15,8 @@ from grpojax.chat.schemas import Schema
 from grpojax.chat.template import MARK, TRIAL_TOOL
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.errors import Refusal
+from grpojax.model_input import ModelInput
+from grpojax.runtime.pictures import Picture
 from grpojax.types import Episode, Messages, Row
 
 _OTHER_TEMPLATE = "Name another template in data.chat_template."
@@ -57,18 +59,18 @@ class Renderer:
         except ValueError as problem:
             raise Refusal(f"The model cannot be given tools' results: {problem}") from None
 
-    def reply_ids(self, row: Row, messages: Messages, last_token: int) -> np.ndarray:
+    def reply(self, row: Row, messages: Messages, last_token: int) -> ModelInput:
         """Encode what stands between the model's last turn and its next.
 
         That begins with the turn's closing token, unless the model has sampled one.
         """
         closing, text = self.between(row, messages)
         # The closing token is encoded too, as some tokenizers treat a text's beginning specially.
-        return self.encoded(closing + text)[self.is_closed(closing, last_token) :]
+        return self.encoded(closing + text, row.pictures).after(self.is_closed(closing, last_token))
 
-    def encoded(self, text: str) -> np.ndarray:
+    def encoded(self, text: str, pictures: Sequence[Picture] = ()) -> ModelInput:
         """Encode a rendered text, which may hold half of a surrogate pair."""
-        return np.array(self._tokenizer.encode(text.encode(errors="replace").decode()), np.int32)
+        return self._tokenizer.input(text.encode(errors="replace").decode(), pictures)
 
     def is_closed(self, closing: str, last_token: int) -> bool:
         """Tell whether the model has ended its turn itself, where the template writes `closing`."""

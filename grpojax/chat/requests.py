@@ -13,6 +13,8 @@ from grpojax.chat.renderer import Renderer
 from grpojax.chat.schemas import row_schemas
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.errors import Refusal
+from grpojax.model_input import ModelInput
+from grpojax.runtime.pictures import Picture, read_parts
 from grpojax.types import Messages, Row, with_thinking_opened
 
 _TAIL_TOKENS = 256
@@ -44,10 +46,15 @@ class Requests:
         if not self._template.shows_tools:
             self._no_tools = "The chat template shows no tools. See data.chat_template."
 
-    def read(self, ask: Ask) -> Asked:
-        """Check a request. As on a server, fields and arguments that nothing reads are dropped."""
+    def read(self, ask: Ask, known: Sequence[Picture] = ()) -> Asked:
+        """Check a request. As on a server, fields and arguments that nothing reads are dropped.
+
+        It may show the `known` pictures by their marks, and any others by their bytes.
+        """
+        pictures = {picture.mark: picture for picture in known}
         try:
-            given = read_prompt(list(ask.messages), "messages", may_be_blank=True)
+            marked = read_parts(ask.messages, pictures, self._tokenizer.vision.refusal)
+            given = read_prompt(marked, "messages", may_be_blank=True)
             tools = row_schemas(Row("", "The request", "", None, {"tools": list(ask.tools)}))
         except (Refusal, ValueError, TypeError) as problem:
             raise BadAsk(str(problem)) from None
@@ -64,25 +71,28 @@ class Requests:
         first = next((n for n, one in enumerate(messages) if one["role"] == "assistant"), None)
         arguments = {k: x for k, x in ask.template_args.items() if self._template.reads(k)}
         columns = {"tools": tools, "chat_template_kwargs": arguments}
-        row = Row("", "The request", messages[:first], None, columns)
+        row = Row(
+            "", "The request", messages[:first], None, columns, pictures=(*pictures.values(),)
+        )
         return Asked(row, messages[first:] if first else [])
 
-    def whole_ids(self, asked: Asked, limit: int) -> np.ndarray:
+    def whole(self, asked: Asked, limit: int) -> ModelInput:
         """Encode all of it anew. What is far over the `limit` is refused without that."""
         try:
             text = self._renderer.whole(asked.row, asked.later)
             self._template.check_shown([*asked.row.messages, *asked.later], text)
         except (Refusal, ValueError) as problem:
             raise BadAsk(str(problem)) from None
-        return self._encoded(text, limit)
+        return self._encoded(asked, text, limit)
 
-    def added_ids(self, asked: Asked, last_token: int, limit: int) -> np.ndarray:
+    def added(self, asked: Asked, last_token: int, limit: int) -> ModelInput:
         """Encode what follows the model's last turn, which ended with that token."""
         try:
             closing, text = self._renderer.between(asked.row, asked.later)
         except (Refusal, ValueError) as problem:
             raise BadAsk(str(problem)) from None
-        return self._encoded(closing + text, limit)[self._renderer.is_closed(closing, last_token) :]
+        is_closed = self._renderer.is_closed(closing, last_token)
+        return self._encoded(asked, closing + text, limit).after(is_closed)
 
     def answer(
         self, asked: Asked, prompt: np.ndarray, ids: np.ndarray, stop: Sequence[str]
@@ -92,17 +102,20 @@ class Requests:
         text = self._template.control.decode(ids.tolist()) if stop else ""
         if ends := [(text.index(string), string) for string in stop if string in text]:
             end, found = min(ends)
-            ids = self._renderer.encoded(text[:end])
+            ids = self._renderer.encoded(text[:end]).ids
         message = (self._of_calls if tools else self._of_text).parse(tail, ids, tools)
         [text] = self._tokenizer.decode([self._renderer.unclosed(ids, "stop")])
         if self._of_text.opens_thinking(tail):
             text = with_thinking_opened(text)
         return message, text, found
 
-    def _encoded(self, text: str, limit: int) -> np.ndarray:
+    def _encoded(self, asked: Asked, text: str, limit: int) -> ModelInput:
         if self._tokenizer.is_far_too_long(text.encode(errors="replace").decode(), limit):
             raise ContextFull(max(len(text) // 4, limit + 1), limit)
-        return self._renderer.encoded(text)
+        try:
+            return self._renderer.encoded(text, asked.row.pictures)
+        except ValueError as problem:
+            raise BadAsk(f"An image cannot be used: {problem}") from None
 
     def _without_unread(self, message: Mapping[str, Any]) -> dict[str, Any]:
         unread = [field for field in own_fields(message) if not self._template.reads_field(field)]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from grpojax.chat.media import refuse_images
 from grpojax.chat.template import Template
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.sections import DataConfig
@@ -44,6 +45,7 @@ class RewardText:
 
     def ids(self, row: Row, episode: Episode) -> np.ndarray:
         """Encode up to the scored token. As in transformers, the last but for its padding."""
+        refuse_images("a reward model", row, episode)
         ids = np.array(self._tokenizer.encode(self._text(row, episode)), np.int32)
         if not len(ids):
             raise Refusal(f"{row.origin}: the prompt and the completion have no tokens.")

@@ -4,15 +4,19 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from grpojax.runtime.pictures import Picture
+
 
 class CallLog:
     """Results as plain data, by name. `stored` is what `entries` gave before the run stopped.
 
     The second call of `search` is "search 2" whenever it ends, so calls may run side by side.
+    The `pictures` whose marks stand in results are entries too, each under its mark.
     """
 
     def __init__(self, stored: Sequence[tuple[str, Any]] = ()) -> None:
         self._stored: dict[str, Any] = dict(stored)
+        self.pictures = {name: one for name, one in stored if isinstance(one, Picture)}
         self._results: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()
 
@@ -42,4 +46,4 @@ class CallLog:
 
     def entries(self) -> list[tuple[str, Any]]:
         """Give what a checkpoint holds."""
-        return sorted(self._results.items())
+        return sorted((self._results | self.pictures).items())

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from grpojax.chat.messages import read_prompt, text_of
-from grpojax.environments.adapters import openenv
+from grpojax.chat.vision import BLIND, Vision
+from grpojax.environments.adapters import mcp_servers, openenv
 from grpojax.environments.adapters.verl_tools import VerlTool, agent_data
 from grpojax.environments.call_log import CallLog
 from grpojax.environments.calling import Caller, Overdue
@@ -18,8 +19,11 @@ from grpojax.environments.kinds import Kind, when_there_is_room
 from grpojax.environments.runners import CallFailed, EnvironmentFailed
 from grpojax.errors import RunFailure
 from grpojax.runtime.masking import masked
+from grpojax.runtime.pictures import Picture, read_parts
 from grpojax.runtime.plain_data import as_json, as_strict_json, copied
 from grpojax.types import CALL_REWARDS, Messages, Row
+
+_PARTS = "text", "image", "image_url"
 
 
 class Instance:
@@ -40,13 +44,14 @@ class Instance:
         warn: Callable[[str, str], None],
         log: CallLog,
         aside: Callable[[], Any] = nullcontext,
+        vision: Vision = BLIND,
     ) -> None:
         self._log, self._opening, self._is_restored = log, "", False
         self.calls = self.failed_calls = 0
         self.call_rewards: list[float] = []
         self._catalog, self._row, self._call, self._warn = catalog, row, call, warn
         self._kind, self._tools = catalog.kind(row), catalog.tools(row)
-        self._aside = aside
+        self._aside, self._vision = aside, vision
         self._objects: dict[Kind, Any] = {}
         self._making: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
@@ -56,6 +61,11 @@ class Instance:
     def own(self) -> Any:
         """The factory's object or the OpenEnv session, once it is made."""
         return self._objects.get(self._kind) if self._kind else None
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """The images that the row, the environment and the tools have shown."""
+        return [*self._row.pictures, *self._log.pictures.values()]
 
     @property
     def is_over(self) -> bool:
@@ -69,7 +79,7 @@ class Instance:
             self._making = asyncio.ensure_future(self._make(kind))
             await asyncio.shield(self._making)
             keywords = copied(self._catalog.reset_keywords(self._row, kind))
-            reset = partial(self._method, kind, "reset", _opening, **keywords)
+            reset = partial(self._method, kind, "reset", self._read_opening, **keywords)
             self._opening += masked(await when_there_is_room(reset, self._aside))
         if self._kind and (stored := self._log.take("state")):
             (self._opening, state), self._is_restored = stored, True
@@ -107,7 +117,7 @@ class Instance:
         """Give the environment's answer. Without `step`, a turn that calls no tool is the last."""
         if not (self._kind and isinstance(self.own, Environment)):
             return None
-        work = partial(self._method, self._kind, "step", _reply, copied(message))
+        work = partial(self._method, self._kind, "step", self._read_reply, copied(message))
         reply: Messages | None = await self._log.call("step", work, again=not self._is_restored)
         return masked(reply)
 
@@ -168,20 +178,48 @@ class Instance:
         )
         try:
             if isinstance(function, VerlTool):
-                work = _then(function.read, function.work(copied(arguments), self._agent_data))
+                work = _then(
+                    partial(self._read_verls, function),
+                    function.work(copied(arguments), self._agent_data),
+                )
                 text, reward = await self._call(what, work, is_method=False)
                 return text, checked_result(what, read_reward, reward), False
             if kind:
-                work = _then(_text, kind.tool(self._objects[kind], name, copied(arguments)))
+                work = _then(
+                    self._read_result, kind.tool(self._objects[kind], name, copied(arguments))
+                )
                 return await self._call(what, work, is_timed=not kind.is_adapter), None, False
             assert function
-            work = _then(_text, partial(function, **copied(arguments)))
+            work = _then(self._read_result, partial(function, **copied(arguments)))
             return await self._call(what, work, is_method=False), None, False
         except CallFailed as failure:
             self._warn(name, f"{what} failed, as the model is told: {failure.detail}")
             if isinstance(function, VerlTool):
                 return f"Error executing tool '{name}': {failure}", 0.0, True
             return str({"error": str(failure)}), None, True
+
+    def _marked(self, result: Any) -> Any:
+        """Put marks in place of its images, which the log keeps."""
+        if _is_an_image(result):
+            result = [{"type": "image", "image": result}]
+        return read_parts(result, self._log.pictures, self._vision.refusal)
+
+    def _read_opening(self, result: Any) -> str:
+        return _opening(self._marked(result))
+
+    def _read_reply(self, result: Any) -> Messages | None:
+        return _reply(self._marked(result))
+
+    def _read_verls(self, tool: VerlTool, result: Any) -> tuple[str, Any]:
+        parts, reward = tool.read(result)
+        return self._read_result(parts), reward
+
+    def _read_result(self, result: Any) -> str:
+        if isinstance(result, mcp_servers.Blocks) and self._vision.refusal:
+            self._warn("images", f"A tool's image is not shown, since {self._vision.refusal}")
+            return "".join(block["text"] for block in result)
+        is_shown = _is_an_image(result) or _are_parts(result)
+        return text_of(self._marked(result), "The result") if is_shown else str(result)
 
     async def _method(
         self, kind: Kind, name: str, read: Callable[[Any], Any], /, *given: Any, **named: Any
@@ -216,11 +254,13 @@ def _then(read: Callable[[Any], Any], work: Callable[[], Any]) -> Callable[[], A
     return partial(later, work) if inspect.iscoroutinefunction(work) else lambda: finish(work())
 
 
-def _text(result: Any) -> str:
-    are_blocks = isinstance(result, list) and all(
-        isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in result
-    )
-    return text_of(result, "The result") if are_blocks and result else str(result)
+def _is_an_image(result: Any) -> bool:
+    return isinstance(result, Picture) or hasattr(result, "getpixel")  # PIL's images have that.
+
+
+def _are_parts(result: Any) -> bool:
+    is_list = isinstance(result, list) and bool(result)
+    return is_list and all(isinstance(x, Mapping) and x.get("type") in _PARTS for x in result)
 
 
 def checked_result(what: str, read: Callable[[Any], Any], result: Any) -> Any:
@@ -243,6 +283,8 @@ def _opening(result: Any) -> str:
 
 
 def _reply(result: Any) -> Messages | None:
+    if _are_parts(result):
+        result = text_of(result, "it")
     if result is None or isinstance(result, str):
         return None if result is None else [{"role": "user", "content": result}]
     messages = read_prompt(result, "it", may_be_blank=True)

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from grpojax.environments.instance import Instance
 from grpojax.environments.runners import EnvironmentFailed
 from grpojax.errors import Refusal
 from grpojax.model_input import ModelInput
-from grpojax.runtime.text import ends_of
+from grpojax.runtime.pictures import cut
 from grpojax.types import Messages, Prompt, Transcript, with_thinking_opened
 
 if TYPE_CHECKING:
@@ -68,7 +68,9 @@ class ToolLoop:
         """Let the environment begin, and add to the prompt."""
         try:
             opening = await self._instance.reset()
-            self.prompt = self._chat.tokenizer.extended(self.prompt, opening)
+            self.prompt = self._chat.tokenizer.extended(
+                self.prompt, opening, self._instance.pictures
+            )
             self._opening = opening
             if len(self.prompt.ids) >= self._chat.positions:
                 raise Refusal(
@@ -110,7 +112,7 @@ class ToolLoop:
         await self._instance.close()
 
     async def _take_turns(self) -> str:
-        chat, context, shown = self._chat, ModelInput(self.prompt.ids), self.prompt.ids
+        chat, context, shown = self._chat, self.prompt.input, self.prompt.ids
         for count in range(1, self._config.max_turns + 1):
             turn = await self._client.generate(context)
             schemas = chat.catalog.schemas(self.prompt.row)
@@ -158,21 +160,20 @@ class ToolLoop:
         return answer
 
     def _shown(self, before: ModelInput, reply: Messages) -> _Answer:
-        chat, row, messages = self._chat, self.prompt.row, [*self._messages, *reply]
+        renderer, messages = self._chat.renderer, [*self._messages, *reply]
+        row = replace(self.prompt.row, pictures=tuple(self._instance.pictures))
         try:
-            ids = chat.renderer.reply_ids(row, messages, before.ids[-1])
-            context = before.followed_by(ids)
+            added = renderer.reply(row, messages, before.ids[-1])
+            context = before.followed_by(added)
             if self._config.history == "template":
-                context = ModelInput(chat.renderer.encoded(chat.renderer.whole(row, messages)))
+                context = renderer.encoded(renderer.whole(row, messages), row.pictures)
         except ValueError as problem:
             raise EnvironmentFailed(f"The environment's reply cannot be shown: {problem}") from None
-        return _Answer(reply, ids, context, self._client.room(context))
+        return _Answer(reply, added.ids, context, self._client.room(context))
 
 
 def _shortened(messages: Messages, most: int) -> Messages:
     return [
-        {**one, "content": ends_of(one["content"], most)}
-        if len(one.get("content", "")) > most
-        else one
+        {**one, "content": cut(one["content"], most)} if len(one.get("content", "")) > most else one
         for one in messages
     ]

@@ -3,29 +3,32 @@
 `progress.json` has all but the token data of the groups in flight. `ahead.npz` has those, branch
 after branch. Branches of the `length` 3 and 2 have the `ids` [:3] and [3:5]. The second also has
 `routes_1` and `sets_1` if those were recorded, and `prompt_1` if its prompt is not its episode's.
+Images other than the rows' lie there too, each file once.
 """
 
 import io
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from grpojax.chat.vision import Tile
 from grpojax.config.callbacks import CallbackState
-from grpojax.model_input import ModelInput
+from grpojax.model_input import Media, ModelInput
 from grpojax.records import migrations
 from grpojax.records.folder import RunFolder
+from grpojax.runtime.pictures import Picture
 from grpojax.types import Batch, Branch, Episode, Group, Prompt, Score, SourceState, Transcript
 
 PROGRESS, TOKENS = "progress.json", "ahead.npz"
 _ARRAYS: dict[str, type] = {"ids": np.int32, "logprobs": np.float32, "sampled": bool}
 _OPTIONAL = "routes", "sets"
-_PLAIN = "finish_reason", "engine_epoch", "text", "starts_in_thinking", "call_log"
+_PLAIN = "finish_reason", "engine_epoch", "text", "starts_in_thinking"
 _OF_A_BRANCH = "versions", "turn_ends", "turn_numbers"
 PromptOf = Callable[..., Prompt]
-"""Gives the prompt of a draw, its row, and any opening that an environment added."""
+"""Gives the prompt of a draw, its row, and any opening that an environment added, with pictures."""
 
 
 def read_stored(folder: RunFolder, step: int) -> dict[str, Any]:
@@ -77,8 +80,12 @@ class Progress:
             for name in _OPTIONAL:
                 if (array := getattr(branch, name)) is not None:
                     arrays[f"{name}_{number}"] = array
-            if branch.prompt.key != ModelInput(prompt.ids).key:
+            if branch.prompt.key != prompt.input.key:
                 arrays[f"prompt_{number}"] = branch.prompt.ids
+        for group in groups:
+            for picture in _further_pictures(group):
+                name = "image_{}_{}_{}".format(picture.mark, *picture.size)
+                arrays[name] = np.frombuffer(picture.content(), np.uint8)
         return arrays | ties
 
     @staticmethod
@@ -102,12 +109,14 @@ def _outline(group: Group) -> dict[str, Any]:
     episodes = [
         {
             **{name: getattr(episode, name) for name in _PLAIN},
+            "call_log": [(k, None if isinstance(x, Picture) else x) for k, x in episode.call_log],
             "score": vars(episode.score),
             "transcript": episode.transcript and asdict(episode.transcript),
             "branches": [
                 {
                     "length": len(branch.ids),
                     **{name: getattr(branch, name) for name in _OF_A_BRANCH},
+                    **_media_outline(branch, group.prompt_of(episode)),
                 }
                 for branch in episode.branches
             ],
@@ -117,22 +126,44 @@ def _outline(group: Group) -> dict[str, Any]:
     return {"draw": group.draw, "row": group.prompt.index, "episodes": episodes}
 
 
+def _media_outline(branch: Branch, prompt: Prompt) -> dict[str, Any]:
+    def plain(one: Any) -> list[Any]:
+        tile = one.load._replace(picture=one.load.picture.mark)
+        return [one.start, one.length, one.digest, one.grid, tile]
+
+    own = () if branch.prompt.key == prompt.input.key else branch.prompt.media
+    found = {"prompt_media": own, "shown_media": branch.shown_media}
+    return {name: list(map(plain, media)) for name, media in found.items() if media}
+
+
+def _further_pictures(group: Group) -> list[Picture]:
+    logged = (x for one in group.episodes for _, x in one.call_log if isinstance(x, Picture))
+    shown = (picture for one in group.episodes for picture in one.pictures)
+    return [x for x in (*logged, *shown) if x not in group.prompt.row.pictures]
+
+
 class _Reader:
     """Joins outlines with their token data. It must get them in the order of `Progress.tokens`."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], prompt_of: PromptOf) -> None:
         self._arrays, self._prompt_of = arrays, prompt_of
         self._numbers, self._end = itertools.count(), 0
+        self._pictures: dict[str, Picture] = {}
+        for name in (name for name in arrays if name.startswith("image_")):
+            _, mark, width, height = name.split("_")
+            self._pictures[mark] = Picture(mark, (int(width), int(height)), arrays[name].tobytes())
 
     def group(self, outline: Mapping[str, Any]) -> Group:
         place, episodes = (outline["draw"], outline["row"]), []
         prompt = self._prompt_of(*place)
+        self._pictures |= {picture.mark: picture for picture in prompt.row.pictures}
         for entry in outline["episodes"]:
             transcript = entry["transcript"] and Transcript(**entry["transcript"])
             opening = transcript and transcript.opening
-            own = self._prompt_of(*place, opening) if opening else None
+            own = self._prompt_of(*place, opening, self._pictures.values()) if opening else None
             branches = tuple(self._branch(one, own or prompt) for one in entry["branches"])
             plain, score = {name: entry[name] for name in _PLAIN}, Score(**entry["score"])
+            plain["call_log"] = [(k, self._pictures.get(k, x)) for k, x in entry["call_log"]]
             episodes.append(
                 Episode(branches, score=score, transcript=transcript, prompt=own, **plain)
             )
@@ -144,4 +175,15 @@ class _Reader:
         stored: dict[str, Any] = {name: outline.get(name, ()) for name in _OF_A_BRANCH}
         stored |= {name: arrays[name][start : self._end].astype(x) for name, x in _ARRAYS.items()}
         stored |= {name: arrays.get(f"{name}_{number}") for name in _OPTIONAL}
-        return Branch(ModelInput(arrays.get(f"prompt_{number}", prompt.ids)), **stored)
+        start_of_it = prompt.input
+        if (ids := arrays.get(f"prompt_{number}")) is not None:
+            start_of_it = ModelInput(ids, self._media(outline.get("prompt_media", ())))
+        return Branch(
+            start_of_it, **stored, shown_media=self._media(outline.get("shown_media", ()))
+        )
+
+    def _media(self, outlines: Iterable[Any]) -> tuple[Media, ...]:
+        return tuple(
+            Media(start, length, digest, tuple(grid), Tile(settings, self._pictures[mark], number))
+            for start, length, digest, grid, (settings, mark, number) in outlines
+        )

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, field_validator
 
+from grpojax.chat.media import refuse_images
 from grpojax.config.sections import Count, Natural, Positive, RewardConfig, Section
 from grpojax.errors import Refusal, RunFailure
 from grpojax.rewards import verdicts
@@ -120,6 +121,8 @@ class Judge(Reward):
 
     def check(self, rows: Sequence[Row], has_instances: bool = False) -> None:
         """Refuse a host that lacks the client, or the key that was named. Nothing is sent."""
+        for row in rows:
+            refuse_images(f"the reward {self.name}", row)
         if not importlib.util.find_spec("openai"):
             raise Refusal(f"rewards: {self.name} needs OpenAI's client. Install the `judge` extra.")
         if self._settings.key_variable and not self._key:
@@ -130,6 +133,8 @@ class Judge(Reward):
     def __call__(self, items: Sequence[Item], position: Position) -> RewardOutput:
         """Give each completion's share of the top score, with the judge's words as an extra."""
         masking.remember(self._key)  # A server may repeat it.
+        for row, episode in items:
+            refuse_images(f"the reward {self.name}", row, episode)
         questions = [
             self._question(*conversation(row, one, self._system_prompt), row.answer, row.origin)
             for row, one in items

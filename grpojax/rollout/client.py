@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.environments.call_log import CallLog
-from grpojax.model_input import ModelInput
+from grpojax.model_input import ModelInput, moved
 from grpojax.rollout.sampler import Key, Sampler
 from grpojax.types import Branch, Completion, Episode
 
@@ -143,6 +143,7 @@ class Client:
             branch.prompt,
             [key],
             earlier=[earlier] if len(earlier) else [],
+            shown_media=branch.shown_media + moved(shown.media, len(branch.ids)),
             max_tokens=room,
             stop=stop,
             client=self._number,

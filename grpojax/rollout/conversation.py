@@ -8,6 +8,7 @@ from grpojax.chat.asking import Ask, ContextFull, OutOfTurns, Reply
 from grpojax.chat.requests import Asked, Requests
 from grpojax.model_input import ModelInput
 from grpojax.rollout.client import Client, Turn
+from grpojax.runtime.pictures import Picture
 from grpojax.runtime.plain_data import as_json, as_strict_json, copied, digest
 from grpojax.types import Messages
 
@@ -21,16 +22,22 @@ class Conversation:
     that turn's own ids and then only what is new, and the branch goes on. Anything else, such as
     a summary or a sub-agent's task, is rendered whole. Unless it `keeps_history`, all is.
 
-    `messages` has every reply, and between them what each later request added.
+    `messages` has every reply, and between them what each later request added. The marks of
+    the row's `pictures` count as images in a request, so an agent can pass its row's prompt on.
     """
 
     def __init__(
-        self, client: Client, requests: Requests, max_turns: int, keeps_history: bool = True
+        self,
+        client: Client,
+        requests: Requests,
+        max_turns: int,
+        keeps_history: bool = True,
+        pictures: tuple[Picture, ...] = (),
     ) -> None:
         self.messages: Messages = []
         self.last_turn, self.finish_reason, self.ran_out = "", "stop", False
         self._client, self._requests, self._keeps_history = client, requests, keeps_history
-        self._max_turns = max_turns
+        self._max_turns, self._pictures = max_turns, pictures
         self._ends: dict[str, tuple[int, int]] = {}
         self._tasks: set[asyncio.Task[Reply]] = set()
 
@@ -49,13 +56,14 @@ class Conversation:
         try:
             if self.turns >= self._max_turns or self._client.is_closed:
                 raise OutOfTurns(f"The episode has had its {self.turns} environment.max_turns.")
-            prompt = self._prompt(asked := self._requests.read(ask))
+            prompt = self._prompt(asked := self._requests.read(ask, self._pictures))
             if (room := self._client.room(prompt)) <= 0:
                 raise ContextFull(len(prompt), len(prompt) + room)
         except (ContextFull, OutOfTurns):
             self.ran_out = True
             raise
         self.ran_out, stop = False, list(filter(None, ask.stop))
+        self._pictures = asked.row.pictures
         turn = self._client.generate(
             prompt, max_tokens=ask.max_tokens, stop=stop, is_in_order=False
         )
@@ -67,7 +75,7 @@ class Conversation:
     def count(self, ask: Ask) -> int:
         """Count the tokens that the model would read. Far past its context that is an estimate."""
         try:
-            return len(self._prompt(self._requests.read(ask)))
+            return len(self._prompt(self._requests.read(ask, self._pictures)))
         except ContextFull as full:
             return full.tokens
 
@@ -90,8 +98,8 @@ class Conversation:
             if found := self._ends.get(_identity(asked, later[:last], later[last])):
                 number, end = found
                 context = self._client.branches[number].context(end)
-                return context.followed_by(self._requests.added_ids(asked, context.ids[-1], limit))
-        return ModelInput(self._requests.whole_ids(asked, limit))
+                return context.followed_by(self._requests.added(asked, context.ids[-1], limit))
+        return self._requests.whole(asked, limit)
 
     async def _reply(
         self,

@@ -59,7 +59,8 @@ class OwnPlayer:
         prompt: Prompt,
     ) -> None:
         self.prompt, self._agent, self._endpoint, self._calls = prompt, agent, endpoint, calls
-        self._talk = Conversation(client, requests, config.max_turns, config.history == "keep")
+        keeps = config.history == "keep"
+        self._talk = Conversation(client, requests, config.max_turns, keeps, prompt.row.pictures)
 
     async def reset(self) -> None:
         """Do nothing: the agent writes its own prompts."""

@@ -109,7 +109,7 @@ class Table:
                 self._open.discard(player)
         branches = [branch for branch in client.branches if len(branch.ids)]
         return Episode(
-            self._dated(branches or [replace(Branch.given(player.prompt.ids), versions=())]),
+            self._dated(branches or [replace(Branch.given(player.prompt.input), versions=())]),
             finish_reason,
             client.epoch,
             transcript=transcript,
@@ -118,7 +118,7 @@ class Table:
 
     async def _episode(self, seat: Seat) -> Episode:
         play = self._plays[seat.number]
-        client, blank = play.client, replace(Branch.given(seat.group.prompt.ids), versions=())
+        client, blank = play.client, replace(Branch.given(seat.group.prompt.input), versions=())
         if play.player and client.has_diverged():
             self._on_divergence(seat.group)
         if client.is_closed:

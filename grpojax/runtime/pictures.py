@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from grpojax.errors import RunFailure
+from grpojax.runtime.text import ends_of
 
 MARKS = re.compile("(\ufdd1[0-9a-f]{32}\ufdd2)")
 MAX_BYTES, MAX_PIXELS = 2**26, 2**26
@@ -71,6 +72,30 @@ def with_marks(value: Any, mark_of: Callable[[Any], str]) -> Any:
         return {"type": "text", "text": mark_of(_held(value))}
     inner = [key for key in ("content", "value", "parts", "output") if key in value]
     return {**value, **{key: with_marks(value[key], mark_of) for key in inner}}
+
+
+def read_parts(value: Any, pictures: dict[str, Picture], refusal: str) -> Any:
+    """Mark the images that a tool or an agent shows, and add them to `pictures`.
+
+    Raise ValueError for a bad one, or for any if the run has a `refusal`.
+    """
+
+    def mark_of(given: Any) -> str:
+        if refusal:
+            raise ValueError(f"It holds an image, and {refusal}")
+        try:
+            picture = read_picture(given, known=pictures)
+        except ValueError as problem:
+            raise ValueError(f"An image cannot be used: {problem}") from None
+        pictures[picture.mark] = picture
+        return picture.mark
+
+    return with_marks(value, mark_of)
+
+
+def cut(text: str, most: int) -> str:
+    """Keep a text's two ends, as `ends_of` does. An image stays whole, or goes."""
+    return re.sub(f"{MARKS.pattern}|\ufdd1[0-9a-f]*|[0-9a-f]*\ufdd2", r"\1", ends_of(text, most))
 
 
 def read_picture(

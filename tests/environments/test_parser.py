@@ -119,7 +119,7 @@ def test_a_template_may_leave_calls_to_the_text(tmp_path):
         chat.parsed(SOUND, "hermes"),
         chat.prompt({"prompt": "?", "tools": [WEATHER]}).row,
     )
-    reply = chat.renderer.reply_ids(row, [message, say("tool", "Rain.")], -1)
+    reply = chat.renderer.reply(row, [message, say("tool", "Rain.")], -1).ids
     assert chat.inner.decode(reply) == "<|im_end|><|im_start|>tRain.<|im_end|><|im_start|>a"
 
     chat = Chat(tmp_path, "Write calls in <tool_call>." + LEAVING_CALLS)

@@ -40,7 +40,7 @@ def encodings(chat, outside, answer, thinks, has_tools):
     found = {"messages": prompt.ids, "text": first.ids}
     found["reset"] = chat.tokenizer.extended(first, outside()).ids
     for end in {len(talk), 3} if has_tools else {len(talk)}:
-        found[f"reply {end}"] = chat.renderer.reply_ids(first.row, prompt.row.prompt[1:][:end], -1)
+        found[f"reply {end}"] = chat.renderer.reply(first.row, prompt.row.prompt[1:][:end], -1).ids
     if thinks is not None:
         [one] = chat.demonstrated({"prompt": "?", "completion": [*talk, talk[-2]]})
         found["sft"] = one.ids

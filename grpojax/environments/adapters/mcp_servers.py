@@ -39,18 +39,25 @@ async def kind(server: str | list[str], seconds: float) -> Kind:
     return Kind(name=connection.name, make=make, schemas=schemas)
 
 
-def result_text(result: Mapping[str, Any]) -> str:
-    """Give a tool's result as text, with a mark for what is no text. Raise if it is an error."""
-    parts = []
+class Blocks(list[dict[str, Any]]):
+    """A result with images, as a message's parts. Each has a `text` for a model that sees none."""
+
+
+def read_result(result: Mapping[str, Any]) -> str | Blocks:
+    """Give a tool's result, with a note for what is no text and no image. Raise for an error."""
+    parts, blocks = [], Blocks()
     for block in result.get("content") or ():
         inner = block.get("resource") or block
         mark = " ".join(filter(None, [block["type"], inner.get("uri"), "not shown"]))
         parts.append(inner.get("text", f"[{mark}]"))
+        kind = {"type": "image", "data": block["data"]} if block["type"] == "image" else {}
+        blocks += [{"type": "text", "text": "\n"}, {"type": "text", "text": parts[-1]} | kind]
     if not parts and result.get("structured_content") is not None:
         parts = [json.dumps(result["structured_content"], ensure_ascii=False)]
     if result.get("is_error"):
         raise ValueError("\n".join(parts))
-    return "\n".join(parts)
+    has_images = any("data" in block for block in blocks)
+    return Blocks(blocks[1:]) if has_images else "\n".join(parts)
 
 
 class Connection:
@@ -94,7 +101,7 @@ class Connection:
         tools = (tool for page in pages for tool in page.tools)
         return [tool_schema(one.name, one.description, one.input_schema) for one in tools]
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> str | Blocks:
         """Give a tool's result. The server's errors are the model's to see, but not its loss."""
         from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
@@ -102,7 +109,7 @@ class Connection:
             result = await self._client.call_tool(name, arguments, self._seconds)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             raise self._failure(error) from None
-        return result_text(result.model_dump(mode="json"))
+        return read_result(result.model_dump(mode="json"))
 
     async def close(self) -> None:
         """Disconnect."""

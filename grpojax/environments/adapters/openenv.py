@@ -20,7 +20,7 @@ from urllib.request import urlopen
 
 from grpojax.chat.schemas import Schema, tool_schema
 from grpojax.config.environment import EnvironmentConfig
-from grpojax.environments.adapters.mcp_servers import result_text
+from grpojax.environments.adapters.mcp_servers import Blocks, read_result
 from grpojax.environments.environment import Environment
 from grpojax.environments.kinds import Kind, NoRoom, when_there_is_room
 from grpojax.environments.runners import EnvironmentFailed
@@ -98,7 +98,7 @@ class Session(Environment):
             text = f"Error: {error}"
         return None if self.is_over else text
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> str | Blocks:
         """Take a call as the action. OpenEnv allows no MCP tool the name `step`."""
         if self.is_over:
             return "The episode is over."
@@ -109,7 +109,7 @@ class Session(Environment):
         if isinstance(error, dict):
             raise ValueError(error.get("message"))
         is_mcp = isinstance(result, dict) and isinstance(result.get("content"), list)
-        return result_text(result) if is_mcp else _shown(reply)
+        return read_result(result) if is_mcp else _shown(reply)
 
     async def reward(self) -> float:
         """Give the sum of the actions' rewards."""

@@ -60,9 +60,9 @@ class ClassTool:
 
         return call
 
-    def read(self, result: Any) -> tuple[str, Any]:
-        """Give a call's text and its reward."""
-        return _text_and_reward(result)
+    def read(self, result: Any) -> tuple[list[Any], Any]:
+        """Give a call's result, as parts, and its reward."""
+        return _parts_and_reward(result)
 
 
 class FunctionTool:
@@ -75,9 +75,11 @@ class FunctionTool:
         """Prepare a call."""
         return partial(self._function, **arguments)
 
-    def read(self, result: Any) -> tuple[str, Any]:
-        """Give a call's text and its reward."""
-        return _text_and_reward(sys.modules[_FUNCTION_TOOLS].normalize_function_tool_return(result))
+    def read(self, result: Any) -> tuple[list[Any], Any]:
+        """Give a call's result, as parts, and its reward."""
+        return _parts_and_reward(
+            sys.modules[_FUNCTION_TOOLS].normalize_function_tool_return(result)
+        )
 
 
 VerlTool = ClassTool | FunctionTool
@@ -143,11 +145,12 @@ def _schema(tool: Any) -> Schema:
     return dict(tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True))
 
 
-def _text_and_reward(result: Any) -> tuple[str, Any]:
+def _parts_and_reward(result: Any) -> tuple[list[Any], Any]:
     response, reward, _ = result
-    if response.image or response.video:
-        raise ValueError("The result holds an image or a video, and only text can be shown.")
-    return response.text or "", reward
+    if response.video:
+        raise ValueError("The result holds a video, and only text and images can be shown.")
+    images = [{"type": "image", "image": image} for image in response.image or ()]
+    return [*images, {"type": "text", "text": response.text or ""}], reward
 
 
 def _extra_info(row: Row) -> Mapping[str, Any]:

@@ -17,7 +17,12 @@ _ERRORS = {
     413: "request_too_large",
     500: "api_error",
 }
-_BLOCKS = {"text": ["text"], "thinking": ["thinking"], "tool_use": ["id", "name", "input"]}
+_BLOCKS = {
+    "text": ["text"],
+    "thinking": ["thinking"],
+    "tool_use": ["id", "name", "input"],
+    "image": ["source"],
+}
 
 
 class Message(Query):
@@ -110,6 +115,7 @@ def _message(sent: Json) -> Json:
 def _block(sent: Json) -> Json:
     kind = take(sent, "type", str)
     if kind == "tool_result":
-        text = text_of(sent.get("content") or "", "a tool's result")
-        return only(sent, "type", "tool_use_id") | {"content": text}
+        content = take(sent, "content", Objects | str, "")
+        parts = content if isinstance(content, str) else list(map(_block, content))
+        return only(sent, "type", "tool_use_id") | {"content": parts}
     return only(sent, "type", *_BLOCKS.get(kind, ()))

@@ -124,29 +124,35 @@ def _messages(items: list[Json]) -> Messages:
     for item in items:
         kind = take(item, "type", str, "message")
         if kind == "message":
-            role, text = take(item, "role", str), _text(item, "content")
-            if role == "assistant":
-                turn("content")["content"] = text
+            if (role := take(item, "role", str)) == "assistant":
+                turn("content")["content"] = _text(item, "content")
             else:
-                messages.append({"role": role, "content": text})
+                messages.append({"role": role, "content": _content(item, "content")})
         elif kind == "reasoning":
             if thinking := _text(item, "content") or _text(item, "summary"):
                 turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thinking
         elif kind == "function_call":
             turn().setdefault("tool_calls", []).append(only(item, "call_id", "name", "arguments"))
         elif kind == "function_call_output":
-            result = {"tool_call_id": take(item, "call_id", str), "content": _text(item, "output")}
+            result = {
+                "tool_call_id": take(item, "call_id", str),
+                "content": _content(item, "output"),
+            }
             messages.append({"role": "tool", **result})
         else:
             raise BadAsk(f"`input` has an item of the type {kind!r:.60}, which is not read.")
     return messages
 
 
-def _text(item: Json, field: str) -> str:
+def _content(item: Json, field: str) -> str | list[Json]:
     parts = take(item, field, Objects | str, "")
-    if isinstance(parts, str):
-        return parts
-    return text_of([part.get("text", part) for part in parts], f"an item's `{field}`")
+    if isinstance(parts, str) or not parts:
+        return parts or ""
+    return [{"text": part["text"]} if "text" in part else part for part in parts]
+
+
+def _text(item: Json, field: str) -> str:
+    return text_of(_content(item, field), f"an item's `{field}`")
 
 
 def _items(reply: Reply) -> Iterator[Json]:
