@@ -16,7 +16,7 @@ import psutil
 
 from grpojax.errors import Refusal
 from grpojax.model_input import Media
-from grpojax.models.folder import read_config
+from grpojax.models.blocks.vision import Tower
 from grpojax.runtime.pictures import MARKS, Picture
 from grpojax.runtime.plain_data import digest
 
@@ -73,9 +73,9 @@ class _Processed(Vision):
     kind: str
     arguments: tuple[str, ...]
 
-    def __init__(self, folder: Path, given: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, given: Mapping[str, Any], tower: Tower) -> None:
         super().__init__("")
-        self._folder, self._given = folder, given
+        self._folder, self._given, self._tower = folder, given, tower
         if unknown := sorted(given.keys() - self.arguments):
             takes = ", ".join(self.arguments)
             raise Refusal(f"data.processor_args: this model takes {takes}, not {unknown[0]!r}.")
@@ -113,14 +113,9 @@ class TiledVision(_Processed):
     place = token = "<image>"
     kind, arguments = "Idefics3ImageProcessorPil", ("do_image_splitting", "size", "resample")
 
-    @cached_property
-    def _pixels_a_token(self) -> int:
-        config = read_config(self._folder)
-        return int(config["vision_config"]["patch_size"] * config["scale_factor"])
-
     def _layout(self, processor: Any, width: int, height: int) -> tuple[str, int, tuple[int, int]]:
         _, rows, columns = processor.get_number_of_image_patches(height, width, {})
-        side = processor.max_image_size["longest_edge"] // self._pixels_a_token
+        side = self._tower.side // self._tower.merge
         tile, text = self.token * side**2, ""
         for row in range(1, rows + 1):
             text += "".join(f"{_FAKE}<row_{row}_col_{n + 1}>{tile}" for n in range(columns))

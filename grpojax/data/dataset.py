@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from grpojax.data.sources import IN_MEMORY
 from grpojax.data.stream import prompt_at, take_turns
 from grpojax.data.teacher_context import TeacherContext
 from grpojax.errors import Refusal
+from grpojax.runtime.pictures import Picture
 from grpojax.types import MixtureState, Prompt, Row
 
 _NAMED_ROWS = 3
@@ -41,6 +42,11 @@ class Rows:
     validation_weights: Mapping[str, Any]
     dropped: int = 0
     overlapping: int = 0
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any row has one."""
+        return any(row.pictures for side in (self.train, self.validation) for row in side)
 
     @staticmethod
     def read(
@@ -201,10 +207,12 @@ class Dataset:
         chosen, turns = take_turns(turns, weights, count, is_due)
         return [self.train[place(*one)] for one in chosen], turns
 
-    def stored_prompt(self, draw: int, index: int | None, opening: str = "") -> Prompt:
+    def stored_prompt(
+        self, draw: int, index: int | None, opening: str = "", pictures: Iterable[Picture] = ()
+    ) -> Prompt:
         """Give a checkpoint's prompt, by its row or else its draw, with an environment's text."""
         prompt = prompt_at(self.train, draw, *self._order) if index is None else self.train[index]
-        return self._tokenizer.extended(prompt, opening)
+        return self._tokenizer.extended(prompt, opening, pictures)
 
 
 def _stated(named: Any, key: str) -> dict[str, Any]:
