@@ -18,7 +18,7 @@ from grpojax.learner.scoring import Forward, Model, TokenScores
 from grpojax.model_input import ModelInput
 from grpojax.types import Episode, Group, Prompt
 
-Context = Callable[[Prompt], np.ndarray]
+Context = Callable[[Prompt], ModelInput]
 """Gives the tokens that the policy reads in place of a prompt, when it is its own teacher."""
 
 _SET_SIZE = "sampling/set_size"
@@ -94,7 +94,7 @@ def with_context(
     if not context:
         return samples
     prompts = [group.prompt_of(episode) for group in groups for episode in group.episodes]
-    ids = {prompt: ModelInput(context(prompt)) for prompt in dict.fromkeys(prompts)}
+    ids = {prompt: context(prompt) for prompt in dict.fromkeys(prompts)}
     return [replace(s, teacher_prefix=ids[prompts[s.episode or 0]]) for s in samples]
 
 

@@ -16,7 +16,7 @@ import psutil
 
 from grpojax.errors import Refusal
 from grpojax.model_input import Media
-from grpojax.models.blocks.vision import Tower
+from grpojax.models.tower import Tower
 from grpojax.runtime.pictures import MARKS, Picture
 from grpojax.runtime.plain_data import digest
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from grpojax.chat.prompts import Prompts
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.data.conversations import as_text
 from grpojax.data.rows import look_up
 from grpojax.errors import Refusal
+from grpojax.model_input import ModelInput
 from grpojax.types import Prompt, Row
 
 
@@ -24,9 +23,9 @@ class TeacherContext:
         self._tokenizer, self._column = tokenizer, column
         self.prompts: list[Prompts] = []
 
-    def __call__(self, prompt: Prompt) -> np.ndarray:
-        """Give the tokens that the teacher reads in place of a prompt's."""
-        return next(self._tokenizer.prompts([self._shown(prompt.row)], "data").all_ids())
+    def __call__(self, prompt: Prompt) -> ModelInput:
+        """Give what the teacher reads in place of a prompt's."""
+        return self._tokenizer.prompts([self._shown(prompt.row)], "data")[0].input
 
     def fitting(self, prompts: Prompts, key: str) -> Sequence[Row]:
         """Check every row, and refuse or drop those that are too long with the text."""
