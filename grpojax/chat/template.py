@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from grpojax.chat.call_formats import as_hermes
 from grpojax.chat.control import ESCAPED_SHIELD, SHIELD, ControlTokens
+from grpojax.chat.dialects import as_the_template_wants
 from grpojax.chat.embedded import parsed_if_possible
 from grpojax.chat.messages import as_flag, opens_thinking, own_fields
 from grpojax.chat.schemas import Schema
@@ -274,7 +275,7 @@ class Template:
         keywords = self._keywords | how
         if tools:  # Llama's template takes even an empty list for tools.
             keywords["tools"] = self.control.shield(tools)
-        prepared = list(map(self._prepared, turns))
+        prepared = as_the_template_wants(list(map(self._prepared, turns)), self.source)
         marks = []
         for message in prepared if self._place else ():
             marks += (found := MARKS.findall(message["content"]))

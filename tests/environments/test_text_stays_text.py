@@ -58,9 +58,11 @@ def test_no_outside_text_adds_a_token_or_loses_a_letter(name, tmp_path):
     chat = Chat(tmp_path, name)
     tokens = [token.content for token in chat.inner.added_tokens_decoder.values()]
     thinks = (
-        None if "deepseek" in name else bool(re.match(r"olmo3_think|qwen3_(thi|5_t|[68])", name))
+        None
+        if "deepseek" in name
+        else bool(re.match(r"glm4_7|olmo3_think|qwen3_(thi|5_t|[68])", name))
     )
-    has_tools = bool(re.match(r"qwen(2_5|3)|llama3_.$|olmo3_instruct", name))
+    has_tools = bool(re.match(r"qwen(2_5|3)|llama3_.$|olmo3_instruct|glm|gptoss", name))
 
     def encoded(seed, write):
         draws = random.Random(seed)
