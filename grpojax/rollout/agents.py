@@ -141,7 +141,8 @@ class Agents:
 
     def _tool_loop(self, client: Client, prompt: Prompt) -> Player:
         catalog, caller = self._chat.catalog, Caller(self._calls)
-        instance = Instance(catalog, prompt.row, caller, self._say_once, client.log, client.aside)
+        own = client.log, client.aside, self._chat.tokenizer.vision
+        instance = Instance(catalog, prompt.row, caller, self._say_once, *own)
         return ToolLoop(self._chat, instance, client, prompt)
 
     def _most_live(self) -> tuple[int, bool]:
