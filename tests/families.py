@@ -127,7 +127,18 @@ SETTINGS = {
 }
 UNBIASED = {"attention_bias": False}
 DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+_LATENT_ON_CPUS = UNBIASED | {
+    "kv_lora_rank": 512,
+    "head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "rope_interleave": True,
+    "rms_norm_eps": 1e-6,
+    "moe_intermediate_size": 64,
+}
 FOR_VLLM = {
+    "deepseek_v3": _LATENT_ON_CPUS,
+    "glm4_moe_lite": _LATENT_ON_CPUS,
+    "glm4_moe": {"moe_intermediate_size": 64, "tie_word_embeddings": False},
     "qwen2": {"hidden_size": 128},
     "granitemoe": UNBIASED | {"hidden_size": 128},
     "qwen3_moe": UNBIASED | {"use_sliding_window": False, "moe_intermediate_size": 64},

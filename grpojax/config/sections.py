@@ -31,8 +31,9 @@ Auto = Literal["auto"]
 Projection = Literal[
     "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
     "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
+    "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "per_layer_input_gate", "per_layer_projection",
 ]  # fmt: skip
-Target = Literal[Projection, "experts"]
+Target = Literal[Projection, "experts", "kv_b_proj"]
 Objective = Literal[
     "clip", "sequence_clip", "cispo", "dppo", "sapo", "rltt", "cross_entropy", "dpo", "reward_model"
 ]
@@ -86,7 +87,8 @@ class LoraConfig(Section):
     """The projections that get adapters. The default, or `all-linear`, is all that the model has.
 
     Gated DeltaNet's are `in_proj_{qkv,z,b,a}` and `out_proj`. The head gets none.
-    A mixture's experts get them only by name, as in `[all-linear, experts]`.
+    A mixture's experts get them only by name, as in `[all-linear, experts]`. So does latent
+    attention's `kv_b_proj`, whose adapter vLLM does not apply.
     """
     init: str | None = None
     """A PEFT adapter to start from. It sets rank, alpha and targets."""

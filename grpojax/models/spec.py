@@ -8,6 +8,7 @@ from typing import Any
 from grpojax.errors import Refusal
 from grpojax.models.blocks.block import Parts, Sized
 from grpojax.models.blocks.delta_net import DeltaNet
+from grpojax.models.blocks.latent_attention import LatentAttention
 from grpojax.models.ops.rope import Ropes, context_length, read_rope
 from grpojax.models.stacks import Blocks, Stack, Stage, stages_of
 from grpojax.models.tower import Tower
@@ -143,6 +144,12 @@ class Spec:
     def delta_net(self) -> DeltaNet | None:
         """The block of the layers that do not attend, if there are any."""
         return next((stack.delta_net for stack in self.stacks if stack.delta_net), None)
+
+    @property
+    def latent(self) -> LatentAttention | None:
+        """The block that attends, if it has latent keys and values."""
+        attention = self.stacks[0].attention
+        return attention if isinstance(attention, LatentAttention) else None
 
     @property
     def recurrent_layers(self) -> int:

@@ -7,7 +7,7 @@ from grpojax.learner.forward import Rematerialize
 from grpojax.models.blocks.block import Linear
 from grpojax.models.ops.delta_rule import CHUNK
 from grpojax.models.ops.experts import Blocking
-from grpojax.models.ops.kernels import Candidates
+from grpojax.models.ops.kernels import WIDEST_HEAD, Candidates
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import MESH_AXES
 from grpojax.models.stacks import Stack
@@ -102,6 +102,7 @@ class _Blocks:
         sizes, tokens, width = self._sizes, self._tokens, self.width
         heads, size = self._spec.heads // self._split, sizes["head_size"]
         features = 2 * (sizes["heads"] + sizes["kv_heads"]) // self._split
+        kernels = kernels if size <= WIDEST_HEAD else ()
         # The start-up check may choose any kernel. The padded form gathers its inputs.
         workspaces = (
             kernel.workspace(tokens, heads, size)

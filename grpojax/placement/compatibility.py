@@ -7,6 +7,7 @@ from pathlib import Path
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.models.blocks.block import Linear
+from grpojax.models.blocks.latent_attention import LatentAttention
 from grpojax.models.spec import Spec
 from grpojax.placement import vllm_options
 from grpojax.placement.layouts import Placement
@@ -40,6 +41,8 @@ def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
             "vLLM's kernels for Gated DeltaNet have no float32. Set model.dtype=bfloat16, or "
             "rollout.engine=jax."
         )
+    if placement.engine == "vllm" and spec.latent:
+        _check_latent(config, spec.latent, placement)
     if config.rollout.kv_cache == "fp8":
         _check_fp8_cache(spec, placement)
     is_vllm_on_gpus = placement.engine == "vllm" and placement.trainer
@@ -55,6 +58,16 @@ def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
         )
 
 
+def _check_latent(config: Config, latent: LatentAttention, placement: Placement) -> None:
+    targets, fault = config.model.lora.targets if config.model.lora else [], None
+    if "kv_b_proj" in targets and "experts" not in targets:
+        fault = "model.lora.targets: vLLM decodes without the adapter of kv_b_proj"
+    elif not placement.trainer and (latent.kv_rank, latent.rotary) != (512, 64):
+        fault = "config.json: on CPUs, vLLM needs kv_lora_rank 512 and qk_rope_head_dim 64"
+    if fault:
+        raise Refusal(f"{fault}. Set rollout.engine=jax.")
+
+
 def _check_fp8_cache(spec: Spec, placement: Placement) -> None:
     lack = None
     if placement.engine != "vllm":
@@ -63,6 +76,8 @@ def _check_fp8_cache(spec: Spec, placement: Placement) -> None:
         gpu = placement.replicas[0][0]
         if gpu.kind and gpu.kind.capability < (8, 9):
             lack = f"a GPU that computes in FP8, such as an L4 or an H100, and not {gpu.name}"
+    elif spec.latent:
+        lack = "a GPU, for latent attention"
     elif spec.head_size % 32:
         lack = f"heads of a multiple of 32 features on CPUs, and the model's have {spec.head_size}"
     elif "avx512f" not in Path("/proc/cpuinfo").read_text():

@@ -143,6 +143,8 @@ class EngineMemory:
         value_bytes = 4 if self.architecture.numerics.carried == "float32" else 2
         if self.rollout.kv_cache == "fp8":
             value_bytes = 1
+        if spec.latent and self.placement.engine == "vllm":
+            return value_bytes * spec.layers * spec.latent.sizes()["latent"]
         return 2 * value_bytes * sum(map(math.prod, spec.cached_layers().elements()))
 
     @property
@@ -164,8 +166,12 @@ class EngineMemory:
         return weights + self._cache_share(cached_tokens) + _VLLM_WORKSPACE + self._tower_bytes
 
     def _cache_share(self, tokens: int) -> int:
-        """Give one GPU's part. With more GPUs than key-value heads, vLLM repeats the heads."""
-        split = min(self.rollout.width, self.architecture.spec.kv_heads)
+        """Give one GPU's part. With more GPUs than key-value heads, vLLM repeats the heads.
+
+        Latent attention's cache is as one head.
+        """
+        spec = self.architecture.spec
+        split = min(self.rollout.width, 1 if spec.latent else spec.kv_heads)
         return (tokens * self._token_bytes + self._state_bytes) // split if tokens else 0
 
     def _jax_cache(self) -> int:

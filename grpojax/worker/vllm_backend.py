@@ -110,6 +110,7 @@ class VllmBackend:
         number = self._adapter.lora_int_id + 1 if self._adapter else 1
         self._adapter = LoRARequest(f"policy-{number}", number, str(folder))
         self.llm.llm_engine.add_lora(self._adapter)
+        self.llm.collective_rpc("grpojax_adapt_values")
 
     def _forget_prefixes(self) -> None:
         self.llm.llm_engine.reset_encoder_cache()  # It holds the tower's output, by image.

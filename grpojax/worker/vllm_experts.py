@@ -13,6 +13,8 @@ _GRANITE = {
     "experts.gate_up_proj": "input_linear.weight",
     "experts.down_proj": "output_linear.weight",
 }
+_ONE_BY_ONE = "deepseek_v3", "glm4_moe_lite"
+"""Their classes load only each expert's own `gate_proj`, `up_proj` and `down_proj`."""
 
 
 def as_on_disk(
@@ -29,6 +31,12 @@ def as_on_disk(
             name = name.replace(ours, theirs)
         if config.model_type == "gpt_oss" and ".experts." in name:
             yield from vllm_gpt_oss.one_by_one(name, tensor)
+        elif config.model_type in _ONE_BY_ONE and ".experts." in name:
+            path, _, leaf = name.removesuffix("_proj").rpartition(".")
+            for number, both in enumerate(tensor):
+                kinds = leaf.split("_")
+                for kind, matrix in zip(kinds, both.chunk(len(kinds)), strict=True):
+                    yield f"{path}.{number}.{kind}_proj.weight", matrix
         else:
             yield name, tensor
 

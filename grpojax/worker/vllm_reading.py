@@ -22,6 +22,8 @@ _FUSED = {
     "in_proj_a": ("in_proj_ba", [1]),
     "conv1d": ("conv1d", [0, 1, 2]),
     "qkv": ("qkv", [0, 1, 2]),
+    "q_a_proj": ("fused_qkv_a_proj", [0]),
+    "kv_a_proj_with_mqa": ("fused_qkv_a_proj", [1]),
     "router": ("gate", [0]),
 }
 """vLLM's layer for a part of ours, and which of that layer's runs of outputs are the part's."""
@@ -103,9 +105,10 @@ def _copies(model: Any, name: str) -> list[_Shard]:
     if hasattr(layer, "shard_indices"):
         held = layer.shard_indices
         stored = _Shard.of(layer.weight[: held.num_org_elements], held.org_vocab_start_index)
-        is_head = leaf == "lm_head" or model.config.tie_word_embeddings
+        is_tied = model.config.tie_word_embeddings and leaf != "embed_tokens_per_layer"
+        is_head = leaf == "lm_head" or is_tied
         return [stored, stored._replace(store=plain(model.lm_head))] if is_head else [stored]
-    if not hasattr(layer, "output_partition_sizes"):
+    if not hasattr(layer, "output_partition_sizes") or attribute == "e_score_correction_bias":
         vector = torch.atleast_2d(getattr(layer, attribute)).flatten(1)
         # Sinks, and Gated DeltaNet's own vectors, are split by heads.
         rank = layer.tp_rank if leaf == "linear_attn" else 0
@@ -122,6 +125,16 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         moved = range(shard.rows.start + top, shard.rows.stop + top)
         shards.append(shard if matrix == "A" else shard._replace(rows=moved))
         top += rows
+    return shards + _absorbed(parent, shards[0].rows.start) if leaf == "kv_b_proj" else shards
+
+
+def _absorbed(attention: Any, top: int) -> list[_Shard]:
+    """Latent attention decodes by copies of `kv_b_proj`: for each head, its keys' and values'."""
+    inner, shards = attention.mla_attn.mla_attn, []
+    for both in zip(inner.W_UK_T, inner.W_UV.mT, strict=True):
+        for matrix in both:
+            shards.append(_Shard.of(matrix, top))
+            top += len(matrix)
     return shards
 
 

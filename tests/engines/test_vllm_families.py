@@ -26,6 +26,7 @@ ALWAYS = {
 }
 CASES = [(family, way) for family in SETTINGS for way in ("full", "adapters")]
 CASES += [("qwen3_moe", "split"), ("qwen3_5_moe_text", "split")]
+CASES += [("deepseek_v3", "split"), ("gemma4_text", "split")]
 
 
 @pytest.mark.parametrize(

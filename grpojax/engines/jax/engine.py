@@ -70,8 +70,9 @@ class JaxEngine:
 
     def _weights(self, unstacked: bool) -> tuple[Params, Layers]:
         architecture, tensors = self._architecture, self._architecture.tensors
+        dtype = architecture.dtype
         params = {
-            name: array if tensors[name].is_packed else array.astype(architecture.dtype)
+            name: array if tensors[name].is_packed else array.astype(tensors[name].copied_as(dtype))
             for name, array in self.params.items()
             if tensors[name].role != "tower"
         }

@@ -51,8 +51,8 @@ def read(config: HubConfig) -> Spec:
     )
     expanded = {**config, "head_dim": size, "num_key_value_heads": heads}
     spec = around(expanded, attention, read_rope({**config, "head_dim": rotary}))
-    ignored = {"attention_bias": biased, "rope_interleave": not attention.interleaved}
-    return replace(spec, ignored_by_vllm=tuple(name for name in ignored if ignored[name]))
+    unusual = {"attention_bias": biased, "rope_interleave": not attention.interleaved}
+    return replace(spec, ignored_by_vllm=(*spec.ignored_by_vllm, *filter(unusual.get, unusual)))
 
 
 def around(config: HubConfig, attention: Attention, rope: Rope) -> Spec:
@@ -81,5 +81,6 @@ def around(config: HubConfig, attention: Attention, rope: Rope) -> Spec:
         stages=stages_of(*runs),
         experts=experts,
         unused=tuple(f"model.layers.{n}." for n in range(layers, layers + further)),
+        ignored_by_vllm=("tie_word_embeddings",) if config.get("tie_word_embeddings") else (),
         said_to_vllm=(*_ROUTER.items(), ("first_k_dense_replace", dense)),
     )

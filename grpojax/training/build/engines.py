@@ -95,6 +95,8 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
             options["enable_return_routed_experts"] = memory_plan.replays_routes
     else:
         options["enforce_eager"] = True
+        if spec.latent:  # The one for AMX keeps no weights that could be read back.
+            options["attention_backend"] = "CPU_MLA"
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
             options["kv_cache_memory_bytes"] = placement.cache_bytes
     whole = dense_config(source, held, held.dtype)
