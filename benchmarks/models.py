@@ -45,6 +45,57 @@ MODELS["Qwen/Qwen3.5-9B"] = {
     | {"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4}
     | {"vocab_size": 248320, "head_dim": 256},
 }
+MODELS["zai-org/GLM-4.7-Flash"] = MODELS["Qwen/Qwen3-8B"] | {
+    "model_type": "glm4_moe_lite",
+    "num_hidden_layers": 47,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "vocab_size": 154880,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+}
+MODELS["moonshotai/Moonlight-16B-A3B"] = MODELS["zai-org/GLM-4.7-Flash"] | {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 27,
+    "intermediate_size": 11264,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "vocab_size": 163840,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "n_shared_experts": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+MODELS["google/gemma-4-E4B-it"] = MODELS["Qwen/Qwen3-4B"] | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 42,
+    "intermediate_size": 10240,
+    "num_kv_shared_layers": 18,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 262144,
+    "final_logit_softcapping": 30.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 1e6,
+            "partial_rotary_factor": 0.25,
+        },
+    },
+}
 
 
 def stand_in(name: str, folder: Path) -> Path:

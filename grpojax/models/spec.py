@@ -1,5 +1,6 @@
 """What a `config.json` says about a model's maths. Each family reads it into a `Spec`."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -155,6 +156,11 @@ class Spec:
     def recurrent_layers(self) -> int:
         """How many layers do not attend."""
         return self.layers - len(self.windows)
+
+    @property
+    def fewest_kv_heads(self) -> int:
+        """The most ways in which every layer's keys can be split."""
+        return math.gcd(*(heads for heads, _ in self.cached_layers()))
 
     def key_shape(self, stack: Stack) -> tuple[int, int] | None:
         """Give the heads and features of the keys that a stack's layers make, if they make any."""

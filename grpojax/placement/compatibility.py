@@ -1,6 +1,5 @@
 """What a model cannot do on a mesh, or on vLLM."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -88,10 +87,9 @@ def _check_fp8_cache(spec: Spec, placement: Placement) -> None:
 
 def check_split(spec: Spec, tensor: int) -> None:
     """Refuse a model whose layers the mesh's tensor axis does not divide."""
-    kv_heads = math.gcd(*(heads for heads, _ in spec.cached_layers()))
-    if kv_heads % tensor or spec.mlp % tensor:
+    if spec.fewest_kv_heads % tensor or spec.mlp % tensor:
         raise Refusal(
-            f"train.mesh.tensor ({tensor}) must divide the model's {kv_heads} "
+            f"train.mesh.tensor ({tensor}) must divide the model's {spec.fewest_kv_heads} "
             f"key-value heads and its MLP's {spec.mlp} features."
         )
     if spec.experts and spec.experts.count % tensor:

@@ -19,7 +19,11 @@ from grpojax.models.tensors import Architecture, Tensor
 _DRAWS = 1_000_003
 """Larger tensors repeat so many values, which is much faster than drawing them all."""
 _CLASSES = {
+    "deepseek_v3": "DeepseekV3",
     "gemma3_text": "Gemma3",
+    "gemma4_text": "Gemma4",
+    "glm4_moe": "Glm4Moe",
+    "glm4_moe_lite": "Glm4MoeLite",
     "granitemoe": "GraniteMoe",
     "qwen3_moe": "Qwen3Moe",
     "qwen3_5_text": "Qwen3_5",
@@ -52,32 +56,50 @@ def small_version(config: HubConfig, ways: int = 1) -> dict[str, Any]:
     """
     spec, small = read_spec(config), dict(text_config(config))
     small.pop("quantization_config", None)
-    fewer = spec.kv_heads // math.gcd(spec.kv_heads, 2 * ways)
+    fewer = spec.fewest_kv_heads // math.gcd(spec.fewest_kv_heads, 2 * ways)
     features = 128 * ways
     small |= {
         "vocab_size": 320,
         "hidden_size": spec.hidden // fewer,
         "num_attention_heads": spec.heads // fewer,
         "num_key_value_heads": spec.kv_heads // fewer,
-        "head_dim": spec.head_size,
         "intermediate_size": features,
     }
+    small |= {"hidden_size": 2 * features} if spec.latent else {"head_dim": spec.head_size}
+    if spec.layer_input:
+        small["vocab_size_per_layer_input"] = small["vocab_size"]
     if spec.experts:
-        count = min(spec.experts.count, ways * math.ceil(2 * spec.experts.choices / ways))
-        small |= {"num_experts": count, "num_local_experts": count}
+        in_a_group = ways * math.ceil(2 * spec.experts.choices / ways)
+        count = min(spec.experts.count, small.get("n_group", 1) * in_a_group)
+        small |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], count)
         small |= {"moe_intermediate_size": features, "shared_expert_intermediate_size": features}
     if delta := spec.delta_net:
         fewer = delta.key_heads // math.gcd(delta.key_heads, 2 * ways)
         small["linear_num_key_heads"] = delta.key_heads // fewer
         small["linear_num_value_heads"] = delta.value_heads // fewer
+    return small | _few_layers(spec, small, spec.kv_heads // small["num_key_value_heads"])
 
+
+def _few_layers(spec: Spec, config: HubConfig, fewer: int) -> dict[str, Any]:
+    """Keep one layer of each stack or, of a single stack, enough for each window and rope."""
     kinds = list(zip(spec.windows, spec.ropes.of_layers, strict=True))
-    repeats = 1 + max(map(kinds.index, kinds))
-    small["num_hidden_layers"] = layers = min(max(repeats * len(spec.stacks), 2), spec.layers)
-    for by_layer in ("layer_types", "no_rope_layers"):
-        if small.get(by_layer):
-            small[by_layer] = small[by_layer][:layers]
-    return small
+    each = max(2, 1 + max(map(kinds.index, kinds))) if len(spec.stacks) == 1 else 1
+    kept = {n: stack for stack in spec.stacks for n in stack.layers[:each]}
+    few: dict[str, Any] = {"num_hidden_layers": len(kept)}
+    for by_layer in ("layer_types", "no_rope_layers", "mlp_layer_types"):
+        if config.get(by_layer):
+            few[by_layer] = [config[by_layer][n] for n in kept]
+    if spec.experts and len(spec.stages) > 1:
+        few["first_k_dense_replace"] = 1
+    if spec.family.startswith("gemma4"):
+        blocks = list(filter(None, (stack.attention for stack in kept.values())))
+        few["num_kv_shared_layers"] = sum(block.reuses for block in blocks)
+        few["per_layer_config"] = {
+            str(n): {"head_dim": one.head_size, "num_key_value_heads": one.kv_heads // fewer}
+            for n, one in enumerate(blocks)
+            if one.kv_heads
+        }
+    return few
 
 
 def save(folder: Path, config: HubConfig, dtype: str = "float32", seed: int = 0) -> Path:
@@ -118,11 +140,15 @@ def _distribution(spec: Spec, name: str, tensor: Tensor) -> tuple[float, float]:
         return 0, spec.hidden**-0.5 / spec.embedding_scale
     if tensor.role == "norm":
         gain = 1.0
-        if not tensor.is_stacked:
+        if spec.family == "gemma4_text" and "q_norm" in name:  # Nothing else scales its scores.
+            gain = tensor.shape[-1] ** -0.5
+        if name == "norm.weight":
             gain = spec.logit_divisor * (spec.embedding_scale if spec.tied else 1)
         part = spec.parts().get(tensor.part or "")
         is_plain = isinstance(part, Norm) and part.plain
         return gain - (0 if is_plain else spec.norm_offset), 0.05 * gain
+    if name.endswith("layer_scalar"):
+        return 1, 0.05
     if name.endswith("dt_bias"):  # A recurrent state then lasts for tens of tokens.
         return -4, 1
     if len(tensor.public_shape) == 1:
