@@ -25,6 +25,7 @@ from grpojax.learner.programs import Programs, place_batch, scoring_program
 from grpojax.learner.replicas import adder
 from grpojax.models import unloading
 from grpojax.models.decoder import unstack
+from grpojax.models.images import Images
 from grpojax.models.ops import nf4
 from grpojax.models.ops.kernels import Kernels
 from grpojax.models.sharding import replicated
@@ -145,7 +146,8 @@ def _sampling(
     given = architecture.policy(
         weights(architecture, mesh, trainable=False) | weights(architecture, mesh, trainable=True)
     )
-    params = _cast(architecture, given)
+    tower = architecture.tower_of(given)
+    params = _cast(architecture, {name: x for name, x in given.items() if name not in tower})
     layers: list[Outlines] | None = None
 
     def copies() -> int:
@@ -164,10 +166,18 @@ def _sampling(
 
     tokens = in_every_lane(Lane(sizes).next_prefill(sizes.prefill_tokens))
     slots = in_every_lane(Lane(sizes).slots(sizes.widths[-1]))
-    held = copies() + device_bytes(cache)
+    held, images, shifts = copies() + device_bytes(cache), None, None
+    if tower:
+        text = Images.empty(architecture, (sizes.lanes, sizes.prefill_tokens))
+        images = jax.tree.map(lambda x: put(mesh, x, "rows"), text)
+        shifts = in_every_lane(np.zeros(sizes.widths[-1], np.int32))
+        longest = sampling.prompt_tokens + sampling.max_new_tokens
+        yield next(tower_calls(architecture, mesh, mesh, longest))._replace(
+            name=f"{name}_tower", beside=held
+        )
     yield Call(f"{name}_cache", decoding.empty_cache, (), copies())
-    yield Call(f"{name}_prefill", decoding.prefill, (params, layers, cache, tokens), held)
-    yield Call(f"{name}_decode", decoding.decode, (params, layers, cache, slots, 0), held)
+    yield Call(f"{name}_prefill", decoding.prefill, (params, layers, cache, tokens, images), held)
+    yield Call(f"{name}_decode", decoding.decode, (params, layers, cache, slots, 0, shifts), held)
 
 
 def _passes(plan: MemoryPlan, mesh: Mesh) -> tuple[ForwardPass, Shapes]:
