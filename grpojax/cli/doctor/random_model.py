@@ -24,6 +24,7 @@ _CLASSES = {
     "gemma4_text": "Gemma4",
     "glm4_moe": "Glm4Moe",
     "glm4_moe_lite": "Glm4MoeLite",
+    "gpt_oss": "GptOss",
     "granitemoe": "GraniteMoe",
     "qwen3_moe": "Qwen3Moe",
     "qwen3_5_text": "Qwen3_5",
