@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.timeline import ATTENTION, Timeline, Turns
-from benchmarks.work import WORKLOADS, Step, Workload, computed_work
+from benchmarks.work import WORKLOADS, Step, Workload, computed_work, layers_of
 from grpojax.config.loading import load
 from grpojax.learner.packing import Microbatch
 from grpojax.learner.work import needed_work
@@ -25,6 +25,7 @@ LONG = {"dapo_8gpu": "8xH100", "qwen3_5_8gpu": "8xH100", "qwen3_moe_16gpu": "2x8
 RECIPES = LONG | {
     "code_8gpu": "8xH100",
     "qwen3_moe_lora_8gpu": "8xH100",
+    "gpt_oss_lora_8gpu": "8xH100",
     "qwen3_calculator_8gpu": "8xH100",
     "qwen3_5_agent_8gpu": "8xH100",
     "qwen3_distill_8gpu": "8xH100",
@@ -73,9 +74,11 @@ def _turns(step: Step, batches: list[Microbatch], full_rows: float) -> Turns:
     if not kernel:
         return Turns(chunks, seen=np.mean([batch.who.position.mean() for batch in batches]) / row)
     calls: Counter[int] = Counter()
+    layers = layers_of(step.plan.architecture.spec, kernel)
     for batch in batches:  # A table has a line for each tile, with the count of its call's tiles.
-        for kind, tiles in batch.tiles[batch.tiles[..., 0] >= 0][:, :2].tolist():
-            calls[kind] += 1 / tiles / len(batch.tiles) / len(batches)
+        for lines, count in zip(batch.tiles.swapaxes(0, 1), layers, strict=True):
+            for kind, tiles in lines[lines[..., 0] >= 0][:, :2].tolist():
+                calls[kind] += count / sum(layers) / tiles / len(batch.tiles) / len(batches)
     return Turns(chunks, [calls[kind] for kind in range(len(kernel.kinds(row)))])
 
 

@@ -35,6 +35,10 @@ def test_the_grouped_matmul_drops_no_token(routing):
     operations.check_experts(routing, Numerics("bfloat16"), by_kernel=True)
 
 
+def test_the_grouped_matmul_adds_each_experts_bias():
+    operations.check_experts([[0, 2], [2, 3]], Numerics("bfloat16"), by_kernel=True, biased=True)
+
+
 def test_the_grouped_matmul_reads_frozen_experts_in_their_stack():
     operations.check_experts(
         [[0, 1], [2, 1], [3, 0]], Numerics("bfloat16"), by_kernel=True, learn=False

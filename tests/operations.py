@@ -62,36 +62,40 @@ def assert_near(found, wanted, tolerance):
         np.testing.assert_allclose(a, b, atol=limit, rtol=0, err_msg=f"result {number}")
 
 
-def every_expert(x, weights, gate_up, down, chosen):
-    gate, up = jnp.split(jnp.einsum("td,efd->tef", x, gate_up), 2, axis=-1)
+def every_expert(x, weights, gate_up, down, *rest):
+    *bias, chosen = rest
+    gate, up = jnp.split(jnp.einsum("td,efd->tef", x, gate_up) + sum(bias), 2, axis=-1)
     every = jnp.einsum("tei,edi->ted", jax.nn.silu(gate) * up, down)
     return jnp.einsum("ted,tke,tk->td", every, jax.nn.one_hot(chosen, len(down)), weights)
 
 
 @cache
 def in_blocks(sizes):
-    def run(x, weights, gate_up, down, chosen):
+    def run(x, weights, gate_up, down, *rest):
+        *bias, chosen = rest
         if not sizes.learn:  # Frozen experts are read in place, here after another layer's.
             gate_up, down = (jnp.concatenate([w[::-1], w]) for w in (gate_up, down))
         first = jnp.int32(0 if sizes.learn else EXPERTS)
-        return through_experts(sizes, x, chosen, weights.astype(jnp.float32), gate_up, down, first)
+        weights = weights.astype(jnp.float32)
+        return through_experts(sizes, x, chosen, weights, gate_up, down, first, *bias)
 
     return run
 
 
-def check_experts(routing, numerics, by_kernel=False, learn=True):
+def check_experts(routing, numerics, by_kernel=False, learn=True, biased=False):
     chosen, hidden, size = np.resize(routing, (TOKENS, CHOICES)), 256, 128
     matrices = (EXPERTS, 2 * size, hidden), (EXPERTS, hidden, size)
     x, weights, gate_up, down, d_y = noise(
         (TOKENS, hidden), chosen.shape, *matrices, (TOKENS, hidden)
     )
-    given = [x, weights, gate_up / 16, down / 8], d_y, chosen
+    bias = noise((EXPERTS, 2 * size)) if biased else []
+    given = [x, weights, gate_up / 16, down / 8, *bias], d_y, chosen
     sizes = Blocking(TOKENS, CHOICES, EXPERTS, numerics, learn, by_kernel)
     found, wanted = (
         both_ways(in_blocks(sizes), numerics.dtype)(*given),
         both_ways(every_expert)(*given),
     )
-    count = 5 if learn else 3
+    count = None if learn else 3
     assert_near(found[:count], wanted[:count], 1e-5 if numerics.dtype == "float32" else 0.02)
 
 

@@ -133,6 +133,8 @@ class _Blocks:
         seats = sizes.most_turns * sizes.together * sizes.size * self.width
         choices = self._tokens * experts.choices * (4 + 2)
         running = seats * 2 * (experts.size + hidden) + self._running(0, 3 * own * experts.size)
+        if self._architecture.adapts_experts:  # A copy with the adapters added, and its gradient.
+            running += 3 * own * experts.size * hidden * (self.width + 4)
         return _Need(seats * 2 * experts.size, choices, running)
 
     def delta_net(self) -> _Need:

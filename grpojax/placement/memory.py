@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from grpojax.algorithms.own_loss import own_loss_of
 from grpojax.algorithms.settings import needs_reference
 from grpojax.config.schema import Config
+from grpojax.engines.publisher import engine_architecture
 from grpojax.learner.forward import ForwardPass, Rematerialize
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes
@@ -227,7 +228,8 @@ class MemoryPlan:
         host = held * (len(placement.trainer) or placement.mesh.size)
         if placement.replicas:
             host += policy
-        if placement.sleeps and config.model.lora:  # Each sleeping replica keeps its base there.
+        if placement.sleeps and engine_architecture(self.architecture).lora:
+            # Each sleeping replica keeps its base there.
             host += policy * len(placement.replicas)
         host += self._batch_set_bytes
         loops = self.architecture.spec.loops if config.algorithm.objective == "rltt" else 1

@@ -17,6 +17,7 @@ from grpojax.models.families import read_spec
 from grpojax.models.ops.fused_attention import fused_attention
 from grpojax.models.ops.tiles import Kernel, kernels_for
 from tests import cudnn_stand_in, tiny
+from tests.operations import assert_near, both_ways
 from tests.parts import samples_of
 
 pytestmark = pytest.mark.slow
@@ -87,6 +88,24 @@ def test_values_and_gradients_match_dense_attention(kernel, kv_heads, lengths):
             wanted = dense(qkv, d_mixed, visible_pairs(who, window, real))
             for found, right in zip(fused(qkv, d_mixed, table, window), wanted, strict=True):
                 np.testing.assert_allclose(found, right, atol=2e-5, rtol=0)
+
+
+def test_a_sink_is_one_more_key_whose_value_is_zero():
+    kernel, draws = Kernel(True, (0, 5), sizes=(16,)), np.random.default_rng(0)
+    who, table, real = next(rows_of([(3, [1, 9]), (20, [14, 8])], kernel))
+    *inputs, d_mixed = (draws.normal(size=(TOKENS, 2, n)) for n in (8, 8, 8, 1, 8))
+
+    def dense(q, k, v, sinks):
+        scores = jnp.einsum("qne,kne->qnk", q, k) / np.sqrt(8)
+        scores = jnp.where(visible_pairs(who, 5, real)[:, None], scores, -1e9)
+        weights = jax.nn.softmax(jnp.concatenate([scores, sinks], axis=-1))
+        return jnp.einsum("qnk,kne->qne", weights[..., :-1], v)
+
+    def fused(q, k, v, sinks):
+        return fused_attention(q, k, v, jnp.asarray(table), 5, kernel, sinks)
+
+    found, wanted = (both_ways(attend)(inputs, d_mixed) for attend in (fused, dense))
+    assert_near(found, wanted, 1e-5)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)

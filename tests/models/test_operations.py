@@ -25,6 +25,10 @@ def test_no_token_is_dropped_however_they_are_routed(on_cpus, routing):
     operations.check_experts(routing, Numerics(on_cpus=on_cpus))
 
 
+def test_several_blocks_at_once_each_get_their_experts_bias():
+    operations.check_experts([[0, 2], [2, 3], [1, 0]], Numerics(on_cpus=False), biased=True)
+
+
 @pytest.mark.slow
 @seeded
 @given(operations.groups)
