@@ -39,11 +39,26 @@ MODELS["Qwen/Qwen3-30B-A3B"] = MODELS["Qwen/Qwen3-8B"] | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+MODELS["openai/gpt-oss-20b"] = {
+    **dict(zip(_FIELDS, ("gpt_oss", 24, 2880, 2880, 64, 8, 201088, False), strict=True)),
+    "num_local_experts": 32,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 MODELS["Qwen/Qwen3.5-9B"] = {
     "model_type": "qwen3_5",
     "text_config": MODELS["Qwen/Qwen3-8B"]
     | {"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4}
     | {"vocab_size": 248320, "head_dim": 256},
+    "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16},
+}
+MODELS["HuggingFaceTB/SmolVLM-256M-Instruct"] = {
+    "model_type": "idefics3",
+    "scale_factor": 4,
+    "text_config": MODELS["HuggingFaceTB/SmolLM2-135M-Instruct"]
+    | {"vocab_size": 49280, "tie_word_embeddings": False},
+    "vision_config": {"hidden_size": 768, "num_attention_heads": 12}
+    | {"image_size": 512, "patch_size": 16},
 }
 MODELS["zai-org/GLM-4.7-Flash"] = MODELS["Qwen/Qwen3-8B"] | {
     "model_type": "glm4_moe_lite",

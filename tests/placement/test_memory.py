@@ -79,6 +79,8 @@ def test_more_loops_cost_only_their_saved_layer_inputs():
 RECIPE_HOSTS = {
     "quickstart": "1x16GB",
     "code_cpu": "1x16GB",
+    "pictures_cpu": "1x16GB",
+    "geometry3k_8gpu": "8x80GB",
     "code_8gpu": "8x80GB",
     "gsm8k_smollm2_cpu": "1x16GB",
     "calculator_sft": "1x16GB",
@@ -87,6 +89,7 @@ RECIPE_HOSTS = {
     "qwen3_5_agent_8gpu": "8x80GB",
     "qwen3_calculator_8gpu": "8x80GB",
     "qwen3_moe_lora_8gpu": "8x80GB",
+    "gpt_oss_lora_8gpu": "8x80GB",
     "qwen3_moe_16gpu": "2x8x80GB",
     "distill_cpu": "1x16GB",
     "qwen3_distill_8gpu": "8x80GB",
