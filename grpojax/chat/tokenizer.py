@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from grpojax.chat import dialects
 from grpojax.chat.control import SHIELD, unshielded
 from grpojax.chat.prompts import Prompts
 from grpojax.chat.schemas import Schema
@@ -75,6 +76,8 @@ class Tokenizer:
     def stop_ids(self) -> set[int]:
         """Find the EOS token, and the special tokens that end an assistant's turn."""
         stops = {self.inner.eos_token_id} - {None}
+        if dialects.HARMONY in (tokens := self.template.control.tokens):
+            return stops | {tokens[end] for end in dialects.HARMONY_ENDS if end in tokens}
         if not self.inner.chat_template:
             return stops
         added, answered = self.inner.added_tokens_decoder, [*ASKED, *as_messages(MARK, "assistant")]
@@ -138,8 +141,17 @@ class Tokenizer:
         return self.prompt(row, np.array(ids, np.int32), prompt.index)
 
     def decode(self, ids: Sequence[np.ndarray]) -> list[str]:
-        """Turn completions into text. Special tokens, and ids past the vocabulary, give none."""
-        unseen = list(self.template.control.unseen)
+        """Turn completions into text. Special tokens, and ids past the vocabulary, give none.
+
+        Thinking stands in `<think>`, however the model marks it.
+        """
+        control = self.template.control
+        if not control.tokens.keys().isdisjoint(dialects.RESPELLED):
+            texts = (
+                dialects.with_think_tags(control.decode(x.tolist()), control.tokens) for x in ids
+            )
+            return [unshielded(control.without_unseen(text)) for text in texts]
+        unseen = list(control.unseen)
         seen = [one[~np.isin(one, unseen)].tolist() for one in ids]
         return list(self.inner.backend_tokenizer.decode_batch(seen, skip_special_tokens=False))
 
