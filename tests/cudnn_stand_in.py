@@ -17,7 +17,7 @@ class Side:
     def __init__(self, x, lengths, offsets):
         self.shape, (batch, size) = x.shape, x.shape[:2]
         self.length, width = lengths.ravel(), x.shape[2] * x.shape[3]
-        assert lengths.dtype == jnp.int32
+        assert lengths.dtype == jnp.int32 and x.shape[3] <= 256
         if offsets.ndim == 2:
             assert offsets.shape == (batch, len(self.length) // batch + 1) and offsets.shape[1] > 2
             edges = offsets.ravel()[: len(self.length) + 1]

@@ -62,6 +62,9 @@ def rounding_in_transformers(folder, samples):
         ("granitemoe", UNBIASED, "head_dim"),
         ("qwen3_moe", UNBIASED, "use_sliding_window"),
         ("qwen3_5_text", UNBIASED, "no float32"),
+        ("glm4_moe_lite", UNBIASED, "rope_interleave"),
+        ("glm4_moe", {}, "tie_word_embeddings"),
+        ("deepseek_v3", UNBIASED, "kv_lora_rank 512"),
     ],
 )
 def test_what_vllm_would_sample_otherwise_is_refused(
@@ -69,6 +72,12 @@ def test_what_vllm_would_sample_otherwise_is_refused(
 ):
     with pytest.raises(Refusal, match=named):
         Job(model_of(models, family, **changes), tmp_path).train(**vllm)
+
+
+def test_an_adapter_that_vllm_would_decode_without_is_refused(models, tmp_path, vllm):
+    job = Job(model_of(models, "deepseek_v3", **FOR_VLLM["deepseek_v3"]), tmp_path)
+    with pytest.raises(Refusal, match="without the adapter of kv_b_proj"):
+        job.train(model__lora={"targets": ["all-linear", "kv_b_proj"]}, **vllm)
 
 
 @pytest.mark.extra

@@ -15,7 +15,9 @@ OPTIMIZER = {"train__learning_rate": RATE, "train__epsilon": 1e-3, "train__weigh
 NOT_EVERY_RUN = "qwen3_5_text", "deepseek_v3", "glm4_moe", "glm4_moe_lite"
 
 
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.extra] * ("glm" in name)) for name in SETTINGS]
+)
 def test_log_probabilities_and_two_updates_match_on_a_mesh(family, models):
     folder = model_of(models, family)
     algorithm = make_algorithm(folder, mesh=(2, 2), tokens=320, **OPTIMIZER)
