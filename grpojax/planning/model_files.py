@@ -17,7 +17,7 @@ from grpojax.models.blocks.block import Linear
 from grpojax.models.families import read_spec, with_tower
 from grpojax.models.folder import Weights
 from grpojax.models.loading import check_weights, join_pieces
-from grpojax.models.spec import Spec
+from grpojax.models.spec import HubConfig, Spec
 from grpojax.models.tensors import Architecture, lora_target
 from grpojax.placement.memory import MemoryPlan
 from grpojax.planning import stages
@@ -108,10 +108,8 @@ def settings_to_train(config: Config, source: ModelFiles) -> dict[str, Any]:
     return settings
 
 
-def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
-    """Read the model's settings, and let an initial adapter set the adapters' shape."""
-    source = ModelFiles.find(config, weights=False)
-    settings = settings_to_train(config, source)
+def spec_of(config: Config, settings: HubConfig) -> Spec:
+    """Read the initial model's shape, with its tower if the config alone calls for that."""
     spec = read_spec(settings, config.model.loops)
     vision, trained = config.model.vision, not config.model.freeze_vision
     # Qwen3.5 is mostly trained on text. It gets its tower later, if the rows have images.
@@ -120,6 +118,14 @@ def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
         spec = with_tower(spec, settings, trained)
     if is_for_images and config.algorithm.objective == "reward_model":
         raise Refusal(f"reward_model: transformers has no classifier for {spec.family} to export.")
+    return spec
+
+
+def read_model(config: Config) -> tuple[Config, ModelFiles, Spec]:
+    """Read the model's settings, and let an initial adapter set the adapters' shape."""
+    source = ModelFiles.find(config, weights=False)
+    settings = settings_to_train(config, source)
+    spec = spec_of(config, settings)
     if model_folder.is_nf4(settings):
         if not config.model.lora:
             raise Refusal(

@@ -16,7 +16,7 @@ from grpojax.models.spec import HubConfig, Spec
 from grpojax.placement.frozen import FrozenSpec
 from grpojax.placement.hardware import Hardware
 from grpojax.planning.frozen_files import find_frozen, read_frozen
-from grpojax.planning.model_files import read_model, settings_to_train
+from grpojax.planning.model_files import read_model, settings_to_train, spec_of
 from grpojax.planning.plan import fit_unread, needs_engine
 from grpojax.planning.stages import TEACHER
 from grpojax.runtime.hosts import Hosts
@@ -55,7 +55,7 @@ class Job:
     @property
     def spec(self) -> Spec:
         """The model at its real size."""
-        return read_spec(self.model, self.config.model.loops)
+        return spec_of(self.config, self.model)
 
     @property
     def longest(self) -> int:
@@ -79,7 +79,7 @@ class Job:
         """Write small models, and give a short run on them.
 
         It keeps the job's model options, algorithm, engine and layout. Data, rewards, tools and
-        callbacks are the doctor's own.
+        callbacks are the doctor's own, and no vision tower is tried.
         """
         config = self.config
         model = self._saved(self.model, folder / "model", seed=0)
@@ -88,6 +88,7 @@ class Job:
         tree["data"] = {"train": _rows(folder, config), "max_prompt_tokens": 128}
         tree["checkpoint"] = {"every_steps": 1}
         tree["model"] |= {"name": str(folder / "model"), "revision": None}
+        tree["model"] |= {"vision": "auto", "freeze_vision": True}
         if config.model.lora:
             tree["model"]["lora"]["init"] = None
         if self.teacher:
