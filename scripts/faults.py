@@ -4,6 +4,9 @@ Usage: python scripts/faults.py CONFIG --kills 100 --out FOLDER [key=value ...]
 
 The trainer runs with marks on its phases, in a shared file. It is frozen before each fault, so that
 the phase reported is the one that the fault really hit.
+
+With `--bucket s3://BUCKET/NAME` the broken runs lie there, and each start gets an empty disk.
+`--outages` then cuts them off from the server that AWS_ENDPOINT_URL names, over plain HTTP.
 """
 
 import argparse
@@ -18,11 +21,13 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections import Counter
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from grpojax.records.audit import first_broken_link, first_difference
 from grpojax.records.folder import RunFolder
@@ -33,7 +38,7 @@ _MOST_TO_FILL = 2**30
 
 
 class Fault(NamedTuple):
-    """`kind` is SIGKILL of a `trainer` or of a `worker`, a `full disk`, or `SIGTERM`."""
+    """`kind` is SIGKILL of a `trainer` or `worker`, a `full disk`, an `outage`, or `SIGTERM`."""
 
     phase: str
     kind: str
@@ -86,11 +91,72 @@ def _state(pid: int) -> str:
         return "Z"
 
 
+class Relay:
+    """Passes connections from a port of its own to a server, except during an `outage`."""
+
+    def __init__(self, server: str) -> None:
+        self._server, self._is_down = urlsplit(server), False
+        self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._listener, self._lock = socket.create_server(("127.0.0.1", 0)), threading.Lock()
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.turned_away = threading.Event()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    @contextmanager
+    def outage(self) -> Iterator[None]:
+        """Break every connection, in the middle of its request, and each new one."""
+        with self._lock:
+            self._is_down = True
+            _cut(*self._open)
+        try:
+            yield
+        finally:
+            self._is_down = False
+
+    def _accept(self) -> None:
+        while True:
+            client, _ = self._listener.accept()
+            with self._lock:
+                if self._is_down:
+                    client.close()
+                    self.turned_away.set()
+                    continue
+                server = socket.create_connection((self._server.hostname, self._server.port or 80))
+                self._open |= {client, server}
+            for ends in ((client, server), (server, client)):
+                ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=_pass_on, args=ends, daemon=True).start()
+
+
+def _pass_on(source: socket.socket, target: socket.socket) -> None:
+    with source:
+        with suppress(OSError):
+            while content := source.recv(2**20):
+                target.sendall(content)
+        _cut(target)
+
+
+def _cut(*ends: socket.socket) -> None:
+    for end in ends:
+        with suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+
+
 class Start:
     """One start of the command, with a process for each host. The first has the marks."""
 
-    def __init__(self, words: list[str], folder: Path, hosts: int, compiles: bool = False) -> None:
-        self.folder, words = RunFolder(folder), [*words, f"run.dir={folder}"]
+    def __init__(
+        self,
+        words: list[str],
+        folder: Path,
+        hosts: int,
+        compiles: bool = False,
+        bucket: str | None = None,
+        relay: Relay | None = None,
+    ) -> None:
+        self.folder = RunFolder(f"{bucket}/{folder.name}" if bucket else folder)
+        words, self._relay = [*words, f"run.dir={self.folder.path}"], relay
+        self._log = folder.with_suffix(".log")
         paths = [folder.with_name(f"marks_{host}") for host in range(hosts)]
         for path in paths:
             path.write_bytes(bytes(phase == "anywhere" for phase in PHASES))
@@ -103,7 +169,13 @@ class Start:
             own = [f"cluster.{word}" for word in (*cluster, f"process_id={host}") if hosts > 1]
             command = [sys.executable, __file__, "--marked", *words, *own]
             environment = os.environ | uncached | {_TAG: str(path)}
-            with folder.with_suffix(".log").open("a") as log:
+            if bucket:
+                shutil.rmtree(disk := folder.with_name(f"disk_{host}"), ignore_errors=True)
+                disk.mkdir()
+                environment |= dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(disk))
+            if relay:
+                environment["AWS_ENDPOINT_URL"] = relay.url
+            with self._log.open("a") as log:
                 self.processes += [
                     subprocess.Popen(command, env=environment, stdout=log, stderr=log)
                 ]
@@ -136,12 +208,18 @@ class Start:
             self.first.terminate()
             self.wait([128 + signal.SIGTERM])
         elif kind == "full disk":
-            ballast = self.folder.path.with_name("ballast")
+            ballast = self._log.with_name("ballast")
             with suppress(OSError), ballast.open("wb", buffering=0) as file:
                 while file.write(bytes(2**20)):
                     pass
             self.wait([0, 1])  # After its last write, a run may still end well.
             ballast.unlink()
+        elif kind == "outage" and self._relay:
+            said = self._log.stat().st_size
+            with self._relay.outage():
+                self.wait([1])
+            if b"could not be reached" not in self._log.read_bytes()[said:]:
+                sys.exit(f"The run did not name the outage; see {self._log}.")
         else:
             draws.choice(self.processes).kill()
             self.wait([-signal.SIGKILL] if len(self.processes) == 1 else range(-64, 256))
@@ -153,7 +231,7 @@ class Start:
         self.first.send_signal(signal.SIGCONT)
         for process in self.processes:
             if (status := process.wait()) not in statuses:
-                sys.exit(f"The run ended with status {status}; see {self.folder.path}.log.")
+                sys.exit(f"The run ended with status {status}; see {self._log}.")
         deadline = time.monotonic() + 10
         while left := list(filter(self._is_ours, Path("/proc").glob("[0-9]*/environ"))):
             if time.monotonic() > deadline:
@@ -174,6 +252,7 @@ def planned_faults(args: argparse.Namespace, draws: random.Random) -> list[Fault
     """Take each phase in turn, with two kills of a trainer for each kill of a worker."""
     plan = [Fault(PHASES[n % 5], "worker" if n % 3 == 1 else "trainer") for n in range(args.kills)]
     plan += [Fault(PHASES[-2 - n % 5], "full disk") for n in range(args.full_disks)]
+    plan += [Fault(PHASES[3 - n % 4], "outage") for n in range(args.outages)]
     plan += [Fault("compiling", "SIGTERM")] * args.sigterms
     draws.shuffle(plan)
     return plan
@@ -187,6 +266,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--sigterms", type=int, default=0, help="sent while the run compiles")
     parser.add_argument("--full-disks", type=int, default=0, help="OUT must be on a small disk")
+    parser.add_argument("--bucket", help="the URL below which the broken runs lie")
+    parser.add_argument("--outages", type=int, default=0, help="each lasts until the run stops")
     parser.add_argument("--hosts", type=int, default=1, help="trainer processes, on loopback")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, required=True)
@@ -195,13 +276,17 @@ def main() -> None:
     out.mkdir(parents=True)
     if args.full_disks and shutil.disk_usage(out).total > _MOST_TO_FILL:
         parser.error("--full-disks fills the disk of --out, so that must be one of 1 GiB or less")
+    if args.outages and not (args.bucket and "AWS_ENDPOINT_URL" in os.environ):
+        parser.error("--outages needs --bucket and AWS_ENDPOINT_URL")
+    relay = Relay(os.environ["AWS_ENDPOINT_URL"]) if args.outages else None
     words = [args.config, "checkpoint.every_steps=2", "rollout.max_restarts=100", *args.overrides]
     Start(words, out / "unbroken", args.hosts).wait()
 
     plan, done = planned_faults(args, draws), Counter[Fault]()
 
     def begin(folder: Path) -> Start:
-        return Start(words, folder, args.hosts, bool(plan) and plan[-1].phase == "compiling")
+        compiles = bool(plan) and plan[-1].phase == "compiling"
+        return Start(words, folder, args.hosts, compiles, args.bucket, relay)
 
     for number in itertools.count(1):
         start = begin(folder := out / f"broken_{number}")

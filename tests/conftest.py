@@ -20,10 +20,16 @@ os.environ["PJRT_NPROC"] = "2"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and beside other tests take minutes.
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+# No test may find the user's cloud credentials, or ask a metadata server for some.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ |= dict.fromkeys(["AWS_EC2_METADATA_DISABLED", "GOOGLE_SKIP_SIGNATURE"], "true")
+os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+os.environ |= {"BOTO_CONFIG": os.devnull, "GOOGLE_BEARER_TOKEN": "none"}
 
 import jax  # noqa: E402  (It reads the settings above.)
 
-from tests import cudnn_stand_in, tiny  # noqa: E402
+from tests import cudnn_stand_in, s3, tiny  # noqa: E402
 
 cudnn_stand_in.install()
 gc.set_threshold(100_000)  # Tracing makes many objects, and each search visits every library's.
@@ -86,6 +92,26 @@ def installed():
 def browser_path():
     found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
     return found or unavailable("there is no Chromium on PATH")
+
+
+@pytest.fixture(scope="session")
+def weed():
+    found = shutil.which("weed", path=f"{ROOT}/.venv-s3/bin{os.pathsep}{os.environ['PATH']}")
+    return found or unavailable("SeaweedFS's `weed` is neither in .venv-s3/bin nor on PATH")
+
+
+@pytest.fixture(scope="session")
+def s3_server(weed, tmp_path_factory):
+    with s3.server(weed, tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch, tmp_path):
+    """Give the URL of a new bucket, on a host whose cache is empty."""
+    for name, value in (s3_server | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    return s3.new_bucket(s3_server)
 
 
 @pytest.fixture(scope="session")

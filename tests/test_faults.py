@@ -42,7 +42,7 @@ def faults(request, case, *words, disk=()):
     )
     print(done.stdout)
     assert done.returncode == 0, done.stderr
-    counts = re.findall(r"(trainer|worker|full disk|SIGTERM) (\d+)", done.stdout)
+    counts = re.findall(r"(trainer|worker|full disk|outage|SIGTERM) (\d+)", done.stdout)
     return {kind: sum(int(n) for name, n in counts if name == kind) for kind, _ in counts}
 
 
@@ -52,6 +52,17 @@ def test_killed_runs_end_identical_and_leave_no_process(name, request):
     kills, case = CAMPAIGN[name]
     counts = faults(request, case, "--kills", kills, "train.steps=40")
     assert counts["trainer"] + counts["worker"] == kills
+
+
+@pytest.mark.extra
+def test_so_do_runs_in_a_bucket_that_each_resume_on_an_empty_disk(bucket, request, monkeypatch):
+    monkeypatch.setenv("GRPOJAX_LEASE_SECONDS", "1")
+    monkeypatch.setenv("GRPOJAX_OUTAGE_SECONDS", "2")
+    words = "--bucket", bucket, "--kills", 50, "--outages", 10, "train.steps=40"
+    assert faults(request, {"slices": True, "staleness": 2}, *words) == {
+        "trainer": 50,
+        "outage": 10,
+    }
 
 
 @pytest.mark.parametrize(

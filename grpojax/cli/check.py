@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -92,7 +91,7 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
             memory_plan = fit_unread(read, spec, hardware, frozen)
             return _without_a_tokenizer(memory_plan, unchecked, compiles)
     plan = make_plan(config, hosts=hosts, imagined=gpus)
-    folder, source = RunFolder(Path(config.run.dir)), ModelFiles.find(config, weights=False)
+    folder, source = RunFolder(config.run.dir), ModelFiles.find(config, weights=False)
     if gpus or not source.has_weights:
         unchecked.append("the model's weights, which `train` checks before it loads them")
     check_metrics(plan)

@@ -171,10 +171,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args.overrides += rest
     home, name = args.handler
     try:
-        if out := getattr(args, "out", None):
-            from grpojax.config.paths import refuse_url
-
-            refuse_url(out)
         command = getattr(importlib.import_module(f"grpojax.cli.{home}"), f"{name}_command")
         with masking_output():
             return int(command(args))

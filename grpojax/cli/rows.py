@@ -2,20 +2,19 @@
 
 import json
 from argparse import Namespace
-from pathlib import Path
 
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
 from grpojax.data.holding_out import Keyed, pick, prompt_key
 from grpojax.data.rows import read_rows
 from grpojax.errors import Refusal
-from grpojax.records import files
+from grpojax.records.folder import RunFolder
 from grpojax.runtime.text import printable
 
 
 def prepare_command(args: Namespace) -> int:
     """Write training and validation rows that share no prompt."""
-    data, out = config_for(args.source, args.overrides).data, Path(args.out)
+    data, out = config_for(args.source, args.overrides).data, RunFolder(args.out)
     rows = [
         Keyed(prompt_key(row, row.messages[-1]["role"] != "user" and not data.prefill), row)
         for row in read_rows(data.train, "SOURCE", data)
@@ -23,17 +22,19 @@ def prepare_command(args: Namespace) -> int:
     train, validation = pick(rows, args.train, args.validation, args.seed)
     parts = {"validation": validation, "train": train}
     contents = {
-        out / f"{name}.jsonl": "".join(
+        f"{name}.jsonl": "".join(
             json.dumps(row.columns, sort_keys=True, default=str) + "\n" for row in part
         ).encode()
         for name, part in parts.items()
     }
-    for path, content in contents.items():
-        if path.exists() and path.read_bytes() != content:
+    for name, content in contents.items():
+        if out.content(name) not in (None, content):
+            path = out.path / name
             raise Refusal(f"{path} exists with other rows. Remove it, or name another folder.")
-    for path, content in contents.items():
-        files.replace(path, content)
-    print(printable(f"Wrote {args.train} training and {args.validation} validation rows to {out}."))
+    for name, content in contents.items():
+        out.write(name, content)
+    counts = f"{args.train} training and {args.validation} validation rows"
+    print(printable(f"Wrote {counts} to {out.path}."))
     return 0
 
 

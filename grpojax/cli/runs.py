@@ -3,11 +3,11 @@
 import json
 import os
 from argparse import Namespace
-from pathlib import Path
 
 from grpojax.errors import Refusal
 from grpojax.records import audit, explain, files, report, status
-from grpojax.records.folder import CHAIN, RunFolder
+from grpojax.records.folder import CHAIN, RunFolder, write_file
+from grpojax.runtime.buckets import place
 from grpojax.runtime.text import printable
 
 
@@ -33,16 +33,15 @@ def explain_command(args: Namespace) -> int:
 
 def report_command(args: Namespace) -> int:
     """Write the HTML report."""
-    folders = [RunFolder.open(run) for run in args.runs]
-    out = Path(args.out) if args.out else folders[0].path / "report.html"
-    files.replace(out, report.page(folders).encode())
+    out = place(args.out) if args.out else place(args.runs[0]) / "report.html"
+    write_file(out, report.page([RunFolder.open(run) for run in args.runs]).encode())
     print(printable(f"Wrote {out}."))
     return 0
 
 
 def verify_command(args: Namespace) -> int:
     """Name the first broken link of a run's chain."""
-    folder = RunFolder(Path(args.run))
+    folder = RunFolder(args.run)
     if broken := audit.first_broken_link(folder, not args.skip_inputs):
         print(printable(f"Broken: {broken}."))
         return 1
@@ -71,7 +70,7 @@ def compare_command(args: Namespace) -> int:
 def _compare_scores(args: Namespace) -> int:
     from grpojax.records.paired import compared, read_scores  # SciPy takes long to import.
 
-    paths = map(Path, (args.run_a, args.run_b))
+    paths = map(place, (args.run_a, args.run_b))
     (a, one), (b, other) = map(read_scores, paths, args.steps or (None, None))
     figures = compared(one, other)
     if args.json:

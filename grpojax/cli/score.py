@@ -21,6 +21,7 @@ from grpojax.records.sample_lines import groups_in
 from grpojax.rewards.conventions import Position, Reward
 from grpojax.rewards.kinds import reward_of
 from grpojax.rewards.runner import RewardRunner, with_scores
+from grpojax.runtime.buckets import Place, local_copy, place
 from grpojax.runtime.masking import refuse_masks
 from grpojax.types import Branch, Episode, Group, Prompt, Row, as_messages
 
@@ -29,8 +30,8 @@ _OF_A_CALL = "args", "factory", "as_messages", "revision", "overlong"
 
 def score_command(args: Namespace) -> int:
     """Print one reward for each completion."""
-    file = Path(args.file).absolute()
-    is_a_runs = _is_a_runs(file)
+    file = place(args.file).absolute()
+    is_a_runs = _is_a_runs(Path(local_copy(str(file))))
     run = RunFolder(file.parent.parent)
     start = run.manifest()["starts"][-1] if is_a_runs and run.manifest() else {}
     config = _config(args, start)
@@ -84,7 +85,7 @@ def _config(args: Namespace, start: dict[str, Any]) -> Config:
     return config
 
 
-def _position(file: Path, run: RunFolder) -> Position:
+def _position(file: Place, run: RunFolder) -> Position:
     """Give `trainer_state` as it was. A step's samples are scored before that step is done."""
     start, named = run.manifest()["starts"][-1], re.search(r"_(\d+)", file.name)
     step = int(named[1]) - (file.parent.name == "samples") if named else 0

@@ -3,10 +3,10 @@
 import json
 import os
 from argparse import Namespace
-from pathlib import Path
 
 from grpojax.config.loading import load, parse_overrides
 from grpojax.records.folder import RunFolder
+from grpojax.runtime.buckets import place
 from grpojax.runtime.text import printable
 
 
@@ -71,10 +71,10 @@ def export_command(args: Namespace) -> int:
     from grpojax.training.stored import portable_config
     from grpojax.training.weights import choose_step, export_run
 
-    folder = RunFolder.open(args.run)
+    out, folder = place(args.out), RunFolder.open(args.run)
     config = load(portable_config(folder), parse_overrides(args.overrides))
     step = choose_step(folder, config, args.step)
-    export_run(folder, config, step, Path(args.out), args.adapter, args.dtype)
+    export_run(folder, config, step, out, args.adapter, args.dtype)
     print(printable(f"Wrote step {step} to {args.out}."))
     if config.rollout.stop:  # In generation_config.json they would make a plain `generate` raise.
         print(printable(f"Pass the run's stop strings when you sample: {config.rollout.stop}"))

@@ -17,6 +17,7 @@ from grpojax.config.presets import PRESETS
 from grpojax.config.schema import Config, default_of
 from grpojax.config.sections import FunctionConfig, Section
 from grpojax.errors import Refusal
+from grpojax.runtime.buckets import local_copy
 from grpojax.runtime.masking import learn, without_keys
 from grpojax.runtime.text import decode
 
@@ -69,7 +70,7 @@ def load(
     elif isinstance(source, Mapping):
         tree = dict(source)
     else:
-        tree = _read(Path(source))
+        tree = _read(Path(local_copy(os.fspath(source))))
     overrides = dotted(overrides or {})
     if "algorithm.name" in overrides:
         tree = _without_its_preset(tree, overrides["algorithm.name"])

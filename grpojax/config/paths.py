@@ -1,38 +1,33 @@
 """Which config values are paths, and making them absolute."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from grpojax.config.mixture import is_entry
 from grpojax.errors import Refusal
+from grpojax.runtime.buckets import Url, place
 
 FUNCTION_KEYS = "rewards", "algorithm.advantage", "algorithm.loss", "callbacks"
 """Each holds `file.py:function` or `{function: that, ...}`, or a list of those."""
-
-
-def refuse_url(text: str) -> None:
-    """As a path, `s3://bucket/run` would be a local folder named `s3:`."""
-    if found := re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text):
-        raise Refusal(
-            f"{found[0]}… is a URL, and only paths can be read and written. Mount it as a file "
-            "system, or copy the files."
-        )
 
 
 def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Copy an unchecked config tree, with relative paths counted from `base`."""
 
     def path(text: str) -> str:
-        refuse_url(text)
+        if isinstance(found := place(text), Url):
+            raise Refusal(f"{found} is a URL. Only runs, models and data may lie in a bucket.")
         # Links stay as they are: an interpreter's link is what selects its environment.
         return os.path.normpath(base / os.path.expanduser(text))
 
+    def path_or_url(text: str) -> str:
+        return str(found) if isinstance(found := place(text), Url) else path(text)
+
     def folder_or_hub_id(text: str) -> str:
         is_path = text.startswith((".", "~")) or text.count("/") > 1 or (base / text).is_dir()
-        return path(text) if is_path else text
+        return path_or_url(text) if is_path else text
 
     def function(text: str) -> str:
         file, _, name = text.rpartition(":")
@@ -54,14 +49,14 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
     environment = tree.get("environment")
     is_command = isinstance(environment, Mapping) and isinstance(environment.get("agent"), list)
     rules = {
-        "run.dir": path,
-        "run.resume_from": path,
+        "run.dir": path_or_url,
+        "run.resume_from": path_or_url,
         "model.name": folder_or_hub_id,
         "model.lora.init": folder_or_hub_id,
         "algorithm.teacher": lambda text: text if text == "self" else folder_or_hub_id(text),
         "rewards.model": folder_or_hub_id,
-        "data.train": path,
-        "data.validation": path,
+        "data.train": path_or_url,
+        "data.validation": path_or_url,
         "data.chat_template": path,
         "data.transform": function,
         **{key + inner: function for key in FUNCTION_KEYS for inner in ("", ".function")},
@@ -71,6 +66,7 @@ def anchor_paths(tree: Mapping[str, Any], base: Path) -> dict[str, Any]:
         "environment.agent": word if is_command else function,
         "environment.mcp": word,
         "rollout.python": program,
+        "cluster.certificate": path,
     }
     for key, rule in rules.items():
         tree = _apply(tree, key.split("."), rule)

@@ -14,6 +14,7 @@ from grpojax.config.mixture import is_entry
 from grpojax.data import files, gym_rows, tasks
 from grpojax.data.files import Record
 from grpojax.errors import Refusal, Unavailable
+from grpojax.runtime.buckets import local_copy
 
 IN_MEMORY = "<rows from Python>"
 """What a stored config says in place of rows that were passed as objects."""
@@ -31,7 +32,7 @@ def parts(source: Any, key: str) -> Iterator[Any]:
     if is_entry(source):
         yield from parts(source["source"], key)
     elif isinstance(source, str | Path):
-        yield from _files(str(source), key)
+        yield from _files(local_copy(str(source)), key)
     elif isinstance(source, list | tuple) and not holds_rows(source):
         for item in source:
             yield from parts(item, key)

@@ -16,6 +16,7 @@ from grpojax.models import mxfp4
 from grpojax.models.spec import Spec, text_config
 from grpojax.models.storage import Piece, spellings_of
 from grpojax.models.tensors import Architecture, Lora, lora_target
+from grpojax.runtime.buckets import Url, local_copy, place
 from grpojax.runtime.text import decode
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py")
@@ -26,17 +27,19 @@ _ADAPTER_FEATURES = (
 
 
 def find(name: str, revision: str | None, key: str, weights: bool) -> Path:
-    """Give a local folder, downloading from the hub what it lacks: weights only if asked."""
+    """Give a local folder, downloading what it lacks: weights only if asked."""
     if Path(name).is_dir():
         return Path(name)
     if Path(name).is_absolute():
         raise Refusal(f"{key}: the folder {name} does not exist.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
     patterns = list(SMALL_FILES)
     if weights:
         patterns += ["model*.safetensors", "adapter_model.safetensors"]
+    if isinstance(place(name), Url):
+        return Path(local_copy(name, patterns))
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
     try:
         with ExitStack() as quiet:
             if not weights:

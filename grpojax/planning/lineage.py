@@ -14,6 +14,7 @@ from grpojax.errors import Refusal
 from grpojax.planning.commits import Commits, pinned
 from grpojax.records import files
 from grpojax.records.folder import RunFolder
+from grpojax.runtime.buckets import Place
 from grpojax.runtime.plain_data import digest, digest_each
 
 Start = Mapping[str, Any]
@@ -36,15 +37,15 @@ class Lineage:
     """`starts` are those of the run that is followed. A `fork` names that run's checkpoint."""
 
     starts: list[Start] = field(default_factory=list)
-    fork: Path | None = None
+    fork: Place | None = None
 
     @staticmethod
     def of_training(config: Config) -> "Lineage":
         """A folder goes on from its own checkpoint, else from `run.resume_from`."""
-        folder = RunFolder(Path(config.run.dir))
+        folder = RunFolder(config.run.dir)
         if folder.saved_steps() or not config.run.resume_from:
             return Lineage(folder.manifest()["starts"] if folder.has_trained() else [])
-        parent, step = RunFolder.at_checkpoint(Path(config.run.resume_from), "run.resume_from")
+        parent, step = RunFolder.at_checkpoint(config.run.resume_from, "run.resume_from")
         return Lineage(parent.manifest()["starts"], parent.checkpoint(step))
 
     @property
@@ -93,7 +94,7 @@ class Lineage:
         return EpochsFrom(step, earlier.draws + (step - earlier.step) * prompts)
 
 
-def how_to_fork(run: Path) -> str:
+def how_to_fork(run: Place) -> str:
     """End a sentence with the command."""
     words = [str(run / "config.yaml"), f"run.dir={run}-fork", f"run.resume_from={run}"]
     return (

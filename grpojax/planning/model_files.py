@@ -93,7 +93,7 @@ def has_begun(config: Config, trains: bool) -> bool:
     Training compares the model's files with the run's by their hashes. An evaluation of step 0 may
     name any model.
     """
-    folder = RunFolder(Path(config.run.dir))
+    folder = RunFolder(config.run.dir)
     if trains:
         return bool(config.run.resume_from) or folder.has_trained()
     starts = folder.manifest()["starts"] if folder.has_trained() else []

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from grpojax.environments.own_agent import OwnAgent
 from grpojax.errors import Refusal
 from grpojax.models import folder as model_folder
 from grpojax.models.spec import Spec
-from grpojax.placement import process, vllm_options
+from grpojax.placement import vllm_options
 from grpojax.placement.frozen import FrozenSpec, about
 from grpojax.placement.gpus import Gpu
 from grpojax.placement.hardware import Hardware, fit
@@ -120,7 +119,7 @@ def make_plan(
     own_template = config.data.chat_template
     lineage, template = Lineage(evaluated.manifest()["starts"] if evaluated else []), None
     if for_training:
-        folder = RunFolder(Path(config.run.dir))
+        folder = RunFolder(config.run.dir)
         folder.check_usable()
         earlier = folder.manifest()["starts"][-1] if folder.has_trained() else {}
         _check_same_loop(config, earlier)
@@ -335,11 +334,3 @@ def _past_the_positions(memory_plan: MemoryPlan, data: Dataset) -> str | None:
                 "Lower max_new_tokens."
             )
     return None
-
-
-def find_hosts(config: Config) -> Hosts:
-    """Find this process's place. On CPUs it joins at once, before it counts its devices."""
-    hosts = process.find_hosts(config)
-    if hosts.count > 1 and not process.usable_gpus():
-        process.join(config, hosts, 0)
-    return hosts

@@ -7,13 +7,13 @@ reference and its frozen models, whatever becomes of the earlier run.
 import os
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.records import files
 from grpojax.records.folder import RunFolder, run_of
+from grpojax.runtime.buckets import Place, place
 
 POLICY, TEACHER = "model.name", "algorithm.teacher"
 """The config keys that may name a run, beside those of `reward_key`."""
@@ -27,18 +27,19 @@ def reward_key(number: int) -> str:
 class _Stage(NamedTuple):
     """What a key names, and the folder in which a run keeps its copy."""
 
-    path: Path
-    copy: Path
+    path: Place
+    copy: Place
 
     @staticmethod
     def of(config: Config, key: str) -> "_Stage":
+        own = place(config.run.dir)
         if key == TEACHER:
-            return _Stage(Path(str(config.algorithm.teacher)), Path(config.run.dir, "teacher"))
+            return _Stage(place(str(config.algorithm.teacher)), own / "teacher")
         if key == POLICY:
-            return _Stage(Path(config.model.name), Path(config.run.dir, "initial_model"))
+            return _Stage(place(config.model.name), own / "initial_model")
         number = int(key.split(".")[1])
         named = config.rewards[number].reference
-        return _Stage(Path(named), Path(config.run.dir, f"reward_model_{number}"))
+        return _Stage(place(named), own / f"reward_model_{number}")
 
     @property
     def record(self) -> str:
@@ -47,7 +48,7 @@ class _Stage(NamedTuple):
 
 def earlier_stage(config: Config, key: str = POLICY) -> tuple[RunFolder, int] | None:
     """Give the run and the step that `key` means, if it means one that is not kept yet."""
-    path, folder = _Stage.of(config, key).path, RunFolder(Path(config.run.dir))
+    path, folder = _Stage.of(config, key).path, RunFolder(config.run.dir)
     if kept_model(config, key) or not _holds_a_run(run_of(path)):
         return None
     if run_of(path).resolve() == folder.path.resolve():
@@ -60,14 +61,14 @@ def earlier_stage(config: Config, key: str = POLICY) -> tuple[RunFolder, int] | 
     return RunFolder.at_checkpoint(path, key)
 
 
-def kept_model(config: Config, key: str = POLICY) -> Path | None:
+def kept_model(config: Config, key: str = POLICY) -> Place | None:
     """Give the run's own copy of the weights that `key` means, if it has one."""
-    stage, folder = _Stage.of(config, key), RunFolder(Path(config.run.dir))
+    stage, folder = _Stage.of(config, key), RunFolder(config.run.dir)
     if not (record := folder.read(stage.record)):
         return None
     path, earlier = stage.path, RunFolder(run_of(stage.path))
     if not _holds_a_run(earlier.path):
-        names = Path(record["name"]), _checkpoint_of(Path(record["name"]), record["step"])
+        names = place(record["name"]), _checkpoint_of(place(record["name"]), record["step"])
         is_meant = not path.exists() and any(
             name.parts[-len(path.parts) :] == path.parts for name in names
         )
@@ -88,7 +89,7 @@ def pinned(config: Config) -> Config:
         if not (getattr(section, name) and kept_model(config, key)):
             return section
         stage = _Stage.of(config, key)
-        step = RunFolder(Path(config.run.dir)).read(stage.record)["step"]
+        step = RunFolder(config.run.dir).read(stage.record)["step"]
         return section.model_copy(update={name: str(_checkpoint_of(stage.path, step))})
 
     rewards = [pin(reward, reward_key(n)) for n, reward in enumerate(config.rewards)]
@@ -100,30 +101,29 @@ def keep_model(config: Config, key: str = POLICY) -> None:
     """Export the earlier stage into the run's folder, in a process that leaves the GPUs alone."""
     if not (found := earlier_stage(config, key)):
         return
-    (earlier, step), stage, folder = found, _Stage.of(config, key), RunFolder(Path(config.run.dir))
+    (earlier, step), stage, folder = found, _Stage.of(config, key), RunFolder(config.run.dir)
     if stage.copy.exists() and folder.content(stage.record) is None:
         raise Refusal(f"The run keeps its copy of {key} in {stage.copy}. Move what is there now.")
     folder.write_json(stage.record, {})  # From here the folder is ours, even after a crash.
     folder.delete(stage.copy.name)
-    words = ["export", str(earlier.path), str(stage.copy), "--step", str(step)]
+    command = sys.executable, "-m", "grpojax", "export", str(earlier.path), "--step", str(step)
     # Slurm's variables would have JAX and orbax take the process for one of several hosts.
     environment = {name: x for name, x in os.environ.items() if not name.startswith("SLURM_")}
     environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(
-        [sys.executable, "-m", "grpojax", *words], env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        reason = done.stderr.strip()[-2000:] or f"its process ended with status {done.returncode}"
-        raise Refusal(f"{key}: step {step} of {earlier.path} could not be exported: {reason}")
-    for path in stage.copy.iterdir():
-        files.sync(path)
+    with folder.filling(stage.copy.name) as out:
+        done = subprocess.run([*command, out], env=environment, capture_output=True, text=True)
+        if status := done.returncode:
+            reason = done.stderr.strip()[-2000:] or f"its process ended with status {status}"
+            raise Refusal(f"{key}: step {step} of {earlier.path} could not be exported: {reason}")
+        for path in out.iterdir():
+            files.sync(path)
     record = {"name": str(stage.path), "run_id": earlier.manifest()["run_id"], "step": step}
     folder.write_json(stage.record, record)
 
 
-def _checkpoint_of(path: Path, step: int) -> Path:
+def _checkpoint_of(path: Place, step: int) -> Place:
     return RunFolder(run_of(path)).checkpoint(step)
 
 
-def _holds_a_run(path: Path) -> bool:
+def _holds_a_run(path: Place) -> bool:
     return (path / "manifest.json").is_file() and not (path / "config.json").exists()

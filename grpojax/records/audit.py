@@ -1,16 +1,16 @@
 """Checking a run against its hash chain, and one run against another."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 from grpojax.records import files, migrations
 from grpojax.records.folder import CHAIN, LOGS, SEAL, WORST, Damaged, RunFolder, samples_name
+from grpojax.runtime.buckets import Place, local_copy, place
 from grpojax.runtime.plain_data import digest
 
+Hashes = Mapping[str, str]
 _INPUTS = "data", "model", "tokenizer", "teacher", "reward_models", "code", "imports"
 _AFTER_A_CRASH = "(after a crash, resume the run first)"
 
@@ -44,10 +44,12 @@ def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
     if any(manifest[key] != latest[key] for key in ("hashes", "versions", "devices")):
         yield "manifest.json differs from its own last start"
     config = {"config.yaml": files.sha256(text)} if (text := folder.content("config.yaml")) else {}
-    yield from _changed(folder.path, {"config.yaml": latest["hashes"]["config"]}, config)
+    yield from _changed(folder.path.joinpath, {"config.yaml": latest["hashes"]["config"]}, config)
     for kind in _INPUTS if with_inputs else ():
         wanted = latest["hashes"].get(kind, {})
-        yield from _changed(Path(), wanted, files.hash_files(filter(os.path.isfile, wanted)))
+        copies = {name: local_copy(name) for name in wanted if place(name).is_file()}
+        found = dict(zip(copies, files.hash_files(copies.values()).values(), strict=True))
+        yield from _changed(place, wanted, found)
     for name in sorted(set(folder.names("python")) - set(migrations.pickles(folder).values())):
         yield f"{folder.path / name} was not written by this run"
     yield from _log_faults(folder, entries)
@@ -64,12 +66,12 @@ def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
                 yield f"fingerprints/{when}.json differs from its hash in proof.json"
 
 
-def _changed(root: Path, wanted: Mapping[str, str], found: Mapping[str, str]) -> Iterator[str]:
+def _changed(whole: Callable[[str], Place], wanted: Hashes, found: Hashes) -> Iterator[str]:
     for name in wanted:
         if name not in found:
-            yield f"{root / name} is missing"
+            yield f"{whole(name)} is missing"
         elif found[name] != wanted[name]:
-            yield f"{root / name} differs from its stored hash"
+            yield f"{whole(name)} differs from its stored hash"
 
 
 def _log_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[str]:
@@ -84,7 +86,7 @@ def _log_faults(folder: RunFolder, entries: list[dict[str, Any]]) -> Iterator[st
     for kind, key in (("samples", "samples"), (WORST, "worst"), ("validation", "completions")):
         linked_files = {samples_name(e["step"], kind): e[key] for e in entries if e.get(key)}
         found = folder.hashes(n for n in folder.names(kind) if n.startswith(f"{kind}/step_"))
-        yield from _changed(folder.path, linked_files, found)
+        yield from _changed(folder.path.joinpath, linked_files, found)
         for name in sorted(found.keys() - linked_files.keys()):
             yield f"{folder.path / name} is not in the chain"
 

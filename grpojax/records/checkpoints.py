@@ -1,11 +1,13 @@
-"""Checkpoints, written in the background: the arrays by orbax, the progress, and last the seal."""
+"""Checkpoints, written in the background: the arrays, the progress, and last the seal."""
 
 import json
 import logging
+import tempfile
 import time
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,15 @@ from etils import epath
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.models.unloading import tree_checksums
-from grpojax.records import files
-from grpojax.records.folder import RunFolder
+from grpojax.records import files, pieces
+from grpojax.records.folder import INDEX, RunFolder
 from grpojax.records.progress import PROGRESS, TOKENS, Progress, read_stored
+from grpojax.runtime.buckets import Place, download
 from grpojax.runtime.hosts import Hosts
 from grpojax.runtime.masking import masked
+
+Write = Callable[[], list[dict[str, str]]]
+"""Ends once all hosts' arrays are stored, with any hashes that each took on the way."""
 
 
 def shapes_of(arrays: Any) -> Any:
@@ -31,21 +37,23 @@ def shapes_of(arrays: Any) -> Any:
     )
 
 
-def restore(checkpoint: Path, wanted: Any) -> Any:
+def restore(checkpoint: Place, wanted: Any) -> Any:
     """Load the arrays that `wanted` describes, in its shardings, and check their checksums."""
-    arguments = ocp.args.PyTreeRestore(
-        wanted,
-        restore_args=ocp.checkpoint_utils.construct_restore_args(wanted),
-        partial_restore=True,
-    )
-    stored = read_stored(RunFolder(checkpoint.parents[1]), int(checkpoint.name))["checksums"]
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
-        try:
-            arrays = reader.restore(checkpoint.absolute() / "arrays", arguments)
-        except Exception as error:
-            raise Refusal(
-                f"{checkpoint} cannot be restored into this model: {error!s:.400}"
-            ) from None
+    folder, step = RunFolder(checkpoint.parent.parent), int(checkpoint.name)
+    stored = read_stored(folder, step)["checksums"]
+    try:
+        if (checkpoint / INDEX).is_file():
+            each = ocp.checkpoint_utils.construct_restore_args(wanted)
+            arguments = ocp.args.PyTreeRestore(wanted, restore_args=each, partial_restore=True)
+            handler = ocp.PyTreeCheckpointHandler()
+            with _on_a_disk(checkpoint) as path, ocp.Checkpointer(handler) as reader:
+                arrays = reader.restore(path, arguments)
+        else:
+            arrays = pieces.read(folder, step, wanted)
+    except RunFailure:
+        raise
+    except Exception as error:
+        raise Refusal(f"{checkpoint} cannot be restored into this model: {error!s:.400}") from None
     for name, found in tree_checksums(arrays).items():
         if found != stored.get(name):
             raise RunFailure(
@@ -54,14 +62,27 @@ def restore(checkpoint: Path, wanted: Any) -> Any:
     return arrays
 
 
-def read_arrays(checkpoint: Path) -> dict[str, np.ndarray]:
+def read_arrays(checkpoint: Place) -> dict[str, np.ndarray]:
     """Load every array to the host, by its path."""
-    path, handler = epath.Path(checkpoint.absolute() / "arrays"), ocp.PyTreeCheckpointHandler()
-    shapes = handler.metadata(path).tree
-    plain = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
-    tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=plain))
+    handler = ocp.PyTreeCheckpointHandler()
+    with _on_a_disk(checkpoint) as path:
+        shapes = handler.metadata(path).tree
+        plain = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+        tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=plain))
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(keys, simple=True, separator="/"): array for keys, array in leaves}
+
+
+@contextmanager
+def _on_a_disk(checkpoint: Place) -> Iterator[epath.Path]:
+    """Give the folder of the arrays, or a passing copy of it."""
+    if isinstance(arrays := checkpoint.absolute() / "arrays", Path):
+        yield epath.Path(arrays)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (one["path"].removeprefix(f"{arrays.key}/") for one in arrays.objects()):
+            download(arrays / name, Path(scratch, name))
+        yield epath.Path(scratch)
 
 
 class Checkpoints:
@@ -82,14 +103,19 @@ class Checkpoints:
     def save(self, arrays: Any, progress: Progress, keep: Collection[int]) -> None:
         """Copy the arrays to the host and return. Once they are on disk, only `keep` remains."""
         self.wait()
-        start, path = time.monotonic(), self._folder.checkpoint(progress.step).absolute()
+        start, folder, hosts = time.monotonic(), self._folder, self._hosts
         plain = masked(progress.to_json()) | {"checksums": tree_checksums(arrays)}
         try:
-            self._writer.save(path / "arrays", ocp.args.PyTreeSave(arrays), force=True)
+            if isinstance(path := folder.checkpoint(progress.step).absolute(), Path):
+                self._writer.save(path / "arrays", ocp.args.PyTreeSave(arrays), force=True)
+                write: Write = partial(self._reach_the_disk, path, jax.tree.map(np.shape, arrays))
+            else:
+                own = pieces.on_host(arrays, is_leader=hosts.index == 0)
+                upload = partial(pieces.write, folder, progress.step, own)
+                write = hosts.apart(lambda: hosts.gather(upload))
         except Exception as error:
             raise _failure(progress.step, error) from None
-        shapes = jax.tree.map(np.shape, arrays)
-        self._saving = self._thread.submit(self._finish, progress, plain, shapes, keep, start)
+        self._saving = self._thread.submit(self._finish, progress, plain, write, keep, start)
 
     def check(self) -> None:
         """Raise if a save in the background has failed."""
@@ -106,20 +132,25 @@ class Checkpoints:
         """Let any save finish."""
         self._thread.shutdown()
 
+    def _reach_the_disk(self, path: Path, shapes: Any) -> list[dict[str, str]]:
+        self._writer.wait_until_finished()
+        if self._hosts.index == 0:
+            _check_opens(path, shapes)
+            for written in (*path.rglob("*"), path.parent):  # orbax does not wait for the disk.
+                files.sync(written)
+        return []
+
     def _finish(
-        self, progress: Progress, plain: Any, shapes: Any, keep: Collection[int], start: float
+        self, progress: Progress, plain: Any, write: Write, keep: Collection[int], start: float
     ) -> None:
         folder, step = self._folder, progress.step
         try:
-            self._writer.wait_until_finished()
+            hashes = {name: found for host in write() for name, found in host.items()}
             if self._hosts.index == 0:
-                _check_opens(path := folder.checkpoint(step), shapes)
-                for written in (*path.rglob("*"), path.parent):  # orbax does not wait for the disk.
-                    files.sync(written)
                 folder.write(f"checkpoints/{step}/{PROGRESS}", json.dumps(plain).encode())
                 if tokens := progress.tokens():
                     folder.write(f"checkpoints/{step}/{TOKENS}", partial(np.savez, **tokens))
-                folder.seal(step)
+                folder.seal(step, hashes)
                 for old in set(folder.saved_steps()) - {*keep, step}:
                     folder.remove_checkpoint(old)
         except Exception as error:

@@ -40,6 +40,12 @@ def hash_files(names: Iterable[Name], read: Callable[[Name], Any] = _read_local)
         return dict(threads.map(one, names))
 
 
+def config_last(model: Path) -> list[Path]:
+    """List a model's files in the order to move them. Without its config, no library takes it."""
+    last = "config.json", "adapter_config.json"
+    return sorted(model.iterdir(), key=lambda path: path.name in last)
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of files, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

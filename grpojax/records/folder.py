@@ -3,15 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files, migrations
+from grpojax.records.bucket_storage import BucketStorage
 from grpojax.records.storage import LocalStorage, Storage
+from grpojax.runtime.buckets import Place, Url, place
+from grpojax.runtime.caches import cache_folder
 
 FORMAT_VERSION = 3
 """The format that is written. Folders of every earlier one are read, and may be resumed."""
@@ -19,7 +24,8 @@ SEAL = "seal.json"
 CHAIN = "chain.jsonl"
 LOGS = {"step": "metrics.jsonl", "validation": "validation.jsonl"}
 WORST = "samples/worst"
-_INDEX = "arrays/manifest.ocdbt"
+INDEX, GRID = "arrays/manifest.ocdbt", ".zarray"
+"""What finds the arrays: one index from orbax, or a grid for each from `pieces`."""
 _OWN_NAMES = "config.yaml", *LOGS.values(), CHAIN, "checkpoints", "samples", "proof.json"
 
 
@@ -32,27 +38,36 @@ def samples_name(step: int, kind: str = "samples") -> str:
     return f"{kind}/step_{step:06}.jsonl"
 
 
-def run_of(path: Path) -> Path:
+def run_of(path: Place) -> Place:
     """Give `RUN` for `RUN/checkpoints/N`, and any other path as it is."""
-    return path.parents[1] if path.parent.name == "checkpoints" and path.name.isdecimal() else path
+    is_checkpoint = path.parent.name == "checkpoints" and path.name.isdecimal()
+    return path.parent.parent if is_checkpoint else path
+
+
+def write_file(path: Place, content: bytes) -> None:
+    """Write a file that the user has named, on a disk or in a bucket."""
+    RunFolder(path.parent).write(path.name, content)
 
 
 class RunFolder:
     """The folder of one run, which may not exist yet.
 
-    `path` names it in messages, and for the libraries that write there by themselves: orbax, the
-    loggers, and the export of an earlier stage.
+    What can write only to a disk uses `local`, or `filling`. For a folder on a disk, both are the
+    folder itself.
     """
 
-    def __init__(self, path: Path, storage: Storage | None = None) -> None:
-        self.path, self._storage = path, storage or LocalStorage(path)
+    def __init__(self, path: str | Path, storage: Storage | None = None) -> None:
+        self.path = path = place(path)
+        self.local = path if isinstance(path, Path) else cache_folder("logs") / uuid.uuid4().hex
+        self.bucket = BucketStorage.at(path) if isinstance(path, Url) else None
+        self._storage: Storage = storage or self.bucket or LocalStorage(self.local)
         self.append, self.delete = self._storage.append, self._storage.delete
         self.write = self._storage.write
 
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
         """Open a folder that must hold a run."""
-        folder = RunFolder(Path(path))
+        folder = RunFolder(path)
         if folder.manifest():
             return folder
         if (above := folder.path.absolute().parent).name == "checkpoints":
@@ -63,11 +78,11 @@ class RunFolder:
         raise Refusal(f"{path} is not a run folder: it {lack}.")
 
     @staticmethod
-    def at_checkpoint(path: Path, key: str) -> "tuple[RunFolder, int]":
+    def at_checkpoint(named: str | Path, key: str) -> "tuple[RunFolder, int]":
         """Give the run and the step that a config's `key` means by `RUN` or `RUN/checkpoints/N`."""
-        path = path.absolute()
+        path = place(named).absolute()
         names_one = path.parent.name == "checkpoints" and not RunFolder(path).manifest()
-        folder = RunFolder.open(path.parents[1] if names_one else path)
+        folder = RunFolder.open(path.parent.parent if names_one else path)
         saved = folder.saved_steps()
         if names_one and path.name not in map(str, saved):
             raise Refusal(
@@ -152,7 +167,7 @@ class RunFolder:
         """Tell whether any step is on record."""
         return bool(self.saved_steps() or self.lines(LOGS["step"]))
 
-    def checkpoint(self, step: int) -> Path:
+    def checkpoint(self, step: int) -> Place:
         """Give the path of a step's checkpoint."""
         return self.path / "checkpoints" / str(step)
 
@@ -165,9 +180,9 @@ class RunFolder:
         found = (name.rstrip("/") for name in self._storage.list("checkpoints"))
         return sorted(int(name) for name in found if name.isdecimal())
 
-    def seal(self, step: int) -> None:
-        """Make a checkpoint of a step's files, by listing their hashes beside them."""
-        self.write_json(f"checkpoints/{step}/{SEAL}", self._checkpoint_hashes(step))
+    def seal(self, step: int, known: Mapping[str, str] = {}) -> None:
+        """Make a checkpoint of a step's files, by listing their hashes. Some may be `known`."""
+        self.write_json(f"checkpoints/{step}/{SEAL}", self._checkpoint_hashes(step, known))
 
     def seal_hash(self, step: int) -> str | None:
         """Give the one hash that covers a checkpoint, if there is one."""
@@ -180,7 +195,7 @@ class RunFolder:
         try:
             with suppress(Damaged):
                 sealed = self.read(f"checkpoints/{step}/{SEAL}")
-            found = self._checkpoint_hashes(step)
+            found = self._checkpoint_hashes(step, {})
         except OSError as error:  # It may pass, and a resume must not drop good steps for it.
             raise RunFailure(
                 f"{checkpoint} could not be read: {error}. Nothing was changed, so try again. If "
@@ -189,15 +204,15 @@ class RunFolder:
             ) from None
         if not sealed:
             return f"{checkpoint / SEAL} is missing or unreadable"
-        if _INDEX not in sealed:
-            return f"{checkpoint / _INDEX} was never written, so the arrays cannot be restored"
+        if INDEX not in sealed and not any(name.endswith(GRID) for name in sealed):
+            return f"{checkpoint / INDEX} was never written, so the arrays cannot be restored"
         changed = [name for name in sealed if sealed[name] != found.get(name)]
         return f"{checkpoint / changed[0]} differs from its stored hash" if changed else None
 
     def remove_checkpoint(self, step: int, aside: str | None = None) -> None:
         """Delete a checkpoint or set it `aside`, the seal first. Of a link, only the link goes."""
         prefix = f"checkpoints/{step}"
-        if not self.checkpoint(step).is_symlink():
+        if not (self.local / prefix).is_symlink():
             if aside:
                 for name in (f"{prefix}/{SEAL}", *self.names(prefix)):
                     self.set_aside(name, aside)
@@ -218,7 +233,7 @@ class RunFolder:
                 f"run.dir: {whole} has square brackets, which orbax takes for a pattern, so it "
                 "could not restore a checkpoint saved there. Choose a path without them."
             )
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        nearest = next(path for path in (self.local, *self.local.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise Refusal(f"run.dir: {nearest} is not a folder that can be written to.")
         present = {name.rstrip("/") for name in self._storage.list("")}
@@ -228,17 +243,35 @@ class RunFolder:
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the folder, or name the run that does."""
+    def locked(self) -> Iterator[str | None]:
+        """Hold the folder, or name the run that does. Give what `writing_logs` needs."""
         with ExitStack() as stack:
             try:
-                stack.enter_context(self._storage.lock())
+                lease = stack.enter_context(self._storage.lock())
             except BlockingIOError:
                 pid = self.read("status.json").get("pid", "unknown")
                 raise Refusal(
                     f"run.dir: another run (process {pid}) is using {self.path}."
                 ) from None
-            yield
+            yield lease
+
+    def writing_logs(self, lease: str | None) -> AbstractContextManager[None]:
+        """Have this host write under the leader's lease, and its `local` logs reach the folder."""
+        if not self.bucket:
+            return nullcontext()
+        self.bucket.owner = lease
+        return self.bucket.following(self.local)
+
+    @contextmanager
+    def filling(self, prefix: str = "") -> Iterator[Path]:
+        """Give a place on a disk for a model that belongs at `prefix`."""
+        if not self.bucket:
+            yield self.local / prefix
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            for path in files.config_last(Path(scratch)):
+                self.bucket.write(f"{prefix}/{path.name}".lstrip("/"), path)
 
     def _parsed(self, content: bytes, place: str) -> dict[str, Any]:
         try:
@@ -246,7 +279,8 @@ class RunFolder:
         except (ValueError, TypeError) as error:
             raise Damaged(f"{self.path / place} is damaged: {error}") from None
 
-    def _checkpoint_hashes(self, step: int) -> dict[str, str]:
+    def _checkpoint_hashes(self, step: int, known: Mapping[str, str]) -> dict[str, str]:
         prefix = f"checkpoints/{step}"
-        found = self.hashes(name for name in self.names(prefix) if name != f"{prefix}/{SEAL}")
+        others = (n for n in self.names(prefix) if n not in known and n != f"{prefix}/{SEAL}")
+        found = {**known, **self.hashes(others)}
         return {name.removeprefix(f"{prefix}/"): one for name, one in found.items()}

@@ -62,8 +62,9 @@ class Journal:
                 folder.set_aside(samples_name(later, kind), aside)
 
     def is_in_place(self) -> bool:
-        """Tell whether the folder's path still leads to this run."""
-        return self.folder.read("manifest.json").get("run_id") == self.run_id
+        """Tell whether the folder's path still leads to this run. In a bucket, the lease does."""
+        folder = self.folder
+        return bool(folder.bucket) or folder.read("manifest.json").get("run_id") == self.run_id
 
     def check_in_place(self) -> None:
         """Stop before a write could begin a second folder under the old name."""
@@ -126,8 +127,8 @@ class Journal:
 
     def add_checkpoints(self) -> None:
         """Link the checkpoints that have been finished since the last call."""
-        for step in sorted(set(self.folder.saved_steps()) - self._chained):
-            if seal := self.folder.seal_hash(step):  # The background save may have just removed it.
+        for step in sorted(set(self.folder.numbered_steps()) - self._chained):
+            if seal := self.folder.seal_hash(step):
                 self.add("checkpoint", step, seal=seal)
 
     def _log(self, kind: str, metrics: Mapping[str, float], **content: Any) -> None:

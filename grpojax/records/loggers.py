@@ -41,7 +41,7 @@ class TensorBoard(Logger):
         for name in folder.names("tensorboard"):
             if name.startswith("tensorboard/events.out.tfevents."):
                 folder.delete(name)
-        self._event, self._writer = Event, EventFileWriter(str(folder.path / "tensorboard"))
+        self._event, self._writer = Event, EventFileWriter(str(folder.local / "tensorboard"))
         # This tells a TensorBoard that is already running to forget what it has read.
         self._writer.add_event(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
         records = [record for name in LOGS.values() for record in folder.records(name)]
@@ -73,7 +73,7 @@ class WeightsAndBiases(Logger):
         manifest, self._is_ours = folder.manifest(), wandb.run is None
         try:
             self._run: Any = wandb.run or wandb.init(
-                id=manifest["run_id"], name=folder.path.name, dir=folder.path, resume="allow"
+                id=manifest["run_id"], name=folder.path.name, dir=folder.local, resume="allow"
             )
         except wandb.Error as error:
             raise Refusal(f"run.loggers: Weights & Biases did not start: {error}") from None

@@ -8,20 +8,20 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from scipy.special import stdtrit
 
 from grpojax.errors import Refusal
 from grpojax.records.folder import RunFolder, samples_name
+from grpojax.runtime.buckets import Place
 from grpojax.runtime.metrics import means
 
 Scores = Mapping[tuple[str | None, str], Mapping[str, float]]
 """For each source and row's id, the mean of each reward and of their total."""
 
 
-def read_scores(path: Path, step: int | None) -> tuple[str, Scores]:
+def read_scores(path: Place, step: int | None) -> tuple[str, Scores]:
     """Read a file of `grpojax eval`, or a run's validation, by default its last. Also name it."""
     if path.is_file():
         if step is not None:

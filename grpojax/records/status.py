@@ -66,7 +66,7 @@ class Heartbeat:
                 self._folder.write_json("status.json", status)
             except RunFailure:
                 if self._ended.is_set():  # On a full disk, the block that the file has is room.
-                    with (path := self._folder.path / "status.json").open("r+b") as file:
+                    with (path := self._folder.local / "status.json").open("r+b") as file:
                         file.write(files.json_line(status).ljust(path.stat().st_size))
 
     def end(self, state: str, message: str) -> None:

@@ -34,7 +34,7 @@ class Storage(Protocol):
         """Replace a file, or with `if_absent` only make one. Tell whether it was written."""
 
     def append(self, name: str, content: bytes) -> None:
-        """Extend a log. A bucket has to write it anew, or in parts. A crash may tear the end."""
+        """Extend a log. A bucket has to write it anew. A crash may tear the end."""
 
     def list(self, prefix: str) -> Sequence[str]:
         """Name what lies directly below `prefix`. A name with more below it ends in a slash."""
@@ -42,8 +42,8 @@ class Storage(Protocol):
     def delete(self, name: str) -> None:
         """Delete any file of this name and all below it, in no order."""
 
-    def lock(self) -> AbstractContextManager[None]:
-        """Keep other writers out, or raise `BlockingIOError`. A bucket would need a lease."""
+    def lock(self) -> AbstractContextManager[str | None]:
+        """Keep other writers out, or raise `BlockingIOError`. A bucket names its lease."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from grpojax.errors import Refusal
 from grpojax.planning import lineage
 from grpojax.records import migrations
 from grpojax.rewards.judge import ABOUT_THE_SERVER
+from grpojax.runtime.buckets import Place
 from grpojax.runtime.masking import without_keys
 
 _MAY_CHANGE = (
@@ -169,7 +170,7 @@ def _has_the_same_files(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     return bool(now) and now <= was
 
 
-def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
+def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Place) -> None:
     """Refuse to resume as another run, and say what will keep this one from being bit for bit."""
     if found := differences(old, new):
         remedy, kinds = "Choose another run.dir.", {one.change for one in found}

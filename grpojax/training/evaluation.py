@@ -14,7 +14,6 @@ from typing import Any
 
 from grpojax.config.functions import standing_for
 from grpojax.config.loading import dotted
-from grpojax.config.paths import refuse_url
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal, RunFailure
 from grpojax.models.loading import load
@@ -30,12 +29,13 @@ from grpojax.planning.python_objects import (
     PythonObjects,
     load_with_objects,
 )
-from grpojax.records import console, files, migrations
-from grpojax.records.folder import RunFolder
+from grpojax.records import console, migrations
+from grpojax.records.folder import RunFolder, write_file
 from grpojax.records.sample_lines import completion_lines
 from grpojax.rewards.assignment import reward_names
 from grpojax.rewards.builtin import given_answer
 from grpojax.rewards.summary import PassReward, pass_at, verdicts
+from grpojax.runtime.buckets import Place, place
 from grpojax.runtime.masking import masked, masking_output
 from grpojax.runtime.metrics import means
 from grpojax.runtime.plain_data import digest
@@ -88,31 +88,30 @@ def evaluate(
         "environment.agent": agent,
     }
     changes = {**(overrides or {}), **{key: x for key, x in own.items() if x is not None}}
-    place = Path(out) if out else None
     with masking_output(), console.logging_to(console.terminal(quiet=True)):
-        refuse_url(str(out))
-        if not (isinstance(run, str | os.PathLike) and Path(run).is_dir()):
+        file = place(out) if out else None
+        if not (isinstance(run, str | os.PathLike) and place(run).is_dir()):
             if step is not None:
                 raise Refusal("--step needs a run folder, not a config.")
-            return _evaluate(*load_with_objects(run, changes, data, validation), None, 0, place)
-        folder = RunFolder.open(Path(run))
+            return _evaluate(*load_with_objects(run, changes, data, validation), None, 0, file)
+        folder = RunFolder.open(place(run))
         config, given = load_with_objects(stored.portable_config(folder), changes, data, validation)
         if not trust_run:
             stored.refuse_what_needs_trust(folder, config, dotted(changes))
         given = migrations.with_pickles(folder, config, given, trust_run)
         check_own_tokenizer(ModelFiles.find(config, weights=False), folder)
         chosen = choose_step(folder, config, None if step is None else str(step))
-        return _evaluate(config, given, folder, chosen, place)
+        return _evaluate(config, given, folder, chosen, file)
 
 
 def _evaluate(
-    config: Config, given: PythonObjects, folder: RunFolder | None, step: int, out: Path | None
+    config: Config, given: PythonObjects, folder: RunFolder | None, step: int, out: Place | None
 ) -> dict[str, Any]:
     if not config.data.validation:
         raise Refusal("There is nothing to evaluate on. Add data.validation=FILE.")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        home = RunFolder(Path(config.run.dir))
+        home = RunFolder(config.run.dir)
         name = f"eval/step_{step:06}_{_settings_digest(config)}.jsonl"
         stack.enter_context(standing_for(given.others))
         config = config.changed("rollout", sleep=False, offload=False)
@@ -130,7 +129,7 @@ def _evaluate(
     )
     try:
         if out:
-            files.replace(out, completion_lines(groups))
+            write_file(out, completion_lines(groups))
         else:
             home.write(name, completion_lines(groups))
     except RunFailure as failure:

@@ -5,7 +5,6 @@ import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from grpojax.config import yaml_text
@@ -15,6 +14,7 @@ from grpojax.records import files, migrations
 from grpojax.records.folder import CHAIN, FORMAT_VERSION, RunFolder, run_of
 from grpojax.records.journal import Journal
 from grpojax.records.progress import Progress, PromptOf, read_stored, read_tokens
+from grpojax.runtime.buckets import Place, place
 from grpojax.runtime.plain_data import digest
 from grpojax.training.differences import Change, check_same_run, differences
 
@@ -37,7 +37,7 @@ class Origin:
         return int(self.stored.get("step", 0))
 
     @property
-    def checkpoint(self) -> Path | None:
+    def checkpoint(self) -> Place | None:
         """Where the arrays are."""
         return self.run.checkpoint(self.step) if self.run else None
 
@@ -68,7 +68,7 @@ def find_origin(folder: RunFolder, start: Mapping[str, Any]) -> Origin:
         )
         damaged += (step,)
     if parent:
-        return Origin(*_fork(Path(parent), start), is_fork=True, damaged=damaged)
+        return Origin(*_fork(parent, start), is_fork=True, damaged=damaged)
     return Origin(damaged=damaged)
 
 
@@ -79,10 +79,10 @@ def check_resume_from(folder: RunFolder, named: str | None) -> None:
     """
     if not (named and (saved := folder.saved_steps())):
         return
-    path, starts = Path(named), folder.manifest()["starts"]
+    path, starts = place(named), folder.manifest()["starts"]
     meant = {folder.path, folder.checkpoint(saved[-1])}
     for earlier in filter(None, (start["config"]["run"]["resume_from"] for start in starts)):
-        meant |= {Path(earlier), run_of(Path(earlier))}
+        meant |= {place(earlier), run_of(place(earlier))}
     # If the parent has been moved, the seal of its checkpoint shows that it is the same.
     parent = RunFolder(run_of(path))
     steps = parent.saved_steps() if path == parent.path else [int(path.name)]
@@ -174,7 +174,7 @@ def _with_its_parent(
     return {**config, "run": {**config["run"], "resume_from": parent}}
 
 
-def _fork(path: Path, start: Mapping[str, Any]) -> tuple[RunFolder, dict[str, Any]]:
+def _fork(path: str, start: Mapping[str, Any]) -> tuple[RunFolder, dict[str, Any]]:
     """Take a checkpoint's progress, less the parts that the fork's differences make meaningless."""
     parent, step = RunFolder.at_checkpoint(path, "run.resume_from")
     if fault := parent.damage(step):

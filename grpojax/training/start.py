@@ -15,7 +15,7 @@ from grpojax.config.functions import standing_for
 from grpojax.config.schema import Config, algorithm_in_words
 from grpojax.errors import Interrupted, Refusal, RunFailure
 from grpojax.models.unloading import fingerprints
-from grpojax.placement import process
+from grpojax.placement import cluster, process
 from grpojax.planning import frozen_files, stages
 from grpojax.planning.lineage import explaining_refused_rows
 from grpojax.planning.model_files import ModelFiles
@@ -27,6 +27,7 @@ from grpojax.records.journal import Journal
 from grpojax.records.progress import Progress
 from grpojax.records.recorder import Planned, Recorder
 from grpojax.records.status import Heartbeat
+from grpojax.runtime.buckets import Place
 from grpojax.runtime.masking import describe
 from grpojax.runtime.phases import phase
 from grpojax.training import resuming
@@ -47,7 +48,7 @@ class Result:
     time limit). `exit_status` is what the command would exit with.
     """
 
-    dir: Path
+    dir: Place
     status: str
     step: int
     exit_status: int = 0
@@ -105,8 +106,8 @@ class Start:
         self, config: Config, given: PythonObjects, started: float, stack: ExitStack
     ) -> None:
         self.hosts, self.folder = hosts, folder = (
-            process.find_hosts(config),
-            RunFolder(Path(config.run.dir)),
+            cluster.join(config.cluster),
+            RunFolder(config.run.dir),
         )
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
         self._early = MemoryHandler(0)  # Without a target, it keeps its records.
@@ -132,7 +133,7 @@ class Start:
 
     def begin(self) -> None:
         """Put this start on record. Until now the folder has not changed."""
-        plan, folder, origin, logs = self.plan, self.folder, self.origin, self.folder.path / "logs"
+        plan, folder, origin, logs = self.plan, self.folder, self.origin, self.folder.local / "logs"
 
         def as_the_leader() -> None:
             self._journal = resuming.begin(folder, origin, self._entry)
@@ -142,7 +143,7 @@ class Start:
 
         self.hosts.lead(as_the_leader)
         with files.writing(logs):
-            logs.mkdir(exist_ok=True)
+            logs.mkdir(parents=True, exist_ok=True)
             log_file = console.log_file(logs / f"trainer_{self.hosts.index}.log")
         self._early.setTarget(log_file)
         self._early.close()  # That hands over what was said before there was a folder.
@@ -163,7 +164,7 @@ class Start:
         """Build the parts, in the state of the origin."""
         plan, folder, stack, heartbeat = self.plan, self.folder, self._stack, self._heartbeat
         with phase("loading the model"):
-            logs, check_stop = folder.path / "logs", self.stopping.check_stop
+            logs, check_stop = folder.local / "logs", self.stopping.check_stop
             trainer = TrainerParts(plan, self._source, logs, check_stop, stack)
             progress, self._before = _restore(plan, trainer, folder, self.origin)
         if heartbeat and trainer.rollout:
@@ -219,7 +220,8 @@ def _take_weights_devices_and_folder(plan: Plan, folder: RunFolder, stack: ExitS
     process.take_devices(config, plan.memory_plan.placement, hosts)
     check_hosts_agree(plan)
     check_elementwise(plan.memory_plan.own_loss)
-    hosts.lead(lambda: stack.enter_context(folder.locked()))
+    lease = hosts.lead(lambda: stack.enter_context(folder.locked()))
+    stack.enter_context(folder.writing_logs(lease))
     stages_due = [
         key for key, one in {stages.POLICY: source, **source.frozen}.items() if one.scratch
     ]

@@ -54,7 +54,7 @@ def _risks(folder: RunFolder, config: Config) -> Iterator[tuple[str, str]]:
     ]
     for key, reference in code:
         for path in _files_of(reference or ""):
-            if path.exists() and _lies_in(path, folder.path):
+            if path.exists() and _lies_in(path, folder.local):
                 yield key, f"run the code in {path}"
     outside = {f"mcp.{number}": server for number, server in enumerate(environment.mcp)}
     outside |= {"openenv": environment.openenv} if environment.openenv else {}

@@ -16,6 +16,8 @@ from grpojax.planning import stages
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.records import checkpoints, files, retention
 from grpojax.records.folder import RunFolder
+from grpojax.records.model_card import model_card
+from grpojax.runtime.buckets import Place, Url
 from grpojax.training.differences import other_tokenizer_files
 from grpojax.training.identity import tokenizer_files
 
@@ -65,9 +67,14 @@ def with_trained(
 
 
 def export_run(
-    folder: RunFolder, config: Config, step: int, out: Path, adapter: bool, dtype: str
+    folder: RunFolder, config: Config, step: int, out: Place, adapter: bool, dtype: str
 ) -> None:
     """Write a step's model or adapter, on the CPU. `out` appears whole or not at all."""
+    if isinstance(out, Url):
+        if out.exists():
+            raise Refusal(f"{out} is in use. Name a new or an empty folder.")
+        with RunFolder(out).filling() as local:
+            return export_run(folder, config, step, local, adapter, dtype)
     out = out.resolve()
     # A folder that is there may be a disk of its own, which nothing can be renamed to.
     staging = out / ".partial" if out.is_dir() else out.with_name(f".{out.name}.partial")
@@ -102,6 +109,7 @@ def export_run(
                 if architecture.classifier:
                     export.write_classifier(staging, start["padding"])
             export.write_chat_template(staging, start["chat_template"])
+            (staging / "README.md").write_text(model_card(folder, step, adapter), "utf-8")
             _put_in_place(staging, out)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -111,7 +119,5 @@ def _put_in_place(staging: Path, out: Path) -> None:
     if staging.parent != out:
         staging.replace(out)
         return
-    # Without its config, which comes last, no library takes the folder for a model.
-    last = "config.json", "adapter_config.json"
-    for path in sorted(staging.iterdir(), key=lambda path: path.name in last):
+    for path in files.config_last(staging):
         path.replace(out / path.name)

@@ -169,11 +169,12 @@ def test_a_terminal_gets_a_bar_and_the_trainer_imports_no_torch(job):
 @pytest.mark.parametrize(
     "words",
     [
-        "train job.yaml run.dir=s3://bucket/run",
+        "train job.yaml run.dir=az://bucket/run",
         "train job.yaml data.train=https://user:secret@localhost/rows.jsonl",
-        "train job.yaml model.name=gs://bucket/model",
-        "export run s3://bucket/out",
-        "report run --out gs://bucket/report.html",
+        "train job.yaml model.name=hf://bucket/model",
+        "export run az://bucket/out",
+        "report run --out az://bucket/report.html",
+        "train job.yaml data.chat_template=s3://bucket/chat.jinja",
     ],
 )
 def test_a_url_is_never_taken_for_a_local_folder(words, job, monkeypatch, capsys):

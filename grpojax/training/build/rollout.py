@@ -118,10 +118,7 @@ class Rollout:
         with self.engines_turn(), self.meters("validation"):
             return validate(prompts, play, self.scorer, step, named, weights)
 
-    def _store_dropped(self, groups: Sequence[Group], step: int) -> Path:
-        folder, name = (
-            RunFolder(Path(self._plan.config.run.dir)),
-            f"samples/dropped_{step:06}.jsonl",
-        )
+    def _store_dropped(self, groups: Sequence[Group], step: int) -> str:
+        folder, name = RunFolder(self._plan.config.run.dir), f"samples/dropped_{step:06}.jsonl"
         self._plan.hardware.hosts.lead(lambda: folder.write(name, completion_lines(groups)))
-        return folder.path / name
+        return str(folder.path / name)

@@ -17,6 +17,7 @@ from grpojax.planning.plan import Plan
 from grpojax.planning.stages import TEACHER
 from grpojax.records import checkpoints
 from grpojax.records.progress import Progress
+from grpojax.runtime.buckets import Place
 from grpojax.runtime.meters import Meters
 from grpojax.training.build.frozen_models import load_frozen, load_reward_models
 from grpojax.training.build.rollout import Rollout
@@ -77,7 +78,7 @@ class TrainerParts:
         self.max_logprob_gap = float(config.rollout.max_logprob_gap)
         self.source = self._source_from(SourceState())
 
-    def restore(self, checkpoint: Path, progress: Progress) -> None:
+    def restore(self, checkpoint: Place, progress: Progress) -> None:
         """Take a checkpoint's state, without ever holding two."""
         shapes = checkpoints.shapes_of(self.learner.arrays)
         self.learner.arrays = {}
