@@ -32,6 +32,7 @@ from grpojax.placement.memory import MemoryPlan
 from grpojax.planning import commits, frozen_files, stages
 from grpojax.planning.episodes import longest_prompt, parser_for
 from grpojax.planning.given_answers import with_answers
+from grpojax.planning.images import vision_for
 from grpojax.planning.lineage import EpochsFrom, Lineage, Start
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.planning.python_objects import PythonObjects
@@ -138,7 +139,9 @@ def make_plan(
     rows, rewards = read_scored_rows(config, given, catalog, for_training, by_prompt)
     hub_commits = {**lineage.commits, **commits.downloaded(config)}
     config = commits.pinned(config, hub_commits)
-    tokenizer = Tokenizer(source.model, config.data, lineage.day, template, catalog.schemas)
+    spec, vision = vision_for(config, spec, source.model, rows.has_images)
+    frozen = [frozen_files.seeing_as(spec, model, others[model.key]) for model in frozen]
+    tokenizer = Tokenizer(source.model, config.data, lineage.day, template, catalog.schemas, vision)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
     renderer = Renderer(tokenizer, stop_ids)
     samples = needs_engine(config, for_training)
@@ -278,7 +281,7 @@ def _reward_texts(
         if (key := stages.reward_key(number)) not in files:
             continue
         own = (row for row in rows if not reward.sources or row.source in reward.sources)
-        kinds = {(type(r.prompt), *(m["role"] for m in r.messages)): r for r in own}
+        kinds = {(type(r.prompt), not r.pictures, *(m["role"] for m in r.messages)): r for r in own}
         with about(key):
             template = policy.template
             texts[key] = RewardText(files[key].model, config.data, template.day, template)

@@ -116,8 +116,8 @@ def first_difference(one: RunFolder, other: RunFolder) -> str | None:
             return f"step {step} is only in {(one if step in ours else other).path}"
         entries = ours[step], theirs[step]
         these, those = migrations.trajectories((one, other), entries, samples_name(step))
-        for part in these:
-            if json.dumps(these[part]) != json.dumps(those[part]):
+        for part in these | those:
+            if json.dumps(these.get(part)) != json.dumps(those.get(part)):
                 return f"step {step}: the {part} {'differs' if part == 'loss' else 'differ'}"
     for run in (one, other):
         if max(run.saved_steps(), default=None) != max(ours, default=0):

@@ -104,6 +104,8 @@ class Journal:
             "loss": metrics["loss"],
             "weights": weights,
         }
+        if images := [one.digest for branch in branches for one in branch.media]:
+            trajectory["images"] = digest(images)
         self._log(
             "step",
             metrics,

@@ -93,7 +93,7 @@ def test_a_local_log_grows_in_place(tmp_path):
         assert follower.read() == b"1\n2\n"
 
 
-def prompt_of(draw, row, opening=""):
+def prompt_of(draw, row, opening="", pictures=()):
     ids = np.array([row, *opening.encode()], np.int32)
     return Prompt(Row(str(row), "", "?", None, {}), "?" + opening, ids, row)
 
