@@ -11,7 +11,7 @@ import jax
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.models.ops.numerics import keep_freed_memory
-from grpojax.placement import cluster, cuda, gpus, installs
+from grpojax.placement import cuda, gpus, installs
 from grpojax.placement.layouts import Placement
 from grpojax.runtime.caches import cache_folder, keep_compilations
 from grpojax.runtime.hosts import Hosts
@@ -115,11 +115,6 @@ def fix_threads(config: Config, stored: int | None, hosts: Hosts) -> int:
     threads = int(os.environ.get("PJRT_NPROC") or stored or len(cores))
     os.environ["PJRT_NPROC"] = str(max(threads, _THREADS_AMONG_HOSTS * (hosts.count > 1)))
     return int(os.environ["PJRT_NPROC"])
-
-
-def find_hosts(config: Config) -> Hosts:
-    """Find this process's place, and connect to any other hosts."""
-    return cluster.join(config.cluster)
 
 
 def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:

@@ -210,7 +210,7 @@ def test_the_examples_pods_find_each_other_with_no_setting(tmp_path):
 def test_the_examples_command_is_valid_and_has_the_role():
     spec = JOB_SET["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
     command, recipe, *words = spec["containers"][0]["args"]
-    config = load(RECIPES / f"{recipe}.yaml", parse_overrides(words[1:]))
+    config = load(RECIPES / f"{recipe}.yaml", parse_overrides(words))
     assert (command, config.cluster.certificate) == ("train", "/certificate/hosts.pem")
     assert spec["serviceAccountName"] == ACCOUNT["metadata"]["name"]
     assert BINDING["subjects"][0]["name"] == ACCOUNT["metadata"]["name"]
