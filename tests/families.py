@@ -114,6 +114,19 @@ SETTINGS = {
     "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3},
     "qwen3_moe": _EXPERTS
     | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 9},
+    "gpt_oss": {
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+        "sliding_window": 9,
+        "intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "rms_norm_eps": 1e-3,
+        "swiglu_alpha": 1.3,
+        "swiglu_limit": 0.9,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_theta": 7e3, "truncate": False, "beta_fast": 2.0, **YARN},
+    },
     "qwen3_5_text": _DELTA
     | {
         "num_hidden_layers": 6,
@@ -140,6 +153,20 @@ FOR_VLLM = {
     "glm4_moe_lite": _LATENT_ON_CPUS,
     "glm4_moe": {"moe_intermediate_size": 64, "tie_word_embeddings": False},
     "qwen2": {"hidden_size": 128},
+    "gpt_oss": {
+        "layer_types": None,
+        "rms_norm_eps": 1e-5,
+        "swiglu_alpha": 1.702,
+        "swiglu_limit": 7.0,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            "rope_theta": 7e3,
+            "beta_fast": 2.0,
+            "beta_slow": 0.5,
+            "truncate": False,
+            **YARN,
+        },
+    },
     "granitemoe": UNBIASED | {"hidden_size": 128},
     "qwen3_moe": UNBIASED | {"use_sliding_window": False, "moe_intermediate_size": 64},
     "qwen3_5_text": UNBIASED | DELTA,

@@ -40,7 +40,7 @@ class ExpertMlps(nnx.Module):
         held = {role: part[...] for role, part in self.parts.items()}
         matrices = [held[role].astype(architecture.dtype) for role in _ROLES]
         adapters = [
-            _by_expert(*(held[f"{role}_{x}"].astype(architecture.dtype) for x in "AB"), spec.count)
+            _by_expert(held[f"{role}_A"], held[f"{role}_B"], spec.count, architecture.dtype)
             for role in _ROLES
             if f"{role}_A" in held
         ]
@@ -61,9 +61,9 @@ class ExpertMlps(nnx.Module):
                 down.reshape(-1, hidden, spec.size),
             ]
             own_adapters, own_bias = small
-            for n, factors in enumerate(own_adapters):
+            for n, (a, b) in enumerate(own_adapters):
                 assert architecture.lora
-                stacks[n] = _adapted(stacks[n], *factors, architecture.lora.scale)
+                stacks[n] = _adapted(stacks[n], a, b, architecture.lora.scale)
             chosen -= own * jax.lax.axis_index("tensor")
             y = through_experts(sizes, x[0], chosen[0], weights[0], *stacks, first, *own_bias)
             return y[None, None]
@@ -85,12 +85,13 @@ class ExpertMlps(nnx.Module):
 def merged(rows: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
     """Add their adapters to the rows of all a layer's experts, in the type of those."""
     experts = len(rows) // len(b)
-    factors = _by_expert(a.astype(rows.dtype), b.astype(rows.dtype), experts)
+    factors = _by_expert(a, b, experts, rows.dtype)
     return _adapted(rows.reshape(experts, len(b), -1), *factors, scale).reshape(rows.shape)
 
 
-def _by_expert(a: jax.Array, b: jax.Array, experts: int) -> tuple[jax.Array, jax.Array]:
+def _by_expert(a: jax.Array, b: jax.Array, experts: int, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """Cut PEFT's A [E × rank, inputs] and B [outputs, rank × E] into each expert's own."""
+    a, b = a.astype(dtype), b.astype(dtype)
     return a.reshape(experts, -1, a.shape[1]), jnp.moveaxis(b.reshape(len(b), -1, experts), 2, 0)
 
 

@@ -17,6 +17,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.vllm]
 WAYS = {
     "full": {},
     "adapters": {"model__lora": {"rank": 4}, "train__learning_rate": 1e-2},
+    "experts": {
+        "model__lora": {"rank": 4, "targets": ["o_proj", "experts"]},
+        "train__learning_rate": 1e-2,
+    },
     "split": {"rollout__tensor_parallel": 2},
 }
 ALWAYS = {
@@ -27,6 +31,7 @@ ALWAYS = {
 CASES = [(family, way) for family in SETTINGS for way in ("full", "adapters")]
 CASES += [("qwen3_moe", "split"), ("qwen3_5_moe_text", "split")]
 CASES += [("deepseek_v3", "split"), ("gemma4_text", "split")]
+CASES += [("gpt_oss", "split"), ("gpt_oss", "experts"), ("qwen3_moe", "experts")]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +63,7 @@ def rounding_in_transformers(folder, samples):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
+        ("gpt_oss", {}, "rms_norm_eps"),
         ("granitemoe", {}, "attention_bias"),
         ("granitemoe", UNBIASED, "head_dim"),
         ("qwen3_moe", UNBIASED, "use_sliding_window"),

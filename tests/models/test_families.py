@@ -12,7 +12,7 @@ from tests.parts import make_algorithm, make_groups, pairs_of, score, state_of, 
 pytestmark = pytest.mark.slow
 RATE = 3e-3
 OPTIMIZER = {"train__learning_rate": RATE, "train__epsilon": 1e-3, "train__weight_decay": 0.1}
-NOT_EVERY_RUN = "qwen3_5_text", "deepseek_v3", "glm4_moe", "glm4_moe_lite"
+NOT_EVERY_RUN = "qwen3_5_text", "gpt_oss", "deepseek_v3", "glm4_moe", "glm4_moe_lite"
 
 
 @pytest.mark.parametrize(
