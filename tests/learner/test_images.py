@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from peft import PeftModel
 
 from grpojax.errors import Refusal
 from grpojax.learner.sample import TrainingSample
@@ -109,6 +110,11 @@ def test_adapters_train_the_text_model_alone(seeing, family, tmp_path):
     assert np.abs(scored(learner, samples_of(groups)) - before).max() > 1e-2
     assert not learner.architecture.tower_of(learner.arrays["params"])
     assert_export_matches(learner, seeing(family), tmp_path, samples_of(groups))
+
+    (out := tmp_path / "adapter").mkdir()
+    export.write_adapter(learner.policy, learner.architecture, "", out, "float32", seeing(family))
+    PeftModel.from_pretrained(model := vision.load(seeing(family)), out)
+    assert_matches(learner, model, samples_of(groups))
 
 
 @pytest.mark.parametrize("remembered", [images.REMEMBERED_BYTES, 0])
