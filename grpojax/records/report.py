@@ -23,7 +23,9 @@ _TEXT_BYTES = 3 * 2**20
 _POINTS, _SAMPLED_STEPS, _VALIDATIONS = 400, 200, 16
 _CONTEXT_CHARACTERS = 1000
 _OF_A_GROUP = "group", "source", "row_id", "origin", "prompt", "answer"
-_OF_A_COMPLETION = "completion", "reward", "rewards", "finish_reason", "messages", "failure"
+_OF_A_COMPLETION = (
+    *("completion", "reward", "rewards", "finish_reason", "messages", "failure", "thumbnails"),
+)
 
 
 def page(folders: Sequence[RunFolder]) -> str:

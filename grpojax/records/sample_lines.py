@@ -13,7 +13,6 @@ import numpy as np
 
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.errors import Refusal
-from grpojax.model_input import ModelInput
 from grpojax.records import files
 from grpojax.runtime.masking import without_keys
 from grpojax.runtime.plain_data import as_json
@@ -108,7 +107,7 @@ def _texts(
     """
     decode = partial(tokenizer.inner.backend_tokenizer.decode, skip_special_tokens=False)
     texts: dict[str, Any] = {}
-    if branch.prompt.key != ModelInput(prompt.ids).key:
+    if branch.prompt.key != prompt.input.key:
         texts["prompt"] = decode(branch.prompt.ids.tolist())
     if branch is not episode.last_branch:
         [texts["completion"]] = tokenizer.decode([branch.ids])
@@ -137,6 +136,7 @@ def _lines(group: Group) -> Iterator[dict[str, Any]]:
     columns = without_keys(row.columns)
     stored = as_json({"prompt": row.prompt, "columns": columns, "is_padded": row.is_padded})
     is_repeated = not _is_large(stored)
+    seen: set[str] = set()
     for number, episode in enumerate(group.episodes):
         line: dict[str, Any] = {
             "row_id": row.id,
@@ -161,6 +161,9 @@ def _lines(group: Group) -> Iterator[dict[str, Any]]:
             if rest["opening"]:
                 line["opened_prompt"] = group.prompt_of(episode).row.prompt
             line["transcript"] = rest
+        if new := [picture for picture in episode.pictures if picture.mark not in seen]:
+            line["thumbnails"] = {picture.mark: picture.thumbnail() for picture in new}
+            seen |= line["thumbnails"].keys()
         if number == 0 or is_repeated:
             line["row"] = stored
         yield line
