@@ -25,6 +25,7 @@ from tests import pictures, vision
 from tests.chat import say
 from tests.pictures import data_url, noise, saved, seeing, write_rows  # noqa: F401
 
+REVISION = "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 SIZES = [(30, 20), (17, 90), (200, 131), (3, 3), (1, 1)]
 IMAGE, RED, WHITE = {"type": "image"}, [255, 0, 0], [255, 255, 255]
 
@@ -107,11 +108,11 @@ def test_the_real_smolvlms_ids_and_pixels_equal_transformers(tmp_path):
     from transformers import AutoProcessor
 
     job = pictures.make_job(vision.SMOLVLM, tmp_path)
-    job.edit(model={"revision": vision.SMOLVLM_REVISION}, data={"max_prompt_tokens": 2048})
+    job.edit(model={"revision": REVISION}, data={"max_prompt_tokens": 2048})
     images = [noise(0, 320, 240), noise(1, 100, 700)]
     row = {"prompt": "<image>Like <image>?", "images": list(map(data_url, images))}
     prompt = plan_of(job, [row] * 2).train[0]
-    processor = AutoProcessor.from_pretrained(vision.SMOLVLM, revision=vision.SMOLVLM_REVISION)
+    processor = AutoProcessor.from_pretrained(vision.SMOLVLM, revision=REVISION)
     messages = [say("user", [IMAGE, text("Like "), IMAGE, text("?")])]
     assert_equal_to_theirs(prompt.input, processor, messages, images)
 

@@ -1,5 +1,6 @@
 """A real MCP server with a counter. It speaks on standard input, or on a given port."""
 
+import base64
 import os
 import sys
 import time
@@ -32,7 +33,9 @@ def count(by: int) -> int:
 @server.tool()
 def picture():
     """Draw."""
-    return ["Here:", Image(data=b"png", format="png")]
+    red = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLv"
+    red += "AAAAAElFTkSuQmCC"
+    return ["Here:", Image(data=base64.b64decode(red), format="png")]
 
 
 @server.tool()
