@@ -117,6 +117,8 @@ def context_fault(spec: Spec, tensor: int, context: int) -> str | None:
 def _ignored_by_vllm(spec: Spec) -> Iterator[str]:
     """No released model of these families has such settings."""
     yield from spec.ignored_by_vllm
+    if spec.tower and spec.tower.rope_base not in (0, 10_000):
+        yield "the tower's rope_theta"
     if spec.family.startswith(("qwen3_", "granitemoe")):
         if any(isinstance(part, Linear) and part.bias for part in spec.parts().values()):
             yield "attention_bias"

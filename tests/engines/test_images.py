@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from grpojax import Refusal
 from grpojax.config.loading import load as load_config
 from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.model_input import ModelInput
@@ -15,7 +16,7 @@ from grpojax.planning.plan import make_plan
 from grpojax.training.build.engines import start_engine
 from grpojax.worker.kept_images import KeptImages
 from tests import naive, vision
-from tests.families import FOR_VLLM, with_torchvision
+from tests.families import FOR_VLLM, UNBIASED, with_torchvision
 from tests.parts import open_model
 from tests.tiny import Job, mesh_of
 
@@ -27,6 +28,15 @@ WAYS = {
     "vllm": {},
     "vllm adapters": {"model.lora": {"rank": 4}},
     "vllm split": {"rollout.tensor_parallel": 2},
+}
+_QWEN_TOWER = {"num_heads": 2, "rope_parameters": {"rope_type": "axial", "rope_theta": 10_000.0}}
+FOR_VLLM_TOWERS = {
+    "idefics3": {"vision_config": {"num_attention_heads": 2}},
+    "qwen3_vl": {"vision_config": _QWEN_TOWER, "text_config": UNBIASED},
+    **{
+        family: {"vision_config": _QWEN_TOWER, "text_config": FOR_VLLM[f"{family}_text"]}
+        for family in ("qwen3_5", "qwen3_5_moe")
+    },
 }
 ALWAYS = {("qwen3_vl", "inline"), ("idefics3", "vllm")}
 
@@ -123,14 +133,22 @@ def test_an_engine_sees_each_requests_images_through_the_latest_tower(
         assert gap(played, model) < bound
 
 
-FOR_VLLM_TOWERS = {
-    "idefics3": {"vision_config": {"num_attention_heads": 2}},
-    "qwen3_vl": {"vision_config": {"num_heads": 2}},
-    **{
-        family: {"vision_config": {"num_heads": 2}, "text_config": FOR_VLLM[f"{family}_text"]}
-        for family in ("qwen3_5", "qwen3_5_moe")
-    },
-}
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("part", "named"), [("text_config", "rope_theta"), ("vision_config", "attention_bias")]
+)
+def test_a_setting_that_vllm_ignores_is_refused(part, named, tmp_path, vllm):
+    changes = {part: FOR_VLLM_TOWERS["qwen3_vl"][part]}
+    with pytest.raises(Refusal, match=named):
+        Job(vision.write_model("qwen3_vl", tmp_path / "model", **changes), tmp_path).train(**vllm)
+
+
+@pytest.mark.extra
+@pytest.mark.vllm
+def test_vllm_samples_qwen3_vl_as_text(tmp_path, vllm):
+    folder = vision.write_model("qwen3_vl", tmp_path / "model", text_config=UNBIASED)
+    [record] = Job(folder, tmp_path).train(model__vision=False, train__steps=1, **vllm).metrics
+    assert record["sampling/logprob_gap"] < 1e-4
 
 
 def test_an_episodes_images_are_loaded_and_sent_once_while_its_cache_is_kept():

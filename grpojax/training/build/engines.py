@@ -17,7 +17,7 @@ from grpojax.engines.publisher import Publisher, engine_architecture
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.engines.workers import Launch, WorkerEngine
 from grpojax.models.export import dense_config
-from grpojax.models.spec import text_config
+from grpojax.models.spec import Spec, text_config
 from grpojax.models.tensors import Architecture
 from grpojax.placement.memory import MemoryPlan
 from grpojax.placement.process import engine_cores, worker_environment
@@ -99,20 +99,9 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
             options["attention_backend"] = "CPU_MLA"
         if "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
             options["kv_cache_memory_bytes"] = placement.cache_bytes
-    whole = dense_config(source, held, held.dtype)
-    # vLLM does not apply YaRN's factor to the stated number.
-    model = {**text_config(whole), "max_position_embeddings": spec.max_positions}
-    if spec.tower:
-        text = {"max_position_embeddings": spec.max_positions, "tie_word_embeddings": spec.tied}
-        model = whole | {
-            "text_config": whole["text_config"] | text,
-            "tie_word_embeddings": spec.tied,
-        }
-        # Our pixels are normalized already, and a CPU has no memory to share out.
+    if spec.tower:  # Our pixels are normalized already, and a CPU has no memory to share out.
         options |= {"mm_device_do_normalize": False, "skip_mm_profiling": not placement.trainer}
         options["mm_processor_cache_gb"] = 0
-    model.pop("auto_map", None)
-    model.update(spec.said_to_vllm)
     lora = held.lora and {
         "r": held.lora.rank,
         "lora_alpha": held.lora.alpha,
@@ -120,7 +109,24 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
     }
     if lora and spec.experts:  # Otherwise vLLM would wrap the experts for adapters too.
         options["lora_target_modules"] = lora["target_modules"]
-    return {"folder": str(config_folder(model)), "lora": lora, "options": options | rollout.vllm}
+    folder = config_folder(_vllm_config(dense_config(source, held, held.dtype), spec))
+    return {"folder": str(folder), "lora": lora, "options": options | rollout.vllm}
+
+
+def _vllm_config(whole: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+    """Spell out what vLLM would read otherwise than we do. With no tower it gets the text model."""
+    text = dict(whole["text_config"] if spec.tower else text_config(whole))
+    # vLLM does not apply YaRN's factor to the stated number.
+    text["max_position_embeddings"] = spec.max_positions
+    key = "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
+    rope = {name: x for name, x in (text.get(key) or {}).items() if not name.startswith("mrope")}
+    if spec.tower and spec.tower.sections:
+        text[key] = rope | {"mrope_section": list(spec.tower.sections), "mrope_interleaved": True}
+    elif spec.family == "qwen3_vl":  # As text it is a Qwen3, whose positions have one axis.
+        text[key] = rope
+    tied = {"tie_word_embeddings": spec.tied}
+    model = {**whole, **tied, "text_config": text | tied} if spec.tower else text
+    return {name: value for name, value in model.items() if name != "auto_map"}
 
 
 def config_folder(model: Mapping[str, Any]) -> Path:
