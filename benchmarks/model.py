@@ -24,6 +24,7 @@ from grpojax.placement.compiling import compile_gradient
 LONG = {"dapo_8gpu": "8xH100", "qwen3_5_8gpu": "8xH100", "qwen3_moe_16gpu": "2x8xH100"}
 RECIPES = LONG | {
     "code_8gpu": "8xH100",
+    "geometry3k_8gpu": "8xH100",
     "qwen3_moe_lora_8gpu": "8xH100",
     "gpt_oss_lora_8gpu": "8xH100",
     "qwen3_calculator_8gpu": "8xH100",

@@ -67,6 +67,7 @@ COMPILED = {
     ("qwen3_moe_16gpu", "2x8xH100"): (56.3, 169.0),
     ("qwen3_distill_8gpu", "8xH100"): (29.3, 9.7),
     ("qwen3_5_8gpu", "8xH100"): (53.0, 44.5),
+    ("geometry3k_8gpu", "8xH100"): (56.5, 44.5),
     ("qwen3_5_agent_8gpu", "8xH100"): (54.7, 44.5),
 }
 """The most GiB that a device may hold, and exchange for one micro-batch."""
@@ -76,6 +77,7 @@ def test_every_gpu_recipe_is_compiled_for_h100s():
     on_cpus = {
         "quickstart",
         "code_cpu",
+        "pictures_cpu",
         "gsm8k_smollm2_cpu",
         "calculator_sft",
         "calculator_rl",
