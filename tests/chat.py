@@ -17,14 +17,19 @@ from grpojax.data.conversations import split
 from grpojax.data.rows import read_rows
 from tests import agents
 
-_OURS = r"deepseek_r1|gemma3|llama3|mistral(_v\d)?$|olmo3|qwen[23]|smollm"
+_OURS = r"deepseek_r1|gemma3|glm4|gptoss|llama3|mistral(_v\d|_medium_3_5)?$|olmo3|qwen[23]|smollm"
 FAMILIES = sorted(
     path.stem
     for path in agents.TRL_TEMPLATES.glob("*.jinja")
     if re.match(_OURS, path.stem) and not re.search("training|_vl", path.stem)
 )
 """The templates that TRL ships for the families that are trained here."""
-_ENDS = {"llama3": "<|eot_id|>", "gemma": "<end_of_turn>", "qwen": "<|im_end|>"}
+_ENDS = {
+    "gptoss": "<|return|>",
+    "llama3": "<|eot_id|>",
+    "gemma": "<end_of_turn>",
+    "qwen": "<|im_end|>",
+}
 WEATHER = {
     "type": "function",
     "function": {
@@ -51,7 +56,7 @@ def save_tokenizer(folder, template, end="</s>", special=()):
     from tokenizers import Tokenizer, decoders, pre_tokenizers
     from tokenizers.models import BPE
 
-    markers = re.findall(r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>|\[/?INST\]", template)
+    markers = re.findall(r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", template)
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({letter: n for n, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -77,10 +82,10 @@ class Chat:
         keys |= {"algorithm": {"name": "sft"}, "rollout": {"max_new_tokens": 9999}}
         self.folder, self.config = folder, load({"model": {"name": "none"}, **keys})
         self.tokenizer = Tokenizer(folder, self.config.data, date(2031, 5, 6), None, row_schemas)
-        self.inner, self.renderer = (
-            self.tokenizer.inner,
-            Renderer(self.tokenizer, self.tokenizer.stop_ids()),
-        )
+        self.inner, stops = self.tokenizer.inner, self.tokenizer.stop_ids()
+        if template.startswith("glm"):  # As its generation_config.json says.
+            stops |= set(self.ids("<|observation|><|user|>"))
+        self.renderer = Renderer(self.tokenizer, stops)
         self.demonstrations = Demonstrations(self.tokenizer, self.renderer, self.config, 999)
 
     def rows(self, source):
