@@ -5,13 +5,12 @@ the template writes a last one, and from its closing token on what an environmen
 Earlier thinking therefore stays, and the template needs no markers.
 """
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,10 +40,8 @@ class _Written(NamedTuple):
 class Demonstrations:
     """Takes rows from `data.conversations.split`, whose `completion` is a list of messages.
 
-    Of the training rows that `fitting` has kept, `digest` hashes the ids and their marks, and
-    `first_delicate_row` is the origin of the first that is not plain. `longest` counts the most
-    tokens after any kept row's prompt. The `limit` on those is the model's `positions`, if these
-    are given, and else `rollout.max_new_tokens`.
+    The `limit` on the tokens after a prompt is the model's `positions`, if these are given, and
+    else `rollout.max_new_tokens`.
     """
 
     def __init__(
@@ -61,44 +58,28 @@ class Demonstrations:
             config.data.overlong,
         )
         self._limit_name = "the model's context" if positions else "rollout.max_new_tokens"
-        self.digest, self.first_delicate_row, self.longest = "", "", 0
 
-    def episodes(self, prompt: Prompt) -> tuple[Episode, ...]:
-        """Give a row's answers, or none if one is too long."""
-        return self._shown(prompt)[0]
+    def described(self) -> list[Any]:
+        """List what the answers' tokens rest on, apart from the row and the tokenizer."""
+        return [type(self).__name__, self.limit, self._vocabulary, sorted(self._renderer.stop_ids)]
 
     def completion(self, prompt: Prompt) -> Episode | None:
         """Give all that follows a prompt, with the trained tokens marked. None if too long."""
         return self._encoded(prompt, self._written(prompt.row))
 
-    def fitting(self, prompts: Sequence[Prompt], key: str) -> list[Row]:
-        """Check every row, and refuse or drop those that are too long. None is ever cut."""
-        kept, overlong, delicate, hashed = [], [], "", hashlib.sha256()
-        for prompt in prompts:
-            row, (episodes, is_plain) = prompt.row, self._shown(prompt)
-            if not episodes:
-                overlong.append(row)
-                continue
-            kept.append(row)
-            for one in episodes:
-                hashed.update(one.ids.tobytes() + one.branches[0].sampled.tobytes())
-                self.longest = max(self.longest, len(one.ids))
-            if not (is_plain or delicate):
-                delicate = row.origin
-        if overlong and (self._overlong == "error" or not kept):
+    def check_lengths(self, overlong: Sequence[Row], total: int, key: str) -> None:
+        """Refuse or count the rows that are too long, among so many. None is ever cut."""
+        if overlong and (self._overlong == "error" or len(overlong) == total):
             raise Refusal(
                 f"{overlong[0].origin}: more than {self.limit} tokens follow the prompt, which "
-                f"is {self._limit_name}. {len(overlong)} of {len(prompts)} rows are too "
+                f"is {self._limit_name}. {len(overlong)} of {total} rows are too "
                 "long. Raise the limit, or set data.overlong=drop."
             )
         if overlong:
             log.warning("%s: dropped %d rows over %s.", key, len(overlong), self._limit_name)
-        if key == "data.train":
-            self.digest, self.first_delicate_row = hashed.hexdigest(), delicate
-        return kept
 
-    def _shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
-        """Give a row's answers, and whether it is plain."""
+    def shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
+        """Give a row's answers, or none if one is too long, and whether it is plain."""
         one = self._encoded(prompt, written := self._written(prompt.row))
         return (one,) if one else (), written.is_plain
 

@@ -20,7 +20,7 @@ class Pairs(Demonstrations):
     before that token, and both sides are trained from there, so that they can be compared.
     """
 
-    def _shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
+    def shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
         row = prompt.row
         rows = (replace(row, columns={**row.columns, "completion": row.columns[x]}) for x in SIDES)
         sides = [one for own in rows if (one := self._side(replace(prompt, row=own)))]

@@ -12,19 +12,21 @@ import numpy as np
 
 from grpojax.chat import dialects
 from grpojax.chat.control import SHIELD, unshielded
-from grpojax.chat.prompts import Prompts
 from grpojax.chat.schemas import Schema
 from grpojax.chat.template import ASKED, MARK, Rendered, Template
 from grpojax.chat.vision import BLIND, Vision, placed
 from grpojax.config.sections import DataConfig
 from grpojax.errors import Refusal
 from grpojax.model_input import Media, ModelInput
+from grpojax.runtime.masking import masked
 from grpojax.runtime.pictures import Picture
+from grpojax.runtime.plain_data import file_digests
 from grpojax.runtime.text import decode
 from grpojax.types import Prompt, Row, as_messages
 
 _CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
 _CHARACTERS_AN_IMAGE = 2**13
+_FAR_TOO_LONG = 2**62
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,8 @@ class Tokenizer:
     """A model's tokenizer and chat template. The template takes `day` for today.
 
     `own_template` replaces the model's. By default it is read from any `data.chat_template`.
-    `inner` is transformers' tokenizer, and `vision` writes out images.
+    `inner` is transformers' tokenizer, and `vision` writes out images. `all_tools` describes
+    whatever `tools_of` may give.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Tokenizer:
         own_template: str | None = None,
         tools_of: Callable[[Row], list[Schema]] = lambda row: [],
         vision: Vision = BLIND,
+        all_tools: Any = None,
     ) -> None:
         # AutoTokenizer would import torch wherever it is installed.
         from transformers import PreTrainedTokenizerFast
@@ -63,7 +67,7 @@ class Tokenizer:
             transformers_logging.set_verbosity(verbosity)
         self.own_template = own_template or _read_template(data)
         self.inner.chat_template = self.own_template or self.inner.chat_template
-        self._data, self.vision = data, vision
+        self._data, self.vision, self._folder, self._all_tools = data, vision, folder, all_tools
         self.template = Template(self.inner, data, day, tools_of, vision=vision)
         backend = self.inner.backend_tokenizer
         backend.no_truncation()
@@ -107,9 +111,8 @@ class Tokenizer:
             return ModelInput(ids)
         return ModelInput(ids, placed(media, ids, self.encode(self.vision.token)[0]))
 
-    def prompt(self, row: Row, ids: np.ndarray, index: int = 0) -> Prompt:
-        """Give a row with its ids their text and their images."""
-        text = self.template.render(row).text
+    def _prompt(self, row: Row, text: str, tokens: list[int], index: int = 0) -> Prompt:
+        ids = np.array(tokens, np.int32)
         try:
             media = self.with_media(ids, self.vision.expanded(text, row.pictures)[1]).media
         except ValueError as problem:
@@ -120,8 +123,8 @@ class Tokenizer:
         """Encode a text that begins with a prompt. Also give the tokens' starts and ends."""
         encoder, first = self.template.control.encoder(rendered.text), self._start(rendered)
         found = encoder.encode(rendered.text, add_special_tokens=False)
-        places = [(0, 0)] * len(first) + found.offsets
-        return np.array(first + found.ids, np.int32), np.array(places).T
+        places = np.fromiter(chain.from_iterable([(0, 0)] * len(first) + found.offsets), np.int64)
+        return np.array(first + found.ids, np.int32), places.reshape(-1, 2).T
 
     def extended(self, prompt: Prompt, opening: str, pictures: Iterable[Picture] = ()) -> Prompt:
         """Append an environment's text, with any `pictures`, to the last message of a prompt."""
@@ -132,13 +135,13 @@ class Tokenizer:
         last = {**turns[-1], "content": turns[-1].get("content", "") + opening}
         shown = *prompt.row.pictures, *(one for one in pictures if one.mark in opening)
         row = replace(prompt.row, prompt=[*turns[:-1], last], pictures=shown)
-        [ids] = self._encode([(row, self.template.render(row))])
+        [ids] = self._encode([(row, rendered := self.template.render(row))])
         if ids is None or len(ids) > limit:
             raise Refusal(
                 f"With the environment's text, the prompt of {row.origin} has more than {limit} "
                 "tokens, which is data.max_prompt_tokens."
             )
-        return self.prompt(row, np.array(ids, np.int32), prompt.index)
+        return self._prompt(row, rendered.text, ids, prompt.index)
 
     def decode(self, ids: Sequence[np.ndarray]) -> list[str]:
         """Turn completions into text. Special tokens, and ids past the vocabulary, give none.
@@ -155,35 +158,48 @@ class Tokenizer:
         seen = [one[~np.isin(one, unseen)].tolist() for one in ids]
         return list(self.inner.backend_tokenizer.decode_batch(seen, skip_special_tokens=False))
 
-    def prompts(self, rows: Sequence[Row], key: str) -> Prompts:
-        """Render and tokenize rows, and refuse or drop those that are too long."""
-        limit, kept, blocks = self._data.max_prompt_tokens, [], []
-        overlong: list[tuple[Row, int | None]] = []
+    def described(self) -> list[Any]:
+        """List all that a row's tokens rest on, apart from the row."""
+        files = [*self._folder.glob("*token*.json"), *self._folder.glob("*config.json")]
+        settings = self._data.model_dump(exclude={"train", "validation", "shuffle", "overlong"})
+        day = self.template.reads("strftime_now") and self.template.day
+        texts = repr([settings, self.template.source, self._all_tools, self.vision.refusal])
+        return [file_digests(sorted(files)), day, texts, masked(texts)]
+
+    def prompts(self, rows: Sequence[Row], key: str) -> list[Prompt]:
+        """Render and tokenize a few rows, and refuse or drop those that are too long."""
+        found = list(self.fitting(rows))
+        self.check_lengths(rows, np.array([length for length, _ in found]), key)
+        return [prompt for _, prompt in found if prompt]
+
+    def fitting(self, rows: Sequence[Row]) -> Iterator[tuple[int, Prompt | None]]:
+        """Yield each row's length in tokens, and its prompt unless that is too long."""
         for batch in self._batches(rows):
-            fitting = []
             for (row, rendered), ids in zip(batch, self._encode(batch), strict=True):
-                if ids is None or len(ids) > limit:
-                    overlong.append((row, len(ids) if ids else None))
+                if ids is None or len(ids) > self._data.max_prompt_tokens:
+                    yield len(ids) if ids else _FAR_TOO_LONG, None
                     continue
                 if not ids:
                     raise Refusal(f"{row.origin}: the prompt has no tokens.")
                 self.template.check(row, rendered.text)
-                if row.pictures:
-                    self.prompt(row, np.array(ids))
-                kept.append(row)
-                fitting.append(ids)
-            blocks.append((np.fromiter(chain(*fitting), np.int32), list(map(len, fitting))))
-        if overlong and (self._data.overlong == "error" or not kept):
-            (first, tokens), counts = overlong[0], [count for _, count in overlong]
-            longest = f"; the longest has {max(filter(None, counts))}" if all(counts) else ""
+                yield len(ids), self._prompt(row, rendered.text, ids)
+
+    def check_lengths(self, rows: Sequence[Row], lengths: np.ndarray, key: str) -> np.ndarray:
+        """Refuse or count the rows whose `fitting` lengths are too long. Mark the others."""
+        limit = self._data.max_prompt_tokens
+        overlong = np.flatnonzero(lengths > limit)
+        if len(overlong) and (self._data.overlong == "error" or len(overlong) == len(rows)):
+            first, most = lengths[overlong[0]], lengths.max()
+            tokens = first if first < _FAR_TOO_LONG else f"far over {limit}"
+            longest = f"; the longest has {most}" if most < _FAR_TOO_LONG else ""
             raise Refusal(
-                f"{first.origin}: the prompt has {tokens or f'far over {limit}'} tokens, and "
+                f"{rows[overlong[0]].origin}: the prompt has {tokens} tokens, and "
                 f"data.max_prompt_tokens is {limit}. {len(overlong)} of {len(rows)} rows are too "
                 f"long{longest}. Raise the limit, or set data.overlong=drop."
             )
-        if overlong:
+        if len(overlong):
             log.warning("%s: dropped %d rows over data.max_prompt_tokens.", key, len(overlong))
-        return Prompts(kept, blocks, self.prompt)
+        return lengths <= limit
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[list[tuple[Row, Rendered]]]:
         batch, size = [], 0

@@ -31,8 +31,8 @@ from grpojax.records import console
 from grpojax.records.folder import RunFolder
 from grpojax.rewards.assignment import check_rewards
 from grpojax.runtime.hosts import Hosts
-from grpojax.runtime.plain_data import digest_each
 from grpojax.runtime.text import printable
+from grpojax.runtime.views import joined
 from grpojax.training import identity
 from grpojax.training.differences import check_same_run
 from grpojax.training.metric_check import check_metrics
@@ -100,8 +100,7 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
         entry = identity.describe_start(plan, frozen_files.find_all(plan.config), PythonObjects())
         check_same_run(folder.manifest()["starts"][-1], entry, folder.path)
         check_resume_from(folder, config.run.resume_from)
-    ids, rollout = {row.id for row in plan.train.rows}, plan.config.rollout
-    compiled = None
+    rollout, compiled = plan.config.rollout, None
     if compiles:
         longest = longest_prompt(plan.config, plan.validation) if len(plan.validation) else 0
         compiled = _compile(plan.memory_plan, len(plan.validation), longest)
@@ -111,13 +110,13 @@ def _facts(config: Config, gpus: list[Gpu], hosts: Hosts, compiles: bool) -> dic
         "validation_rows": len(plan.validation),
         "dropped_rows": plan.data.dropped,
         "sources": _shares(plan),
-        "duplicate_rows": len(plan.train) - len(ids),
+        "duplicate_rows": plan.train.duplicates(),
         "overlapping_rows": plan.data.overlapping,
         "planned_steps": plan.steps,
         "completions_per_step": rollout.prompts_per_step * rollout.group_size,
         "longest_prompt": plan.memory_plan.prompt_tokens,
-        "prompts_digest": identity.prompts_digest(plan.train),
-        "rows_digest": digest_each(row.id for row in plan.train.rows),
+        "prompts_digest": plan.train.digests.prompts,
+        "rows_digest": plan.train.digests.ids,
         **_memory(plan.memory_plan, compiled),
         "not_checked": unchecked,
         "first_answer": plan.train[0].row.answer if plan.train else None,
@@ -139,7 +138,7 @@ def _without_a_tokenizer(
         unchecked.append(f"the rows, and the rewards against them: {absence}")
     else:
         if memory_plan.placement.has_engine and rows.train:
-            check_rewards(config, rewards, [*rows.train, *rows.validation])
+            check_rewards(config, rewards, joined(rows.train, rows.validation))
         facts = {
             "train_rows": len(rows.train),
             "validation_rows": len(rows.validation),

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from grpojax.config.loading import load, parse_overrides
 from grpojax.config.schema import Config
-from grpojax.data.holding_out import Keyed, pick, prompt_key
+from grpojax.data.holding_out import pick, prompt_key
 from grpojax.data.rows import read_rows
 from grpojax.errors import Refusal
 from grpojax.records.folder import RunFolder
@@ -16,9 +16,14 @@ def prepare_command(args: Namespace) -> int:
     """Write training and validation rows that share no prompt."""
     data, out = config_for(args.source, args.overrides).data, RunFolder(args.out)
     rows = [
-        Keyed(prompt_key(row, row.messages[-1]["role"] != "user" and not data.prefill), row)
+        (row, prompt_key(row, row.messages[-1]["role"] != "user" and not data.prefill))
         for row in read_rows(data.train, "SOURCE", data)
     ]
+    if shown := next((row for row, _ in rows if row.pictures), None):
+        raise Refusal(
+            f"{shown.origin} has an image, which `prepare` cannot write. Hold rows out with "
+            "data.validation=N."
+        )
     train, validation = pick(rows, args.train, args.validation, args.seed)
     parts = {"validation": validation, "train": train}
     contents = {

@@ -1,29 +1,29 @@
 """A run's prompts: read, held out, tokenized, and drawn from in the sources' shares."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from grpojax.chat.demonstrations import Demonstrations
-from grpojax.chat.prompts import Prompts
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.mixture import check_weights, sources_of
 from grpojax.config.schema import Config
 from grpojax.data import difficulty
-from grpojax.data.conversations import split
-from grpojax.data.holding_out import Keyed, by_task, hold_out, prompt_key
-from grpojax.data.pairs import split_pair
-from grpojax.data.rows import read_rows
+from grpojax.data.holding_out import Keys, by_task, hold_out
+from grpojax.data.prompts import Prompts
+from grpojax.data.reading import Reader, Side
 from grpojax.data.sources import IN_MEMORY
 from grpojax.data.stream import prompt_at, take_turns
 from grpojax.data.teacher_context import TeacherContext
 from grpojax.errors import Refusal
 from grpojax.runtime.pictures import Picture
+from grpojax.runtime.views import View, joined
 from grpojax.types import MixtureState, Prompt, Row
 
+_NO_ROWS = View[Row].of([])
 _NAMED_ROWS = 3
 log = logging.getLogger(__name__)
 
@@ -36,17 +36,13 @@ class Rows:
     `overlapping` counts the validation rows whose prompts are in training too.
     """
 
-    train: list[Row]
-    validation: list[Row]
-    weights: Mapping[str, Any]
-    validation_weights: Mapping[str, Any]
+    train: View[Row] = _NO_ROWS
+    validation: View[Row] = _NO_ROWS
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    validation_weights: Mapping[str, Any] = field(default_factory=dict)
     dropped: int = 0
+    has_images: bool = False
     overlapping: int = 0
-
-    @property
-    def has_images(self) -> bool:
-        """Whether any row has one."""
-        return any(row.pictures for side in (self.train, self.validation) for row in side)
 
     @staticmethod
     def read(
@@ -56,79 +52,64 @@ class Rows:
         ready: list[Row] | None = None,
         for_training: bool = True,
         by_prompt: bool = True,
-        with_answers: bool = False,
-        with_pairs: bool = False,
     ) -> "Rows":
         """Read both sides: the config's, unless Python passed them, or the held-out rows `ready`.
 
         An evaluation can do without training rows that Python passed. Unless `by_prompt`, rows
-        are held out by their ids. Rows `with_answers` are split into a prompt and what follows it,
-        which `with_pairs` is two answers.
+        are held out by their ids.
         """
-        data, dropped = config.data, Counter[str]()
+        data, algorithm = config.data, config.algorithm
         train = data.train if train is None else train
         held = data.validation if held is None else held
         weights = _stated(train, "data.train"), _stated(held, "data.validation")
         is_count = isinstance(held, int) and not isinstance(held, bool)
         if ready:
-            return Rows(ready, ready, {}, weights[1])
-
-        def read(named: Any, key: str) -> list[Keyed]:
-            if with_pairs:  # A pair's prompt may lie inside its two sides.
-                rows = read_rows(named, key, data, False, dropped)
-                pairs = (split_pair(row, for_training) for row in rows)
-                return [Keyed(prompt_key(pair, False), pair) for pair in pairs]
-            rows = read_rows(named, key, data, True, dropped, config.environment.brings_its_task)
-            return [
-                Keyed(prompt_key(r, with_answers), split(r, for_training) if with_answers else r)
-                for r in rows
-            ]
-
+            return Rows(View.of(ready), View.of(ready), {}, weights[1])
+        holds = algorithm.is_supervised, algorithm.has_pairs, config.environment.brings_its_task
+        read = Reader(data, for_training and algorithm.is_supervised, *holds).read
         has_none = data.train is None or str(data.train).endswith(IN_MEMORY)
         if has_none and not (for_training or is_count):
-            rows = [row for _, row in read(held, "data.validation")]
-            return Rows(rows, rows, {}, weights[1])
-        keyed, overlapping = read(train, "data.train"), 0
+            side = read(held, "data.validation")
+            return Rows(side.rows, side.rows, {}, weights[1], has_images=side.has_images)
+        side = read(train, "data.train")
+        facts = side.dropped, side.has_images
         if is_count:
-            rows, validation = _held_out(keyed, held, by_prompt, config)
-        else:
-            named = [] if held is None else read(held, "data.validation")
-            rows, validation = ([row for _, row in side] for side in (keyed, named))
-            overlapping = _count_overlap(keyed, named, config)
-        return Rows(rows, validation, *weights, dropped.total(), overlapping)
+            return Rows(*_held_out(side, held, by_prompt, config), *weights, *facts)
+        if held is None:
+            return Rows(side.rows, _NO_ROWS, *weights, *facts)
+        named = read(held, "data.validation")
+        facts = side.dropped + named.dropped, side.has_images or named.has_images
+        return Rows(side.rows, named.rows, *weights, *facts, _count_overlap(side, named, config))
 
 
 def _held_out(
-    rows: Sequence[Keyed], count: int, by_prompt: bool, config: Config
-) -> tuple[list[Row], list[Row]]:
-    if not by_prompt:
-        rows = [Keyed(row.id, row) for _, row in rows]
-    elif config.environment.is_set:
-        rows = by_task(rows, count)
-    train, held = hold_out(rows, count)
-    if unused := len(rows) - len(train) - len(held):
+    side: Side, count: int, by_prompt: bool, config: Config
+) -> tuple[View[Row], View[Row]]:
+    keys = _apart(side.keys, count, config) if by_prompt else side.keys.task
+    train, held = hold_out(keys, side.keys.id, count)
+    if unused := len(keys) - len(train) - len(held):
         log.warning(
             "data.validation: %d further rows have a held-out prompt, and are not used.", unused
         )
-    return train, held
+    return side.rows.picked(train), side.rows.picked(held)
 
 
-def _count_overlap(train: Sequence[Keyed], held: Sequence[Keyed], config: Config) -> int:
+def _apart(keys: Keys, count: int, config: Config) -> np.ndarray:
+    return by_task(keys, count) if config.environment.is_set else keys.prompt
+
+
+def _count_overlap(train: Side, held: Side, config: Config) -> int:
     """Name the rows that are on both sides. They stay, since the user chose both."""
-    if not held:
-        return 0
-    both = [*train, *held]
-    if config.environment.is_set:
-        both = by_task(both, len(held))
-    trained = dict(both[: len(train)])
-    shared = [(row, trained[key]) for key, row in both[len(train) :] if key in trained]
-    if shared:
+    both = Keys(*map(np.concatenate, zip(train.keys, held.keys, strict=True)))
+    trained, others = np.split(_apart(both, len(held.rows), config), [len(train.rows)])
+    if len(shared := np.flatnonzero(np.isin(others, trained))):
+        places = ((n, np.flatnonzero(trained == others[n])[-1]) for n in shared[:_NAMED_ROWS])
         log.warning(
             "data.validation: %d of %d rows have a prompt that is in data.train too, so their "
             "scores are not held out. They begin with %s.",
             len(shared),
-            len(held),
-            "; ".join(f"{row.origin} (as {other.origin})" for row, other in shared[:_NAMED_ROWS]),
+            len(held.rows),
+            "; ".join(f"{held.rows[n].origin} (as {train.rows[m].origin})" for n, m in places),
         )
     return len(shared)
 
@@ -136,8 +117,9 @@ def _count_overlap(train: Sequence[Keyed], held: Sequence[Keyed], config: Config
 class Dataset:
     """The prompts. `weights` are a mixture's first shares: as stated, or else by its rows.
 
-    For supervised training, `demonstrations` gives what follows each prompt. For
-    self-distillation, `teacher_context` gives the teacher's prompts.
+    `members` are the places of each of its sources' training rows. For supervised training,
+    `demonstrations` gives what follows each prompt. For self-distillation, `teacher_context` gives
+    the teacher's prompts, and `teachers_prompts` has those of both sides.
     """
 
     def __init__(
@@ -148,34 +130,31 @@ class Dataset:
         demonstrations: Demonstrations | None = None,
         teacher_context: TeacherContext | None = None,
     ) -> None:
-        def prompts(rows: Sequence[Row], key: str) -> Prompts:
-            found = tokenizer.prompts(rows, key)
-            further = demonstrations or teacher_context
-            kept = further.fitting(found, key) if further else found.rows
-            return found if len(kept) == len(found) else tokenizer.prompts(kept, key)
+        def prompts(rows: View[Row], key: str) -> Prompts:
+            found = Prompts(rows, key, tokenizer, demonstrations)
+            if not (teacher_context and found):
+                return found
+            taught = Prompts(teacher_context.rows(found.rows), key, tokenizer)
+            self.teachers_prompts.append(taught)
+            if len(taught) == len(found):
+                return found
+            return Prompts(found.rows.picked(taught.places), key, tokenizer)
 
         self._tokenizer, self.demonstrations = tokenizer, demonstrations
-        self.teacher_context = teacher_context
+        self.teacher_context, self.teachers_prompts = teacher_context, list[Prompts]()
         self.train = prompts(rows.train, "data.train")
         self.validation = prompts(rows.validation, "data.validation")
+        self.rows = joined(self.train.rows, self.validation.rows)
         self.dropped, self._order = rows.dropped, (config.run.seed, config.data.shuffle)
         self.overlapping = rows.overlapping
-        if lost := [name for name in rows.weights if name not in self.members]:
+        self.members: dict[str, Any] = {name: self.train.of_source(name) for name in rows.weights}
+        if lost := [name for name in rows.weights if not len(self.members[name])]:
             raise Refusal(
                 f"data.train: all rows of {lost[0]} are held out or too long, so none is left."
             )
         by_rows = {name: float(len(self.members[name])) for name in rows.weights}
         self.weights = _filled(rows.weights) or by_rows
         self.validation_weights = _filled(rows.validation_weights)
-
-    @cached_property
-    def members(self) -> Mapping[str, Sequence[int]]:
-        """The places of each source's training rows."""
-        found = defaultdict(list)
-        for index, row in enumerate(self.train.rows):
-            if row.source:
-                found[row.source].append(index)
-        return dict(found)
 
     def draw(
         self,
@@ -192,14 +171,14 @@ class Dataset:
         """
         if not (self.weights or ties):
             return [prompt_at(self.train, n, *self._order) for n in range(first, first + count)], {}
-        members: Mapping[str, Sequence[int]] = {"": range(len(self.train))}
+        members = {"": range(len(self.train))}
         if self.weights:
             members, weights = self.members, weights or self.weights
         else:
             turns, weights = {"": (first, 0.0), **turns}, {"": 1}
 
         def place(name: str, number: int) -> int:
-            return prompt_at(members[name], number, *self._order, name)
+            return int(prompt_at(members[name], number, *self._order, name))
 
         def is_due(name: str, number: int) -> bool:
             return difficulty.is_due(ties, place(name, number), number // len(members[name]))

@@ -19,11 +19,11 @@ Record = tuple[str, Any]
 """Where a row stands, and what it holds."""
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-MAX_FILE_BYTES = 2**31
-MAX_ROW_CHARACTERS = 2**22
+MAX_ROW_CHARACTERS = 2**28
 MAX_NESTING = 32
 TOO_LARGE = f"the row holds over {MAX_ROW_CHARACTERS:,} characters"
-_MAX_WRITTEN_ROW = 12 * MAX_ROW_CHARACTERS  # JSON may spell one character with twelve.
+_MAX_TABLE_CHARACTERS = 2**24
+_MAX_UNZIPPED_BYTES = 2**31
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SEPARATOR = re.compile(r"[\s\ufeff]*,?[\s\ufeff]*")
@@ -46,32 +46,33 @@ def read(path: Path, known: Collection[str]) -> Iterator[Record]:
             is_zipped = file.peek(2)[:2] == b"\x1f\x8b"
             stream: Any = gzip.GzipFile(fileobj=file) if is_zipped else file
             if suffix in (".parquet", ".arrow"):
-                yield from _columnar(
-                    io.BytesIO(_small(stream, path).read()) if is_zipped else file, path
-                )
+                yield from _columnar(_unzipped(stream, path) if is_zipped else file, path)
             elif suffix in _DELIMITERS:
-                csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-                lines = read_lines(_small(stream, path), str(path), _MAX_WRITTEN_ROW)
+                csv.field_size_limit(max(csv.field_size_limit(), _MAX_TABLE_CHARACTERS))
+                lines = read_lines(stream, str(path), _MAX_TABLE_CHARACTERS + 1)
                 yield from read_table(_whole(lines, path), path, _DELIMITERS[suffix], known)
             else:
-                yield from _json(read_lines(_small(stream, path), str(path), 2**16), path)
+                yield from _json(read_lines(stream, str(path), 2**16), path)
     except (OSError, EOFError, zlib.error) as error:
         raise Refusal(f"{path} cannot be read: {error}") from None
 
 
-def _small(stream: IO[bytes], path: Path) -> IO[bytes]:
-    """Refuse a file that is too large, before any of it is kept."""
-    stream.seek(MAX_FILE_BYTES)
+def _unzipped(stream: IO[bytes], path: Path) -> IO[bytes]:
+    """Hold a file that is not read from its start. One too large is refused before any is kept."""
+    stream.seek(_MAX_UNZIPPED_BYTES)
     if stream.read(1):
-        raise Refusal(f"{path} holds over {MAX_FILE_BYTES:,} bytes. Split it into several files.")
+        raise Refusal(f"{path} holds over {_MAX_UNZIPPED_BYTES:,} bytes. Unzip it.")
     stream.seek(0)
-    return stream
+    return io.BytesIO(stream.read())
 
 
 def _whole(lines: Iterable[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
-        if len(line) > 2 * MAX_ROW_CHARACTERS:  # A quote is written twice.
-            raise Refusal(f"{path}, line {number}: {TOO_LARGE}.")
+        if len(line) > _MAX_TABLE_CHARACTERS:
+            raise Refusal(
+                f"{path}, line {number} holds over {_MAX_TABLE_CHARACTERS:,} characters. Save "
+                "such rows as JSONL or Parquet."
+            )
         yield line
 
 
@@ -83,7 +84,8 @@ def _columnar(file: IO[bytes], path: Path) -> Iterator[Record]:
         if kind == "Arrow":
             batches = pyarrow.ipc.open_stream(file)
         else:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
+            parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            batches = parquet.iter_batches(16, use_threads=False)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{path}, row {number}", Padded(row)
     except (OSError, pyarrow.ArrowException) as error:
@@ -93,15 +95,17 @@ def _columnar(file: IO[bytes], path: Path) -> Iterator[Record]:
 class _Window:
     """The part of a text that is being parsed, with a position in it and that position's line."""
 
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self.text, self.at, self.line, self._pieces = "", 0, 1, pieces
+    def __init__(self, pieces: Iterator[str], path: Path) -> None:
+        self.text, self.at, self.line, self._pieces, self._path = "", 0, 1, pieces, path
 
     def grow(self) -> bool:
         """Drop what lies behind, and at least double what lies ahead. False at the text's end."""
         ahead, added = [self.text[self.at :]], 0
+        if (room := MAX_ROW_CHARACTERS - len(ahead[0])) < 0:
+            raise Refusal(f"{self._path}, line {self.line}: {TOO_LARGE}.")
         for piece in self._pieces:
             ahead.append(piece)
-            if (added := added + len(piece)) > max(len(ahead[0]), 2**16):
+            if (added := added + len(piece)) > min(max(len(ahead[0]), 2**16), room):
                 break
         if added:
             self.text, self.at = "".join(ahead), 0
@@ -120,7 +124,7 @@ class _Window:
 
 def _json(pieces: Iterator[str], path: Path) -> Iterator[Record]:
     """Read one array of rows, or rows one after another, on one line each or on many."""
-    window = _Window(pieces)
+    window = _Window(pieces, path)
     in_array = window.after(_SPACE) == "["
     window.move_to(window.at + in_array)
     coming = window.after(_SPACE)
@@ -131,8 +135,6 @@ def _json(pieces: Iterator[str], path: Path) -> Iterator[Record]:
         except json.JSONDecodeError as error:
             # The window may end inside a string or a word, which is no fault of the row.
             is_cut = error.msg.startswith("Unterminated") or error.pos > len(window.text) - 16
-            if is_cut and len(window.text) - window.at > _MAX_WRITTEN_ROW:
-                raise Refusal(f"{place}: {TOO_LARGE}.") from None
             if is_cut and window.grow():
                 continue
             window.move_to(error.pos)

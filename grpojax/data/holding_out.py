@@ -5,9 +5,10 @@ validation would measure memory. So rows go by a key of their prompt, which is a
 supervised stage and for the RL stage after it.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from grpojax.data.conversations import split
 from grpojax.errors import Refusal
@@ -15,11 +16,27 @@ from grpojax.runtime.plain_data import digest
 from grpojax.types import Row
 
 
-class Keyed(NamedTuple):
-    """A row, and what it shares with the rows that must be on its side."""
+class Keys(NamedTuple):
+    """Hashes of rows, each an array of uint64, so that no row need be held to order them.
 
-    key: str
-    row: Row
+    Rows with the same `prompt` must be on one side. `task` stands in for it where rows go by ids.
+    """
+
+    prompt: np.ndarray
+    task: np.ndarray
+    id: np.ndarray
+    source: np.ndarray
+
+
+def number_of(value: Any) -> int:
+    """Give the first 64 bits of a value's hash."""
+    return int(digest(value)[:16], 16)
+
+
+def keys_of(row: Row, key: str, seed: int = 0) -> list[int]:
+    """Give one row's `Keys`, from its `prompt_key`."""
+    prompt, task = number_of([seed, key]), number_of([seed, row.id])
+    return [prompt, task, int(row.id, 16), number_of(row.source)]
 
 
 def prompt_key(row: Row, is_whole: bool) -> str:
@@ -32,55 +49,56 @@ def prompt_key(row: Row, is_whole: bool) -> str:
     )
 
 
-def by_task(rows: Sequence[Keyed], count: int) -> list[Keyed]:
+def by_task(keys: Keys, count: int) -> np.ndarray:
     """Tell an environment's rows apart by their ids, where the prompts cannot be what differs.
 
     A thousand rows that all say "Guess my word" are a thousand tasks. That is taken to be so in a
     source that has no more prompts than the `count` to hold out.
     """
-    tasks = Counter(key for key, _ in {(key, row.id) for key, row in rows})
-    prompts = Counter(source for source, _ in {(row.source, key) for key, row in rows})
-    return [
-        Keyed(row.id if tasks[key] > 1 and prompts[row.source] <= count else key, row)
-        for key, row in rows
-    ]
+    tasks, prompts = _distinct_in(keys.prompt, keys.id), _distinct_in(keys.source, keys.prompt)
+    return np.where((tasks > 1) & (prompts <= count), keys.task, keys.prompt)
 
 
-def by_hash(rows: Sequence[Keyed], seed: int = 0) -> list[Keyed]:
-    """Order the distinct rows by a hash of their keys, which no file's order can change."""
-    distinct: dict[str, Keyed] = {}
-    for keyed in rows:
-        distinct.setdefault(keyed.row.id, keyed)
-    return sorted(distinct.values(), key=lambda one: (digest([seed, one.key]), one.row.id))
+def _distinct_in(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each row, count the different values in its group."""
+    pairs = np.unique(np.stack([groups, values], axis=1), axis=0)
+    names, counts = np.unique(pairs[:, 0], return_counts=True)
+    return counts[names.searchsorted(groups)]
 
 
-def hold_out(rows: Sequence[Keyed], count: int) -> tuple[list[Row], list[Row]]:
-    """Split off one row for each of `count` keys. No row with such a key stays in training."""
-    firsts: dict[str, Row] = {}
-    for key, row in by_hash(rows):
-        firsts.setdefault(key, row)
+def _by_hash(keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Order the distinct rows by their keys and then their ids, which no file's order changes."""
+    distinct = np.unique(ids, return_index=True)[1]
+    return distinct[np.argsort(keys[distinct], kind="stable")]
+
+
+def hold_out(keys: np.ndarray, ids: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give the places of the training rows, and of one other row for each of `count` keys."""
+    ordered = _by_hash(keys, ids)
+    firsts = ordered[np.unique(keys[ordered], return_index=True)[1]]
     if not 0 <= count < len(firsts):
         raise Refusal(
             f"data.validation holds out {count} prompts, but data.train has {len(firsts)} distinct "
             "ones. Hold out fewer."
         )
-    held = dict(list(firsts.items())[:count])
-    return [row for key, row in rows if key not in held], list(held.values())
+    held = firsts[:count].copy()
+    return np.flatnonzero(~np.isin(keys, keys[held])), held
 
 
 def pick(
-    rows: Sequence[Keyed], train: int, validation: int, seed: int
+    rows: Sequence[tuple[Row, str]], train: int, validation: int, seed: int
 ) -> tuple[list[Row], list[Row]]:
     """Give so many distinct rows for training and for validation, with no key in both.
 
     Validation rows come first, so that asking for more training rows leaves them as they are.
     """
-    ordered = by_hash(rows, seed)
-    held = {key for key, _ in ordered[:validation]}
-    others = [row for key, row in ordered if key not in held]
+    keys = Keys(*np.array([keys_of(row, key, seed) for row, key in rows], np.uint64).T)
+    ordered = _by_hash(keys.prompt, keys.id)
+    held = ordered[:validation]
+    others = ordered[~np.isin(keys.prompt[ordered], keys.prompt[held])]
     if not (0 <= validation <= len(ordered) and 0 <= train <= len(others)):
         raise Refusal(
-            f"SOURCE has {len(ordered)} distinct rows of {len(dict(ordered))} prompts, which "
+            f"SOURCE has {len(ordered)} distinct rows of {len(set(keys.prompt))} prompts, which "
             f"cannot give {train} + {validation} with no prompt in both."
         )
-    return others[:train], [row for _, row in ordered[:validation]]
+    return [rows[n][0] for n in others[:train]], [rows[n][0] for n in held]

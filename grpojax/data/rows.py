@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpojax.chat.embedded import Padded, shows_padding
 from grpojax.chat.media import refuse_media
@@ -37,37 +37,42 @@ _FLOAT = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[+-][0-9]+)?")
 log = logging.getLogger(__name__)
 
 
-def read_rows(
-    named: Any,
-    key: str,
-    data: DataConfig,
-    needs_prompt: bool = True,
-    dropped: Counter[str] | None = None,
-    for_environment: bool = False,
-) -> list[Row]:
-    """Read every row, or refuse the first bad one by its file and line.
+class Found(NamedTuple):
+    """A record after the transform. Its `kind` tells a table's `Cells`, and Arrow's `Padded`."""
 
-    `dropped` counts, under `key`, the rows for which the transform gives None. `for_environment`,
-    a prompt may be blank, and rows that differ in any column are different rows.
+    origin: str
+    columns: dict[str, Any]
+    source: str | None
+    kind: type
+    size: int
+
+
+def read_rows(named: Any, key: str, data: DataConfig, needs_prompt: bool = True) -> list[Row]:
+    """Read every row into memory, or refuse the first bad one by its file and line."""
+    return [row_of(found, data, needs_prompt) for found in found_in(named, key, data, Counter())]
+
+
+def found_in(named: Any, key: str, data: DataConfig, dropped: Counter[str]) -> Iterator[Found]:
+    """Yield the records. The transform sees all, in order, so it may keep what it has seen.
+
+    `dropped` counts, under `key`, those for which it gives None.
     """
-    rows: list[Row] = []
     for source in sources_of(named, key):
-        found = list(_read(source, key, data, needs_prompt, for_environment))
-        kept, where = list(filter(None, found)), f"{key} ({source.name})" if source.name else key
+        total, kept, where = 0, 0, f"{key} ({source.name})" if source.name else key
+        for found in _read(source, key, data):
+            total += 1
+            if found:
+                kept += 1
+                yield found
         if not kept:
-            reason = ": data.transform returned None for all, which drops a row" if found else ""
+            reason = ": data.transform returned None for all, which drops a row" if total else ""
             raise Refusal(f"{where} has no rows{reason}.")
-        if count := len(found) - len(kept):
-            log.warning("%s: data.transform dropped %d of %d rows.", where, count, len(found))
-        if dropped is not None:
-            dropped[key] += count
-        rows += kept
-    return rows
+        if kept < total:
+            log.warning("%s: data.transform dropped %d of %d rows.", where, total - kept, total)
+        dropped[key] += total - kept
 
 
-def _read(
-    source: Source, key: str, data: DataConfig, needs_prompt: bool, for_environment: bool
-) -> Iterator[Row | None]:
+def _read(source: Source, key: str, data: DataConfig) -> Iterator[Found | None]:
     transform = load_function(data.transform, "data.transform") if data.transform else None
     if transform and source.name and "source" in list(inspect.signature(transform).parameters)[1:]:
         transform = partial(transform, source=source.name)
@@ -76,25 +81,36 @@ def _read(
     for origin, record in sources.records(source.source, key, header_names):
         try:
             columns = _columns(record, known)
+            if (size := _size(record, 1)) > MAX_ROW_CHARACTERS:
+                raise ValueError(f"{TOO_LARGE}.")
             if transform and not (columns := _transformed(columns, transform)):
                 yield None
                 continue
-            columns = _completed(columns, data.prompt_field == "auto" and not for_environment)
-            is_padded = isinstance(record, Padded) or shows_padding(columns)
-            found = _prompt_field(columns, data.prompt_field, needs_prompt and not for_environment)
-            field, asked = (found, look_up(columns, found)) if found else ("prompt", "")
-            changed, pictures = images.marked(columns, field, asked, origin)
-            asked, columns = changed.get(field, asked), columns | changed
-            prompt = read_prompt(asked, field, for_environment or not found, is_padded)
-            answer = _answer(columns, data.answer_field, isinstance(record, Cells))
-            if needs_prompt:
-                refuse_media(columns)
         except ValueError as problem:
             raise Refusal(f"{origin}: {problem}") from None
-        name = source.name or str(columns.get("data_source") or "") or None
-        identity = columns if for_environment else [prompt, answer]
-        row_id = digest(identity)[:16]
-        yield Row(row_id, origin, prompt, answer, columns, name, is_padded, pictures=pictures)
+        yield Found(origin, columns, source.name, type(record), size)
+
+
+def row_of(
+    found: Found, data: DataConfig, needs_prompt: bool = True, for_environment: bool = False
+) -> Row:
+    """Check a record. `for_environment`, a prompt may be blank, and any column tells rows apart."""
+    try:
+        columns = _completed(found.columns, data.prompt_field == "auto" and not for_environment)
+        is_padded = found.kind is Padded or shows_padding(columns)
+        named = _prompt_field(columns, data.prompt_field, needs_prompt and not for_environment)
+        field, asked = (named, look_up(columns, named)) if named else ("prompt", "")
+        changed, pictures = images.marked(columns, field, asked, found.origin)
+        asked, columns = changed.get(field, asked), columns | changed
+        prompt = read_prompt(asked, field, for_environment or not named, is_padded)
+        answer = _answer(columns, data.answer_field, found.kind is Cells)
+        if needs_prompt:
+            refuse_media(columns)
+    except ValueError as problem:
+        raise Refusal(f"{found.origin}: {problem}") from None
+    name = found.source or str(columns.get("data_source") or "") or None
+    row_id = digest(columns if for_environment else [prompt, answer])[:16]
+    return Row(row_id, found.origin, prompt, answer, columns, name, is_padded, pictures=pictures)
 
 
 @lru_cache(maxsize=1024)
@@ -105,11 +121,6 @@ def _column_name(name: str, known: tuple[str, ...]) -> str:
 def _columns(record: Any, known: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(record, Mapping):
         raise ValueError(f"a row must be an object with named fields, not {record!r:.60}.")
-    if (
-        _size([x for name, x in record.items() if name not in images.COLUMNS], 1)
-        > MAX_ROW_CHARACTERS
-    ):
-        raise ValueError(f"{TOO_LARGE}.")
     columns = {_column_name(str(name), known): value for name, value in record.items()}
     if len(columns) < len(record):
         raise ValueError(f"two of the fields {list(record)} differ only in case or spaces.")
@@ -121,6 +132,8 @@ def _size(value: Any, depth: int) -> int:
         raise ValueError(f"nested over {MAX_NESTING} levels deep.")
     if isinstance(value, str | bytes):
         return len(value)
+    if hasattr(value, "getpixel"):  # PIL's images have that.
+        return int(value.width * value.height)
     if isinstance(value, Mapping):
         value = list(value.values())
     return 1 + sum(_size(item, depth + 1) for item in value) if isinstance(value, list) else 1

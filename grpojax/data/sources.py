@@ -15,6 +15,7 @@ from grpojax.data import files, gym_rows, tasks
 from grpojax.data.files import Record
 from grpojax.errors import Refusal, Unavailable
 from grpojax.runtime.buckets import local_copy
+from grpojax.runtime.plain_data import file_digests
 
 IN_MEMORY = "<rows from Python>"
 """What a stored config says in place of rows that were passed as objects."""
@@ -69,6 +70,20 @@ def records(source: Any, key: str, known: Collection[str]) -> Iterator[Record]:
             raise Refusal(f"{key}: {part!s:.200} has no rows.")
         yield first
         yield from found
+
+
+def fingerprint(part: Any, key: str) -> Any:
+    """Tell one of the `parts` from any other. Rows that are only objects in memory give None."""
+    if isinstance(part, Path):
+        try:
+            return str(part), part.absolute(), file_digests([part])
+        except OSError as error:
+            raise Refusal(f"{part} cannot be read: {error}") from None
+    if _is_named(part) and "task" in part:
+        return part
+    # The `datasets` library hashes its own, but not those that it streams.
+    found = getattr(_hub(part, key) if _is_named(part) else part, "_fingerprint", None)
+    return found and (found, Path.cwd())  # Its images' paths begin there.
 
 
 def _is_named(source: Any) -> bool:

@@ -1,19 +1,18 @@
 """Self-distillation's prompts: a row's own, with the text that only the teacher sees."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from grpojax.chat.prompts import Prompts
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.data.conversations import as_text
 from grpojax.data.rows import look_up
 from grpojax.errors import Refusal
 from grpojax.model_input import ModelInput
+from grpojax.runtime.views import View
 from grpojax.types import Prompt, Row
 
 
 class TeacherContext:
-    """Adds a column's text to prompts. `prompts` has the teacher's, for all that `fitting` kept.
+    """Adds a column's text to prompts.
 
     In a chat the text follows the user's last message, after a blank line. A prompt of plain text
     is continued by the completion, so there it goes in front.
@@ -21,18 +20,14 @@ class TeacherContext:
 
     def __init__(self, tokenizer: Tokenizer, column: str) -> None:
         self._tokenizer, self._column = tokenizer, column
-        self.prompts: list[Prompts] = []
 
     def __call__(self, prompt: Prompt) -> ModelInput:
         """Give what the teacher reads in place of a prompt's."""
         return self._tokenizer.prompts([self._shown(prompt.row)], "data")[0].input
 
-    def fitting(self, prompts: Prompts, key: str) -> Sequence[Row]:
-        """Check every row, and refuse or drop those that are too long with the text."""
-        shown = [self._shown(row) for row in prompts.rows]
-        self.prompts.append(found := self._tokenizer.prompts(shown, key))
-        kept = set(map(id, found.rows))
-        return [row for row, own in zip(prompts.rows, shown, strict=True) if id(own) in kept]
+    def rows(self, rows: View[Row]) -> View[Row]:
+        """Give the rows as the teacher sees them."""
+        return rows.changed(self._shown, f" with {self._column}")
 
     def _shown(self, row: Row) -> Row:
         text = look_up(row.columns, self._column)

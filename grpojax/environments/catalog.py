@@ -109,6 +109,11 @@ class Catalog:
         own = row_schemas(row) if self.with_row_tools else []
         return list((shown | {name_of(schema): schema for schema in own}).values())
 
+    def described(self) -> list[Any]:
+        """List all that `schemas` rests on, apart from the row."""
+        own = {name: kind.schemas for name, kind in self._kinds.items()}
+        return [[tool.schema for tool in self._tools], own, self.with_row_tools]
+
     def reset_keywords(self, row: Row, kind: Kind) -> dict[str, Any]:
         """Give the columns that `reset` takes. The one that chose the environment is left out."""
         parameters, columns = kind.reset.parameters, dict(row.columns)

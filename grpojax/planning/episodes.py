@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from grpojax.chat.parser import Parser
-from grpojax.chat.prompts import Prompts
 from grpojax.chat.renderer import Renderer
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.schema import Config
+from grpojax.data.prompts import Prompts
 from grpojax.environments.catalog import Catalog
 from grpojax.errors import Refusal
 from grpojax.types import Row

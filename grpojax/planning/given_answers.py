@@ -39,5 +39,6 @@ def with_answers(
     else:
         shown = Pairs(*parts) if config.algorithm.has_pairs else Demonstrations(*parts)
     data = Dataset(rows, tokenizer, config, shown)
-    limit = max(config.rollout.max_new_tokens, shown.longest)
+    longest = (side.longest_answer() for side in (data.train, data.validation))
+    limit = max(config.rollout.max_new_tokens, *longest)
     return config.changed("rollout", max_new_tokens=limit), data

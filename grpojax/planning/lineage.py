@@ -15,7 +15,6 @@ from grpojax.planning.commits import Commits, pinned
 from grpojax.records import files
 from grpojax.records.folder import RunFolder
 from grpojax.runtime.buckets import Place
-from grpojax.runtime.plain_data import digest, digest_each
 
 Start = Mapping[str, Any]
 """A start's entry in `manifest.json`."""
@@ -88,7 +87,7 @@ class Lineage:
         if not self.fork:
             return earlier
         step = int(self.fork.name)
-        if not has_rows(self.last, rows_digest(data), source_sizes(data)):
+        if not has_rows(self.last, data.train.digests.columns, source_sizes(data)):
             return EpochsFrom(step, 0)
         prompts = self.last["config"]["rollout"]["prompts_per_step"]
         return EpochsFrom(step, earlier.draws + (step - earlier.step) * prompts)
@@ -119,16 +118,11 @@ def explaining_refused_rows(folder: RunFolder) -> Iterator[None]:
         raise
 
 
-def rows_digest(data: Dataset) -> str:
-    """Hash the training rows as they were read, in their order."""
-    return digest_each(digest(row.columns) for row in data.train.rows)
-
-
 def source_sizes(data: Dataset) -> dict[str, int]:
     """Count the training rows of each source of a mixture."""
     return {name: len(data.members[name]) for name in data.weights}
 
 
 def has_rows(start: Start, hashed: str, sizes: Mapping[str, int]) -> bool:
-    """Tell whether a start drew from the rows with this `rows_digest` and these `source_sizes`."""
+    """Tell whether a start drew from the rows with this hash and these `source_sizes`."""
     return bool(start["hashes"]["rows"] == hashed and start["sources"] == sizes)

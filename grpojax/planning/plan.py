@@ -11,13 +11,13 @@ import numpy as np
 
 from grpojax.algorithms.own_advantage import OwnAdvantage
 from grpojax.chat.parser import Parser
-from grpojax.chat.prompts import Prompts
 from grpojax.chat.renderer import Renderer
 from grpojax.chat.reward_text import RewardText
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.callbacks import Callbacks
 from grpojax.config.schema import Config, check_preset
 from grpojax.data.dataset import Dataset, Rows
+from grpojax.data.prompts import Prompts
 from grpojax.data.teacher_context import TeacherContext
 from grpojax.environments.catalog import Catalog
 from grpojax.environments.own_agent import OwnAgent
@@ -141,7 +141,8 @@ def make_plan(
     config = commits.pinned(config, hub_commits)
     spec, vision = vision_for(config, spec, source.model, rows.has_images)
     frozen = [frozen_files.seeing_as(spec, model, others[model.key]) for model in frozen]
-    tokenizer = Tokenizer(source.model, config.data, lineage.day, template, catalog.schemas, vision)
+    shows = catalog.schemas, vision, catalog.described()
+    tokenizer = Tokenizer(source.model, config.data, lineage.day, template, *shows)
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
     renderer = Renderer(tokenizer, stop_ids)
     samples = needs_engine(config, for_training)
@@ -151,7 +152,7 @@ def make_plan(
         data = Dataset(rows, tokenizer, config, teacher_context=context)
     else:
         config, data = with_answers(config, rows, source.model, spec, renderer, tokenizer, earlier)
-    kept, parser = [*data.train.rows, *data.validation.rows], None
+    kept, parser = data.rows, None
     if samples and kept:
         parser = parser_for(catalog, tokenizer, renderer, kept)
         check_rewards(config, rewards, kept, for_training)
@@ -167,7 +168,7 @@ def make_plan(
     read = (
         [data.train, data.validation] if not samples or stages.TEACHER in others else [data.train]
     )
-    read += _teachers_prompts(data)
+    read += data.teachers_prompts
     lengths = (longest_prompt(config, prompts) for prompts in read if prompts)
     longest = max(lengths, default=config.data.max_prompt_tokens)
     memory_plan = fit(config, spec, longest, hardware, earlier, for_training, frozen, samples)
@@ -244,7 +245,7 @@ def read_scored_rows(
 ) -> tuple[Rows, list[Reward]]:
     """Load the user's functions, and read the rows. That needs nothing of the model."""
     if config.run.own_loop and for_training:
-        return Rows([], [], {}, {}), []
+        return Rows(), []
     rewards = [reward_of(config, n, given.rewards.get(n)) for n in range(len(config.rewards))]
     rewards += [EarnedReward(name, applies) for name, applies in catalog.rewards().items()]
     if _agent_of(config):
@@ -252,8 +253,7 @@ def read_scored_rows(
     if config.algorithm.advantage:
         OwnAdvantage(config)
     sides = given.train, given.validation, given.validation_rows
-    holds = config.algorithm.is_supervised, config.algorithm.has_pairs
-    return Rows.read(config, *sides, for_training, by_prompt, *holds), rewards
+    return Rows.read(config, *sides, for_training, by_prompt), rewards
 
 
 def planned_steps(config: Config, rows: int, since: EpochsFrom) -> int:
@@ -290,14 +290,9 @@ def _reward_texts(
     return texts
 
 
-def _teachers_prompts(data: Dataset) -> list[Prompts]:
-    return list(filter(None, data.teacher_context.prompts)) if data.teacher_context else []
-
-
 def _check_vocabulary(data: Dataset, vocabulary: int) -> None:
-    for prompts in (data.train, data.validation, *_teachers_prompts(data)):
-        if prompts.largest_id() >= vocabulary:
-            prompt = next(prompt for prompt in prompts if prompt.ids.max() >= vocabulary)
+    for prompts in (data.train, data.validation, *data.teachers_prompts):
+        for prompt in map(prompts.__getitem__, np.flatnonzero(prompts.largest_ids() >= vocabulary)):
             raise Refusal(
                 f"{prompt.row.origin}: token {prompt.ids.max()} is past the model's vocabulary."
             )
@@ -318,19 +313,15 @@ def _past_the_positions(memory_plan: MemoryPlan, data: Dataset) -> str | None:
     """Name a row that, with all that may follow it, is longer than the model can read."""
     config, positions = memory_plan.config, memory_plan.architecture.spec.max_positions
     past = f"pass the model's {positions} positions"
-    taught = [(prompts, config.rollout.max_new_tokens) for prompts in _teachers_prompts(data)]
+    taught = [(prompts, config.rollout.max_new_tokens) for prompts in data.teachers_prompts]
     for prompts, limit in _sides(memory_plan, data) + taught:
         if data.demonstrations:
-            may_pass = prompts.lengths + config.rollout.max_new_tokens > positions
-            for index in np.flatnonzero(may_pass):
-                prompt = prompts[index]
-                shown = (episode.branches[0] for episode in data.demonstrations.episodes(prompt))
-                if (length := max(len(one.prompt) + len(one.ids) for one in shown)) > positions:
-                    return (
-                        f"{prompt.row.origin}: its {length} tokens {past}. To drop such rows, "
-                        "lower data.max_prompt_tokens or rollout.max_new_tokens, with "
-                        "data.overlong=drop."
-                    )
+            if len(over := np.flatnonzero((lengths := prompts.whole_lengths()) > positions)):
+                return (
+                    f"{prompts.rows[over[0]].origin}: its {lengths[over[0]]} tokens {past}. To "
+                    "drop such rows, lower data.max_prompt_tokens or rollout.max_new_tokens, with "
+                    "data.overlong=drop."
+                )
         elif len((longest := prompts[prompts.lengths.argmax()]).ids) + limit > positions:
             return (
                 f"{longest.row.origin}: its {len(longest.ids)} tokens and {limit} new ones {past}. "

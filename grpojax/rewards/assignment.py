@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.rewards.conventions import Reward
+from grpojax.runtime.views import View
 from grpojax.types import Row
 
 
@@ -52,7 +55,8 @@ def check_rewards(
             "Nothing scores the completions. Name a function in `rewards`, or give an environment "
             "a method `reward` (in TRL's kind, `get_reward`)."
         )
-    sources = {row.source for row in rows}
+    kinds = examples(rows)
+    sources = {row.source for row in kinds}
     for reward in rewards:
         unknown = [name for name in reward.config.sources or () if name not in sources]
         if unknown and trains:
@@ -65,9 +69,12 @@ def check_rewards(
                 f"rewards: {reward.name} takes `environments`, which no checkpoint can hold. Give "
                 "the environment a method `reward` instead, or unset rollout.slice_tokens."
             )
-        if own := list(filter(reward.applies_to, rows)):
+        own = rows
+        if not all(map(reward.applies_to, kinds)):
+            own = View.of(rows).picked(np.flatnonzero(list(map(reward.applies_to, rows))))
+        if own:
             reward.check(own, bool(config.environment.factory))
-    for row in examples(rows):
+    for row in kinds:
         if are_needed and not names_for(summed, row):
             raise Refusal(
                 f"{row.origin}: no reward is for this row, whose source is "

@@ -13,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from mmap import mmap
 from typing import Any, TextIO, TypeVar
 from urllib.parse import quote, unquote
 
@@ -78,6 +79,12 @@ def masked(value: T) -> T:
     if len(os.environ) != _variables_seen:
         learn()
     return _masked(value) if _spellings else value
+
+
+def keys_in(content: mmap) -> list[str]:
+    """List the known keys of which `masked` might find something in these bytes."""
+    learn()
+    return [key for key in _spellings if content.find(os.fsencode(key[:_TELLING]), 0) >= 0]
 
 
 def masked_error(text: str) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,30 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def digest_each(values: Iterable[Any]) -> str:
-    """Give the `digest` of a list of numbers, texts or such lists, without building the list."""
-    hashed = hashlib.sha256(b"[")
-    for number, value in enumerate(values):
-        hashed.update((b", " if number else b"") + json.dumps(value).encode())
-    hashed.update(b"]")
-    return hashed.hexdigest()
+class ListHash:
+    """The `digest` of a list whose items come one at a time, each as JSON."""
+
+    def __init__(self) -> None:
+        self._hashed, self._separator = hashlib.sha256(b"["), b""
+
+    def add(self, item: str) -> None:
+        """Append an item."""
+        self._hashed.update(self._separator + item.encode())
+        self._separator = b", "
+
+    def hexdigest(self) -> str:
+        """End the list."""
+        self._hashed.update(b"]")
+        return self._hashed.hexdigest()
+
+
+def file_digests(paths: Iterable[Path]) -> list[str]:
+    """Hash files' bytes."""
+    found = []
+    for path in paths:
+        with path.open("rb") as file:
+            found.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return found
 
 
 def as_json(value: Any) -> Any:

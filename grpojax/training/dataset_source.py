@@ -6,6 +6,7 @@ from typing import Protocol
 
 from grpojax.algorithms.supervised import Supervised
 from grpojax.data.dataset import Dataset
+from grpojax.data.prompts import Prompts
 from grpojax.models.tensors import Params
 from grpojax.runtime.metrics import means
 from grpojax.types import Batch, Group, Prompt, SourceState
@@ -43,7 +44,7 @@ class DatasetSource:
         """Draw a step's rows."""
         first = self._state.cursor
         prompts, turns = self._data.draw(first, self._count, self._state.turns, weights)
-        groups = _groups(self._data, prompts, first)
+        groups = _groups(self._data.train, prompts, first)
         self._state = SourceState(first + self._count, turns)
         lengths = [episode.own_tokens for group in groups for episode in group.episodes]
         metrics = dict(zip(_METRICS, (fmean(lengths), sum(lengths)), strict=True))
@@ -67,7 +68,7 @@ def validate_by_loss(data: Dataset, algorithm: Supervised, step: int) -> dict[st
     """Average the algorithm's figures over all held-out rows, and over each source's."""
     sums, counts = [], []
     for first in range(0, len(data.validation), _ROWS_AT_ONCE):
-        groups = _groups(data, data.validation[first : first + _ROWS_AT_ONCE], first)
+        groups = _groups(data.validation, data.validation[first : first + _ROWS_AT_ONCE], first)
         for group, judged in zip(groups, algorithm.judge(groups), strict=True):
             for figure, value in judged.sums.items():
                 for name in _names(group.prompt.row.source, figure):
@@ -81,7 +82,5 @@ def _names(source: str | None, figure: str) -> list[str]:
     return [f"validation/{figure}", *([f"validation/{source}/{figure}"] if source else [])]
 
 
-def _groups(data: Dataset, prompts: Sequence[Prompt], first: int) -> tuple[Group, ...]:
-    assert data.demonstrations
-    episodes = data.demonstrations.episodes
-    return tuple(Group(n, prompt, episodes(prompt)) for n, prompt in enumerate(prompts, first))
+def _groups(side: Prompts, prompts: Sequence[Prompt], first: int) -> tuple[Group, ...]:
+    return tuple(Group(n, prompt, side.episodes(prompt)) for n, prompt in enumerate(prompts, first))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import grpojax
-from grpojax.chat.prompts import Prompts
 from grpojax.chat.reward_text import padding_of
 from grpojax.config.functions import source_file
 from grpojax.config.own_function import entry_of
@@ -22,9 +21,10 @@ from grpojax.planning.plan import Plan
 from grpojax.planning.python_objects import PythonObjects
 from grpojax.planning.stages import TEACHER
 from grpojax.records import files
+from grpojax.runtime import own_code
+from grpojax.runtime.buckets import origin
 from grpojax.runtime.masking import masked, without_keys
-from grpojax.runtime.plain_data import digest, digest_each
-from grpojax.training import own_code
+from grpojax.runtime.plain_data import digest
 
 _LIBRARIES = (
     "jax",
@@ -36,11 +36,6 @@ _LIBRARIES = (
     "tokenizers",
     "numpy",
 )
-
-
-def prompts_digest(prompts: Prompts) -> str:
-    """Hash all token ids, in file order."""
-    return digest_each(ids.tolist() for ids in prompts.all_ids())
 
 
 def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict[str, Any]:
@@ -72,16 +67,15 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         "imports": own_code.local_imports(code),
     }
     hashes: dict[str, Any] = {
-        kind: {str(path): found for path, found in files.hash_files(listed).items()}
+        kind: {origin(path): found for path, found in files.hash_files(listed).items()}
         for kind, listed in paths.items()
     }
     objects = *given.rewards.items(), *given.others.items()
     hashes["objects"] = {str(name): own_code.fingerprint(function) for name, function in objects}
-    hashes["prompts"] = prompts_digest(plan.train)
-    hashes["rows"] = lineage.rows_digest(plan.data)
+    shown, digests = plan.data.demonstrations, plan.train.digests
+    hashes["prompts"], hashes["rows"] = digests.prompts, digests.columns
     hashes["tools"] = _tools(plan)
-    shown = plan.data.demonstrations
-    hashes["demonstrations"] = shown and shown.digest
+    hashes["demonstrations"] = shown and digests.answers
     versions = {"grpojax": grpojax.__version__, "python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -97,7 +91,7 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         "weights": plan.data.weights,
         "planned_steps": plan.steps,
         "train_rows": len(plan.train),
-        "first_delicate_row": shown and shown.first_delicate_row,
+        "first_delicate_row": shown and digests.first_delicate_row,
         "stop_ids": sorted(plan.stop_ids),
         "padding": padding_of(plan.tokenizer),
         **plan.handed_on,
@@ -136,11 +130,11 @@ def _scoring(plan: Plan, fingerprints: Mapping[str, str]) -> dict[str, str]:
     names = [*map(str, range(len(config.rewards))), *config.environment.references]
     code = [*scoring_files(plan).values(), *map(fingerprints.get, names)]
     rewards = digest([grpojax.__version__, code])
-    rows = digest_each(digest(masked([row.source, row.columns])) for row in held_out.rows)
+    rows = digest([digest(masked([row.source, row.columns])) for row in held_out.rows])
     settings = config.validation.model_dump(exclude={"every_steps"}), plan.data.validation_weights
     return {
         "step": rewards,
-        "validation": digest([rewards, rows, prompts_digest(held_out), settings]),
+        "validation": digest([rewards, rows, held_out.digests.prompts, settings]),
     }
 
 
@@ -156,8 +150,11 @@ def _tools(plan: Plan) -> dict[str, list[str]]:
 
 def check_hosts_agree(plan: Plan) -> None:
     """Each host reads and renders the rows for itself. Refuse if they came out differently."""
-    hosts = plan.hardware.hosts
-    if hosts.count > 1 and len(set(hosts.gather(lambda: prompts_digest(plan.train)))) > 1:
+    hosts, digests = plan.hardware.hosts, plan.train.digests
+    if (
+        hosts.count > 1
+        and len(set(hosts.gather(lambda: digest([digests.prompts, digests.columns])))) > 1
+    ):
         raise Refusal(
             "The hosts' prompts differ. Give all the same data and tokenizer, and, if the chat "
             "template writes the date, the same clock."

@@ -4,7 +4,7 @@ from grpojax.algorithms import ALGORITHMS
 from grpojax.algorithms.distillation import TEACHER_KL
 from grpojax.algorithms.settings import loss_of
 from grpojax.algorithms.supervised import Supervised
-from grpojax.chat.prompts import Prompts
+from grpojax.data.prompts import Prompts
 from grpojax.errors import Refusal
 from grpojax.learner import expert_metrics, totals
 from grpojax.planning.plan import Plan

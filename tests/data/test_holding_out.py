@@ -34,7 +34,7 @@ def saved(path, rows):
 def read(train, validation, by_prompt=True, **sections):
     data = {"train": train, "validation": validation}
     config = load({"model": {"name": "none"}, "data": data, "rewards": ["length"], **sections})
-    return Rows.read(config, by_prompt=by_prompt, with_answers=config.algorithm.is_supervised)
+    return Rows.read(config, by_prompt=by_prompt)
 
 
 def asked(rows):
@@ -67,7 +67,7 @@ def test_a_run_that_began_on_ids_keeps_its_held_out_rows(tmp_path):
 def test_one_prompt_is_many_tasks_only_in_an_environment(tmp_path):
     games = saved(tmp_path / "a.jsonl", [{"prompt": "Guess!", "word": n} for n in range(9)])
     rows = read(games, 2, environment={"factory": "games.py:Game"})
-    assert sorted(row.columns["word"] for row in rows.train + rows.validation) == list(range(9))
+    assert sorted(row.columns["word"] for row in [*rows.train, *rows.validation]) == list(range(9))
     assert len(rows.validation) == 2
     with pytest.raises(Refusal, match=r"2 prompts, but data\.train has 1 distinct"):
         read(games, 2)

@@ -10,6 +10,8 @@ import pytest
 from grpojax import Refusal
 from grpojax.chat.messages import opens_thinking, read_prompt
 from grpojax.data.conversations import split
+from grpojax.data.prompts import Prompts
+from grpojax.runtime.views import View
 from tests.chat import WEATHER, Chat, calling, say
 
 LUND = {"city": "Lund"}
@@ -129,9 +131,8 @@ def test_an_answer_that_is_marked_off_is_only_context(chat, mark):
 def test_a_stored_run_can_tell_rows_whose_prompts_alone_do_not_show_how_they_are_read(chat):
     def read(*answers):
         rows = chat.rows([{"messages": [ASKED, answer, ASKED, ANSWERED]} for answer in answers])
-        prompts = chat.tokenizer.prompts(list(map(split, rows)), "")
-        chat.demonstrations.fitting(prompts, "data.train")
-        return chat.demonstrations.first_delicate_row, chat.demonstrations.digest
+        found = Prompts(View.of(list(map(split, rows))), "", chat.tokenizer, chat.demonstrations)
+        return found.digests.first_delicate_row, found.digests.answers
 
     others = ANSWERED, ANSWERED | {"weight": 0}, say("assistant", "<|im_end|>")
     origins, digests = zip(*(read(ANSWERED, other) for other in others), strict=True)

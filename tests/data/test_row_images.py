@@ -302,7 +302,7 @@ def test_a_demonstration_has_transformers_tokens_and_trains_on_none_of_an_image(
     rows = [{"messages": messages}, {"prompt": messages[:1], "completion": messages[1:]}]
     plan = plan_of(job, [row | {"images": urls} for row in rows], **keys)
     for prompt in plan.train:
-        [[branch]] = (one.branches for one in plan.data.demonstrations.episodes(prompt))
+        [[branch]] = (one.branches for one in plan.train.episodes(prompt))
         whole, processor = branch.context(len(branch.ids)), their_processor(family, seeing(family))
         assert_equal_to_theirs(whole, processor, messages, images, asks=False)
         [said] = plan.tokenizer.decode([branch.ids[branch.sampled]])
@@ -324,5 +324,5 @@ def test_both_sides_of_a_pair_see_its_images_in_any_form(job):
     wanted = plan_of(job, [{"prompt": "Hm?", "image": "0.png"}] * 2).train[0].input.key
     rows = [row | {"images": ["0.png"]} for row in rows]
     plan = plan_of(job, rows, algorithm__name="dpo", rewards=[])
-    sides = [one for prompt in plan.train for one in plan.data.demonstrations.episodes(prompt)]
+    sides = [one for prompt in plan.train for one in plan.train.episodes(prompt)]
     assert [side.branches[0].prompt.key for side in sides] == [wanted] * 10

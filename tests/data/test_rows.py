@@ -119,16 +119,27 @@ def test_json_rows_are_whole_wherever_the_reading_pauses(tmp_path, indent):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-@pytest.mark.parametrize(("size", "message"), [(3e9, "holds over 2,147"), (1e9, "line 1")])
-def test_a_huge_file_is_refused_without_being_held(tmp_path, name, size, message):
-    os.truncate(written(tmp_path, name, "name"), int(size))
+def test_a_huge_line_is_refused_without_being_held(tmp_path, name):
+    os.truncate(written(tmp_path, name, "name"), 3 * 10**9)
     tracemalloc.start()
     try:
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(Refusal, match="line 1"):
             read(tmp_path / name)
         assert tracemalloc.get_traced_memory()[1] < 200e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_row_may_hold_many_megabytes_of_tests(tmp_path):
+    row = json.dumps({"prompt": "a", "private_test_cases": "b" * 20_000_000})
+    assert read(written(tmp_path, "a.jsonl", row)) == [("a", None)]
+
+
+@pytest.mark.parametrize("text", ['{"prompt": "' + "a" * 2**19, " " * 2**19], ids=["row", "gap"])
+def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, text):
+    monkeypatch.setattr("grpojax.data.files.MAX_ROW_CHARACTERS", 2**18)
+    with pytest.raises(Refusal, match=r"line \d: the row holds over"):
+        read(written(tmp_path, "a.jsonl", JSONL + text))
 
 
 def test_a_folder_from_save_to_disk(tmp_path):
@@ -183,7 +194,6 @@ def test_a_data_set_repository_gives_the_named_config_and_split(tmp_path):
         ("a.jsonl", '{"prompt": "a", "answer": NaN}', "the answer is nan"),
         ("a.jsonl", '{"prompt": ' + "[" * 99_999, "nested over 32"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "nested over 32"),
-        ("a.jsonl", json.dumps({"prompt": "a" * 5_000_000}), "over 4,194,304 characters"),
         ("a.jsonl", JSONL.encode("cp1252"), "line 1: byte 0xe9 is not UTF-8"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read"),

@@ -133,7 +133,7 @@ def test_the_templates_clock_stands_still(tmp_path):
 def test_every_row_gets_its_own_ids_across_batches(models):
     texts = [str(n) * (n % 300 + 1) for n in range(2000)]
     prompts = render(models(), *texts, chat=False, max_prompt_tokens=2000)
-    assert ["".join(str(id - 4) for id in ids) for ids in prompts.all_ids()] == texts
+    assert ["".join(str(id - 4) for id in one.ids) for one in prompts] == texts
 
 
 def test_of_a_huge_prompt_only_the_beginning_is_tokenized(models, monkeypatch):

@@ -13,8 +13,8 @@ import pytest
 from grpojax import RunFailure
 from grpojax.cli.main import main
 from grpojax.records.folder import RunFolder
+from grpojax.runtime import own_code
 from grpojax.runtime.hosts import ALONE
-from grpojax.training import own_code
 from grpojax.training.stopping import Stopping
 from tests import tiny
 

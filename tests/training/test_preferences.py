@@ -237,7 +237,7 @@ def texts_of(job, **keys):
     plan = make_plan(load(job.file, keys))
     decode, found = plan.tokenizer.inner.backend_tokenizer.decode, []
     for prompt in plan.train:
-        good, bad = (one.branches[0] for one in plan.data.demonstrations.episodes(prompt))
+        good, bad = (one.branches[0] for one in plan.train.episodes(prompt))
         assert good.prompt.key == bad.prompt.key
         parts = good.prompt.ids, good.ids[good.sampled], bad.ids[bad.sampled]
         found.append([decode(ids.tolist(), False) for ids in parts])

@@ -22,7 +22,7 @@ def prompt_ids(plan: Plan, prompt: Any, name: str) -> np.ndarray:
         row = Row("", name, read_prompt(prompt, name), None, {})
     except ValueError as problem:
         raise Refusal(str(problem)) from None
-    return next(plan.tokenizer.prompts([row], name).all_ids())
+    return plan.tokenizer.prompts([row], name)[0].ids
 
 
 def completion_ids(plan: Plan, completion: Any, prompt: np.ndarray, name: str) -> np.ndarray:
