@@ -119,7 +119,7 @@ class ScoringPasses:
     ) -> Iterator[tuple[_Part, ...]]:
         count, forward = self._mesh.shape["replica"], self._forward
         media = (image for sample in samples for image in sample.media)
-        features = features_of(self._architecture, self._mesh, params, media)
+        features = features_of(self._architecture, self._mesh, params, media, self._check_stop)
         streams = (pack(samples, self._shapes, replica.number, count) for replica in self._replicas)
         for parts in zip(*streams, strict=True):
             self._check_stop()

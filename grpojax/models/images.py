@@ -7,7 +7,7 @@ Axes: R rows, T tokens, K the tower's mergers, D hidden features.
 
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -78,7 +78,11 @@ class Images(NamedTuple):
 
 
 def features_of(
-    architecture: Architecture, mesh: Mesh, params: Params, media: Iterable[Media]
+    architecture: Architecture,
+    mesh: Mesh,
+    params: Params,
+    media: Iterable[Media],
+    check_stop: Callable[[], None] = lambda: None,
 ) -> Features:
     """Run the tower on the images that these very arrays have not seen lately.
 
@@ -96,6 +100,7 @@ def features_of(
     known = _remembered[id(marker)]
     new = [image for digest, image in images.items() if digest not in known]
     for room, numbers in calls_for(tower, mesh, new):
+        check_stop()
         some = [new[n] for n in numbers]
         found = tower_program(architecture, mesh)(own, placed_patches(tower, mesh, some, room))
         for image, features in zip(some, fetched(found, architecture.numerics), strict=False):

@@ -8,7 +8,7 @@ square by square, so that merging is a reshape. With a merge of 2, an image of t
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ import numpy as np
 from grpojax.errors import Refusal
 from grpojax.model_input import Media
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "silu": jax.nn.silu,

@@ -64,8 +64,8 @@ class TowerPass:
         return constrain(y.reshape(*x_RPI.shape[:2], -1), self._mesh, "rows")
 
     def _norm(self, params: Params, name: str, x: jax.Array) -> jax.Array:
-        wide, epsilon = x.astype(jnp.float32), self._tower.epsilon
-        y = jax.nn.standardize(wide, epsilon=epsilon, algorithm="stable")
+        centred = x - x.mean(-1, jnp.float32, keepdims=True)
+        y = centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + self._tower.epsilon)
         y = y * self._weight(params, f"{name}.weight") + self._weight(params, f"{name}.bias")
         return y.astype(x.dtype)
 

@@ -33,7 +33,7 @@ from grpojax.models.tensors import Architecture
 from grpojax.placement.memory import MemoryPlan
 from grpojax.placement.outlines import Call, Outlines, device_bytes, put, weights
 from grpojax.placement.sampling import for_training
-from grpojax.placement.tower import tower_calls
+from grpojax.placement.tower import backward_calls, forward_calls
 
 
 def of_trainer(
@@ -42,8 +42,7 @@ def of_trainer(
     """List all that the trainer's process runs, on one replica or on the whole mesh."""
     yield gradient(plan, replica)
     yield from _scoring_passes(plan, replica, validates=validation is not None)
-    for model in (plan, *plan.frozen.values()):
-        yield from tower_calls(model.architecture, replica, mesh, plan.longest)
+    yield from _towers(plan, replica, mesh)
     yield from _optimizer(plan, replica, mesh)
     yield from _loading(plan, mesh)
     yield from fetching(plan, mesh)
@@ -112,6 +111,15 @@ def _scoring_passes(plan: MemoryPlan, replica: Mesh, validates: bool) -> Iterato
         yield _scoring(key, forward, shapes, weights(model.architecture, replica, trainable=False))
 
 
+def _towers(plan: MemoryPlan, replica: Mesh, mesh: Mesh) -> Iterator[Call]:
+    """List the policy's tower's programs and a teacher's. The gradient may lie beside them."""
+    held = device_bytes(weights(plan.architecture, replica, trainable=True))
+    for model in (plan.architecture, *(other.architecture for other in plan.frozen.values())):
+        yield from forward_calls("tower", model, mesh, plan.longest, held)
+    tokens = plan.choose()[0] // plan.placement.mesh.context
+    yield from backward_calls(plan.architecture, replica, plan.longest, tokens, held)
+
+
 def _optimizer(plan: MemoryPlan, replica: Mesh, mesh: Mesh) -> Iterator[Call]:
     """List what an update runs before its gradient and after it."""
     programs, trainable = _programs(plan, mesh), weights(plan.architecture, mesh, trainable=True)
@@ -172,9 +180,7 @@ def _sampling(
         images = jax.tree.map(lambda x: put(mesh, x, "rows"), text)
         shifts = in_every_lane(np.zeros(sizes.widths[-1], np.int32))
         longest = sampling.prompt_tokens + sampling.max_new_tokens
-        yield next(tower_calls(architecture, mesh, mesh, longest))._replace(
-            name=f"{name}_tower", beside=held
-        )
+        yield from forward_calls(f"{name}_tower", architecture, mesh, longest, held)
     yield Call(f"{name}_cache", decoding.empty_cache, (), copies())
     yield Call(f"{name}_prefill", decoding.prefill, (params, layers, cache, tokens, images), held)
     yield Call(f"{name}_decode", decoding.decode, (params, layers, cache, slots, 0, shifts), held)

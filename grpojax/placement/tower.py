@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from grpojax.learner.images import tower_gradient_program
+from grpojax.learner.images import by_image, tower_gradient_program
 from grpojax.models.images import tower_program
 from grpojax.models.tensors import Architecture
 from grpojax.models.tower_pass import QUERIES
@@ -38,31 +39,40 @@ def tower_bytes(architecture: Architecture, longest: int, with_gradient: bool = 
     return patches * (inputs + 2 * layer + saved) + (width + 4) * gathered
 
 
-def tower_calls(
-    architecture: Architecture, replica: Mesh, mesh: Mesh, longest: int
+def forward_calls(
+    name: str, architecture: Architecture, mesh: Mesh, longest: int, beside: int
 ) -> Iterator[Call]:
-    """List the tower's forward pass and any backward pass, on the largest image."""
-    if not (tower := architecture.spec.tower):
+    """List any tower's pass over the largest image."""
+    if tower := architecture.spec.tower:
+        own = architecture.tower_of(weights(architecture, mesh, tower.trained))
+        patches = _in_every_row(mesh, tower.patches(None, tower.room(tower.largest or longest)))
+        program = tower_program(architecture, mesh)
+        yield Call(name, program, (own, patches), beside + device_bytes(patches))
+
+
+def backward_calls(
+    architecture: Architecture, replica: Mesh, longest: int, tokens: int, beside: int
+) -> Iterator[Call]:
+    """List what a trained tower runs after a micro-batch with so many `tokens` on a device."""
+    if not ((tower := architecture.spec.tower) and tower.trained):
         return
-    room = tower.room(tower.largest or longest)
-
-    def by_rows(on: Mesh, one: np.ndarray) -> jax.ShapeDtypeStruct:
-        rows = on.shape["replica"] * on.shape["fsdp"]
-        return put(on, np.broadcast_to(one, (rows, *one.shape)), "rows")
-
-    def inputs(on: Mesh) -> tuple[object, object]:
-        patches = jax.tree.map(lambda one: by_rows(on, one), tower.patches(None, room))
-        return architecture.tower_of(weights(architecture, on, tower.trained)), patches
-
-    # A user's own loop may score samples while a gradient waits.
-    gradient = device_bytes(weights(architecture, replica, trainable=True))
-    own, patches = inputs(mesh)
-    yield Call(
-        "tower", tower_program(architecture, mesh), (own, patches), gradient + device_bytes(patches)
+    room, token = (
+        tower.room(tower.largest or longest),
+        (len(tower.mergers), architecture.spec.hidden),
     )
-    if tower.trained:
-        own, patches = inputs(replica)
-        shape = room, len(tower.mergers), architecture.spec.hidden
-        given = patches, by_rows(replica, np.empty(shape, architecture.numerics.carried))
-        program = tower_gradient_program(architecture, replica)
-        yield Call("tower_gradient", program, (own, own, *given), gradient + device_bytes(given))
+    d_row, d_image = (np.empty((n, *token), architecture.numerics.carried) for n in (tokens, room))
+    d_row, *given = inputs = _in_every_row(replica, (d_row, tower.patches(None, room), d_image))
+    own, beside = (
+        architecture.tower_of(weights(architecture, replica, True)),
+        beside + device_bytes(inputs),
+    )
+    spans = put(replica, np.empty((replica.shape["fsdp"], 2), np.int32))
+    yield Call("tower_gradient", by_image, (d_row, spans, room, replica), beside)
+    yield Call(
+        "tower_gradient", tower_gradient_program(architecture, replica), (own, own, *given), beside
+    )
+
+
+def _in_every_row(mesh: Mesh, tree: Any) -> Any:
+    rows = mesh.shape["replica"] * mesh.shape["fsdp"]
+    return jax.tree.map(lambda x: put(mesh, np.broadcast_to(x, (rows, *x.shape)), "rows"), tree)
