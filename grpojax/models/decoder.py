@@ -85,7 +85,7 @@ class Decoder(nnx.Module):
         }
         self.embedding = nnx.Param(params["embed_tokens.weight"])
         self.head = nnx.Param(params.get("lm_head.weight", params["embed_tokens.weight"]))
-        self.stages = nnx.List()
+        self.stages: Any = nnx.List()
         for stage in spec.stages:
             parts = {stack.prefix + name for stack in stage for name in stack.parts()}
             names = (n for n in params if architecture.tensors[n].part in parts)
@@ -164,7 +164,8 @@ class Decoder(nnx.Module):
         policy = keeping(kept)
 
         def run_turn(stage: Stage, shared: _Shared, h_RTD: jax.Array, inputs: Any) -> Any:
-            (layer, turn, by_stack), routed, made = inputs, [], {}
+            layer, turn, by_stack = inputs
+            routed, made = list[Routing](), _Shared()
             for stack, own in zip(stage, by_stack, strict=True):
                 # Within one turn, only a barrier keeps XLA from recomputing all layers at once.
                 run = jax.checkpoint(
@@ -180,7 +181,7 @@ class Decoder(nnx.Module):
         by_layer = self.layer_inputs(tokens_RT, h_RTD) if self.layer_inputs else None
         # Loops are unrolled: JAX would lift every layer's gathered weights out of an outer scan.
         for loop in range(spec.loops):
-            routed, shared = [], dict[str, Any]()
+            routed, shared = [], _Shared()
             for stage, layers in zip(spec.stages, self.stages, strict=True):
                 count = len(stage[0].layers)
                 turns = np.arange(loop * count, (loop + 1) * count, dtype=np.int32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
@@ -63,7 +63,7 @@ class Context(NamedTuple):
     route: Callable[..., jax.Array]
     convolve: Callable[..., jax.Array]
     remember: Callable[..., jax.Array]
-    layer_input: jax.Array | None = None
+    layer_input: Any = None
 
 
 class Block(Protocol):
