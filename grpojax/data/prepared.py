@@ -72,9 +72,9 @@ def prepared(task: Task, key: str | None) -> Prepared:
     """Do a task, unless the cache has its result. Without a key, the result stays in memory."""
     if key is None:
         entries = [entry for batch in task.batches for entry in task.work(batch)]
-        blocks = [np.array([one.numbers for one in entries], np.uint64)] if entries else []
+        numbers = [np.array([one.numbers for one in entries], np.uint64)] if entries else []
         summary = task.summarize(one.note for one in entries)
-        return Prepared(View.of([one.item for one in entries]), blocks, summary)
+        return Prepared(View.of([one.item for one in entries]), numbers, summary)
     heard = BufferingHandler(2**62)
     mapped = cache.mapped(key, partial(_write, task, heard))
     table = pa.ipc.open_file(pa.py_buffer(mapped)).read_all()

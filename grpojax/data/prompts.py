@@ -141,4 +141,4 @@ def _digests(notes: Iterator[Any]) -> list[str]:
             hashed.add(text)
         answers.update(marked)
         first_delicate = first_delicate or delicate
-    return [*(one.hexdigest() for one in (*lists, answers)), first_delicate]
+    return [*map(ListHash.hexdigest, lists), answers.hexdigest(), first_delicate]
