@@ -6,10 +6,12 @@ Earlier thinking therefore stays, and the template needs no markers.
 """
 
 import logging
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +20,10 @@ from grpojax.chat.control import SHIELD, unshielded
 from grpojax.chat.messages import is_trained, own_fields
 from grpojax.chat.renderer import Renderer
 from grpojax.chat.template import Rendered
-from grpojax.chat.tokenizer import Tokenizer
+from grpojax.chat.tokenizer import Places, Tokenizer
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
+from grpojax.model_input import Media
 from grpojax.types import Branch, Episode, Messages, Prompt, Row, Transcript
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,21 @@ class _Written(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     is_plain: bool
+
+
+class _Whole(NamedTuple):
+    """A row's expanded text, of which so many characters are `asked`."""
+
+    text: Rendered
+    asked: int
+    media: Sequence[Media]
+
+
+class Shown(NamedTuple):
+    """A row's answers, or none if one is too long."""
+
+    episodes: tuple[Episode, ...] = ()
+    is_plain: bool = True
 
 
 class Demonstrations:
@@ -64,8 +82,8 @@ class Demonstrations:
         return [type(self).__name__, self.limit, self._vocabulary, sorted(self._renderer.stop_ids)]
 
     def completion(self, prompt: Prompt) -> Episode | None:
-        """Give all that follows a prompt, with the trained tokens marked. None if too long."""
-        return self._encoded(prompt, self._written(prompt.row))
+        """Give the one answer in a row's `completion`. None if too long."""
+        return next(iter(Demonstrations.shown(self, [prompt])[0].episodes), None)
 
     def check_lengths(self, overlong: Sequence[Row], total: int, key: str) -> None:
         """Refuse or count the rows that are too long, among so many. None is ever cut."""
@@ -78,40 +96,54 @@ class Demonstrations:
         if overlong:
             log.warning("%s: dropped %d rows over %s.", key, len(overlong), self._limit_name)
 
-    def shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
-        """Give a row's answers, or none if one is too long, and whether it is plain."""
-        one = self._encoded(prompt, written := self._written(prompt.row))
-        return (one,) if one else (), written.is_plain
+    def shown(self, prompts: Sequence[Prompt]) -> list[Shown]:
+        """Give all that follows each prompt, with the trained tokens marked."""
+        written = [self._written(prompt.row) for prompt in prompts]
+        wholes = list(map(self._whole, prompts, written))
+        encoded = self._tokenizer.with_places([whole.text for whole in wholes if whole])
+        return [
+            Shown(self._episodes(prompt, own, whole, *next(encoded)) if whole else (), own.is_plain)
+            for prompt, own, whole in zip(prompts, written, wholes, strict=True)
+        ]
 
     def _check_vocabulary(self, row: Row, ids: np.ndarray) -> None:
         if ids.max() >= self._vocabulary:
             raise Refusal(f"{row.origin}: token {ids.max()} is past the model's vocabulary.")
 
-    def _encoded(self, prompt: Prompt, written: _Written) -> Episode | None:
+    def _whole(self, prompt: Prompt, written: _Written) -> _Whole | None:
         row, asked = prompt.row, self._tokenizer.template.render(prompt.row)
         expanded = partial(self._tokenizer.vision.expanded, pictures=row.pictures)
         try:
             text, media = expanded(asked.text + written.text)
         except ValueError as problem:
             raise Refusal(f"{row.origin}: {problem}") from None
-        whole = Rendered(text, asked.has_frame)
-        if self._tokenizer.is_far_too_long(whole.text, len(prompt.ids) + self.limit):
+        if self._tokenizer.is_far_too_long(text, len(prompt.ids) + self.limit):
             return None
-        ids, places = self._tokenizer.with_places(whole)
-        starts, ends = places - len(expanded(asked.text)[0])
-        is_own = np.any([(starts < end) & (ends > start) for start, end in written.spans], axis=0)
-        first, end = max((ends > 0).argmax(), 1), len(ids) - is_own[::-1].argmax()
+        return _Whole(Rendered(text, asked.has_frame), len(expanded(asked.text)[0]), media)
+
+    def _episodes(
+        self, prompt: Prompt, written: _Written, whole: _Whole, ids: np.ndarray, places: Places
+    ) -> tuple[Episode, ...]:
+        def ending_by(place: int) -> int:
+            return bisect_right(places, whole.asked + place, key=itemgetter(1))
+
+        is_own = np.zeros(len(ids), bool)
+        for start, stop in written.spans:
+            begun = bisect_left(places, whole.asked + stop, key=itemgetter(0))
+            is_own[ending_by(start) : begun] = True
+        first, end = max(ending_by(0), 1), len(ids) - int(is_own[::-1].argmax())
         if end - first > self.limit:
-            return None
-        self._check_vocabulary(row, ids)
-        tokens = self._tokenizer.with_media(ids, media).before(end)
+            return ()
+        self._check_vocabulary(prompt.row, ids)
+        tokens = self._tokenizer.with_media(ids, whole.media).before(end)
         branch = Branch.split(tokens, first, is_own[first:end])
-        return Episode(
+        episode = Episode(
             (branch,),
             text=unshielded(written.text),
-            transcript=Transcript(row.columns["completion"]),
+            transcript=Transcript(prompt.row.columns["completion"]),
             prompt=replace(prompt, ids=branch.prompt.ids),
         )
+        return (episode,)
 
     def _written(self, row: Row) -> _Written:
         messages = row.columns["completion"]

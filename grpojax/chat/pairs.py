@@ -1,11 +1,12 @@
 """Rows of preferences, as two episodes that share the very same prompt's tokens."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from grpojax.chat.demonstrations import Demonstrations
+from grpojax.chat.demonstrations import Demonstrations, Shown
 from grpojax.chat.reward_text import RewardText, common_length
 from grpojax.errors import Refusal
 from grpojax.types import Branch, Episode, Prompt, Transcript
@@ -20,25 +21,29 @@ class Pairs(Demonstrations):
     before that token, and both sides are trained from there, so that they can be compared.
     """
 
-    def shown(self, prompt: Prompt) -> tuple[tuple[Episode, ...], bool]:
+    def shown(self, prompts: Sequence[Prompt]) -> list[Shown]:
+        """Give each row's two sides."""
+        return [Shown(self._sides(prompt)) for prompt in prompts]
+
+    def _sides(self, prompt: Prompt) -> tuple[Episode, ...]:
         row = prompt.row
         rows = (replace(row, columns={**row.columns, "completion": row.columns[x]}) for x in SIDES)
         sides = [one for own in rows if (one := self._side(replace(prompt, row=own)))]
         if len(sides) < len(SIDES):
-            return (), True
+            return ()
         branches = [side.branches[0] for side in sides]
         wholes = [branch.context(len(branch.ids)) for branch in branches]
         texts = [whole.ids for whole in wholes]
         if not (shared := min(common_length(texts), *(len(b.prompt) for b in branches))):
             raise Refusal(f"{row.origin}: the two sides do not begin with the same token.")
         if max(map(len, texts)) - shared > self.limit:
-            return (), True
+            return ()
         episodes, asked = [], replace(prompt, ids=texts[0][:shared])
         for side, branch, whole in zip(sides, branches, wholes, strict=True):
             marks = np.pad(branch.sampled, (len(branch.prompt) - shared, 0), constant_values=True)
             own = Branch.split(whole, shared, marks)
             episodes.append(replace(side, branches=(own,), prompt=asked))
-        return tuple(episodes), True
+        return tuple(episodes)
 
     def _side(self, prompt: Prompt) -> Episode | None:
         return self.completion(prompt)

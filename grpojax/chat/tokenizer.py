@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
-from itertools import chain, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from grpojax.runtime.plain_data import file_digests
 from grpojax.runtime.text import decode
 from grpojax.types import Prompt, Row, as_messages
 
+Places = list[tuple[int, int]]
 _CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
 _CHARACTERS_AN_IMAGE = 2**13
 _FAR_TOO_LONG = 2**62
@@ -119,12 +120,11 @@ class Tokenizer:
             raise Refusal(f"{row.origin}: {problem}") from None
         return Prompt(row, unshielded(text), ids, index, media)
 
-    def with_places(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
-        """Encode a text that begins with a prompt. Also give the tokens' starts and ends."""
-        encoder, first = self.template.control.encoder(rendered.text), self._start(rendered)
-        found = encoder.encode(rendered.text, add_special_tokens=False)
-        places = np.fromiter(chain.from_iterable([(0, 0)] * len(first) + found.offsets), np.int64)
-        return np.array(first + found.ids, np.int32), places.reshape(-1, 2).T
+    def with_places(self, texts: Sequence[Rendered]) -> Iterator[tuple[np.ndarray, Places]]:
+        """Encode texts that begin with a prompt. Also give the tokens' starts and ends, sorted."""
+        encodings = self._encodings([one.text for one in texts], "encode_batch")
+        for first, found in zip(map(self._start, texts), encodings, strict=True):
+            yield np.array(first + found.ids, np.int32), [(0, 0)] * len(first) + found.offsets
 
     def extended(self, prompt: Prompt, opening: str, pictures: Iterable[Picture] = ()) -> Prompt:
         """Append an environment's text, with any `pictures`, to the last message of a prompt."""
@@ -242,13 +242,15 @@ class Tokenizer:
         return False
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        ids: dict[str, list[int]] = {}
+        return [one.ids for one in self._encodings(texts, "encode_batch_fast")]
+
+    def _encodings(self, texts: list[str], method: str) -> list[Any]:
+        found: dict[str, Any] = {}
         for has_shields in (False, True):
             if alike := [text for text in texts if (SHIELD in text) == has_shields]:
-                encoder = self.template.control.encoder(alike[0])
-                found = encoder.encode_batch_fast(alike, add_special_tokens=False)
-                ids.update(zip(alike, (one.ids for one in found), strict=True))
-        return [ids[text] for text in texts]
+                encode = getattr(self.template.control.encoder(alike[0]), method)
+                found.update(zip(alike, encode(alike, add_special_tokens=False), strict=True))
+        return [found[text] for text in texts]
 
 
 def _read_template(data: DataConfig) -> str | None:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
-from itertools import chain
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from grpojax.chat.demonstrations import Demonstrations
+from grpojax.chat.demonstrations import Demonstrations, Shown
 from grpojax.chat.tokenizer import Tokenizer
 from grpojax.data.holding_out import number_of
 from grpojax.data.prepared import Entry, Task, prepared
@@ -83,7 +83,7 @@ class Prompts(Sequence[Prompt]):
             asked = (replace(prompt, ids=one.branches[0].prompt.ids) for one in stored[1])
             return tuple(replace(x, prompt=own) for x, own in zip(stored[1], asked, strict=True))
         assert self._shown
-        return self._shown.shown(prompt)[0]
+        return self._shown.shown([prompt])[0].episodes
 
     def largest_ids(self) -> np.ndarray:
         """Give each prompt's highest token id."""
@@ -110,28 +110,35 @@ class Prompts(Sequence[Prompt]):
 
     def _stored(self, index: int) -> Any:
         packed = self._all.items[self.places[index]]
-        return packed and pickle.loads(pa.input_stream(pa.py_buffer(packed), "zstd").read())
+        return packed and pickle.loads(pa.input_stream(pa.py_buffer(packed), "lz4").read())
 
     def _entries(self, rows: View[Row], start: int) -> Iterator[Entry]:
-        places = range(start, min(start + _BATCH_ROWS, len(rows)))
-        few = (rows[n : min(n + _HELD_ROWS, places.stop)] for n in places[::_HELD_ROWS])
-        for length, prompt in chain.from_iterable(map(self._tokenizer.fitting, few)):
-            episodes, is_plain = self._shown.shown(prompt) if prompt and self._shown else ((), True)
-            if not prompt or (self._shown and not episodes):
-                yield Entry(None, [length, *[0] * (len(_Number) - 1)])
-                continue
-            row, branches, packed = prompt.row, [one.branches[0] for one in episodes], None
-            if rows.key:  # The row is stored already.
-                kept = replace(prompt, row=None), [replace(x, prompt=None) for x in episodes]  # type: ignore[arg-type]
-                packed = pa.compress(pickle.dumps(kept), "zstd", asbytes=True)
-            answer = max((len(one.ids) for one in branches), default=0)
-            whole = max((len(one.prompt) + len(one.ids) for one in branches), default=length)
-            numbers = length, number_of(row.source), int(row.id, 16), 1, prompt.ids.max()
-            read = [*prompt.ids.tolist(), *(one.digest for one in prompt.media)]
-            listed = map(json.dumps, (read, digest(row.columns), row.id))
-            marked = b"".join(one.ids.tobytes() + one.sampled.tobytes() for one in branches)
-            note = list(listed), marked, "" if is_plain else row.origin
-            yield Entry(packed, [*numbers, answer, whole], note)
+        end = min(start + _BATCH_ROWS, len(rows))
+        for first in range(start, end, _HELD_ROWS):
+            found = list(self._tokenizer.fitting(rows[first : min(first + _HELD_ROWS, end)]))
+            prompts = [prompt for _, prompt in found if prompt]
+            shown = iter(self._shown.shown(prompts) if self._shown else repeat(Shown()))
+            for length, prompt in found:
+                if prompt and ((own := next(shown)).episodes or not self._shown):
+                    yield _entry(prompt, own, is_stored=bool(rows.key))
+                else:
+                    yield Entry(None, [length, *[0] * (len(_Number) - 1)])
+
+
+def _entry(prompt: Prompt, shown: Shown, is_stored: bool) -> Entry:
+    row, branches, packed = prompt.row, [one.branches[0] for one in shown.episodes], None
+    if is_stored:  # The row itself is stored already.
+        episodes = [replace(one, prompt=None) for one in shown.episodes]
+        bare = replace(prompt, row=None)  # type: ignore[arg-type]
+        packed = pa.compress(pickle.dumps((bare, episodes)), "lz4", asbytes=True)
+    answer = max((len(one.ids) for one in branches), default=0)
+    whole = max((len(one.prompt) + len(one.ids) for one in branches), default=0)
+    numbers = len(prompt.ids), number_of(row.source), int(row.id, 16), 1, prompt.ids.max()
+    read = [*prompt.ids.tolist(), *(one.digest for one in prompt.media)]
+    listed = list(map(json.dumps, (read, digest(row.columns), row.id)))
+    marked = b"".join(one.ids.tobytes() + one.sampled.tobytes() for one in branches)
+    note = listed, marked, "" if shown.is_plain else row.origin
+    return Entry(packed, [*numbers, answer, whole], note)
 
 
 def _digests(notes: Iterator[Any]) -> list[str]:
