@@ -67,7 +67,7 @@ def seeing_as(policy: Spec, model: FrozenSpec, files: ModelFiles) -> FrozenSpec:
     if model.is_reward or not (ours := policy.tower):
         return model
     with about(model.key):
-        spec = with_tower(model.spec, model_folder.read_config(files.model), largest=ours.largest)
+        spec = with_tower(model.spec, model_folder.read_config(files.model))
         theirs = spec.tower
         if not theirs or (theirs.kernel, theirs.merge) != (ours.kernel, ours.merge):
             raise Refusal("Its vision tower cuts images into other patches than the policy's.")

@@ -76,18 +76,12 @@ def read_spec(config: HubConfig, loops: int | None = None) -> Spec:
     return replace(spec, loops=loops or spec.loops, family=family)
 
 
-def with_tower(
-    spec: Spec, config: HubConfig, trained: bool = False, largest: int | None = None
-) -> Spec:
-    """Add the model's vision tower, for images of at most `largest` tokens if that is known."""
+def with_tower(spec: Spec, config: HubConfig, trained: bool = False) -> Spec:
+    """Add the model's vision tower."""
     if spec.family not in TOWERS or not config.get("vision_config"):
         raise Refusal(
             f"model.name: this {spec.family} model has no vision tower that is implemented, so it "
             f"cannot see images. Those of {', '.join(TOWERS)} can."
         )
-    tower = TOWERS[spec.family](config)
-    return replace(
-        spec,
-        tower=replace(tower, trained=trained, largest=largest or tower.largest),
-        ropes=replace(spec.ropes, sections=tower.sections),
-    )
+    tower = replace(TOWERS[spec.family](config), trained=trained)
+    return replace(spec, tower=tower, ropes=replace(spec.ropes, sections=tower.sections))
