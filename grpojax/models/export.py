@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from grpojax.models import unloading
 from grpojax.models.folder import SMALL_FILES, Weights, read_json, weight_files
 from grpojax.models.storage import adapter_names, cut_up, layout_of
-from grpojax.models.tensors import PEFT_PREFIX, Architecture, Params
+from grpojax.models.tensors import PEFT_PREFIX, Architecture, Params, lora_target
 
 _SHARD_BYTES = 4 * 2**30
 
@@ -113,14 +113,20 @@ def write_adapter(
         for public, matrix in unloading.named(architecture, adapters, dtype)
         for name in adapter_names(architecture.spec, public, base)
     }
+    targets = [name for name in architecture.lora.targets if name != "experts"]
+    if architecture.spec.experts:  # PEFT would take a bare `up_proj` for the experts' too.
+        paths = {path for stack in architecture.spec.stacks for path in stack.parts()}
+        targets = sorted(path for path in paths if lora_target(path) in targets)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_name,
         "r": architecture.lora.rank,
         "lora_alpha": architecture.lora.alpha,
-        "target_modules": [name for name in architecture.lora.targets if name != "experts"],
+        "target_modules": targets,
     }
+    if any("_tower." in name for name in base):  # Gemma's have projections of the same names.
+        config["exclude_modules"] = r".*_tower\..*"
     if architecture.adapts_experts:
         config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     if architecture.classifier:

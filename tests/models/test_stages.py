@@ -171,7 +171,39 @@ def test_a_gemma_with_a_tower_is_read_as_text_and_its_adapter_goes_in_and_out(fa
     (out := tmp_path / "adapter").mkdir()
     params = learner.arrays["params"]
     export.write_adapter(params, learner.architecture, str(folder), out, "float32", folder)
+    assert open_model(folder, model__lora={"init": out})[1].lora == learner.architecture.lora
     base = AutoModelForImageTextToText.from_pretrained(folder)
     assert not np.allclose(naive.logprobs(base, PAIRS), wanted, atol=1e-3)
     found = naive.logprobs(PeftModel.from_pretrained(base, out), PAIRS)
     np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.extra
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("deepseek_v3", ["experts"]),
+        ("glm4_moe", []),
+        ("glm4_moe_lite", ["kv_b_proj"]),
+        ("gemma4_text", []),
+    ],
+)
+def test_peft_makes_of_an_exported_adapter_what_merging_does(family, more, models, tmp_path):
+    from peft import PeftModel
+
+    folder = model_of(models, family)
+    lora = {"rank": 2, "targets": ["all-linear", *more]}
+    _, architecture, weights = open_model(folder, model__lora=lora)
+    params = load(architecture, weights, MeshShape().build())
+    params |= {name: x + 0.02 for name, x in params.items() if "lora_B" in name}
+    for name in ("adapter", "merged"):
+        (tmp_path / name).mkdir()
+    export.write_adapter(params, architecture, "base", tmp_path / "adapter", "float32", folder)
+    export.write_model(params, architecture, folder, tmp_path / "merged", "float32")
+    wanted = naive.logprobs(naive.load(tmp_path / "merged"), PAIRS)
+    assert not np.allclose(naive.logprobs(base := naive.load(folder), PAIRS), wanted, atol=1e-3)
+    found = naive.logprobs(PeftModel.from_pretrained(base, tmp_path / "adapter"), PAIRS)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+    again = open_model(folder, model__lora={"init": tmp_path / "adapter"})[1]
+    assert again.tensors.keys() == params.keys()
