@@ -94,11 +94,11 @@ def _state(pid: int) -> str:
 class Relay:
     """Passes connections from a port of its own to a server, except during an `outage`."""
 
-    def __init__(self, server: str) -> None:
+    def __init__(self, server: str, host: str = "127.0.0.1") -> None:
         self._server, self._is_down = urlsplit(server), False
         self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._listener, self._lock = socket.create_server(("127.0.0.1", 0)), threading.Lock()
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener, self._lock = socket.create_server((host, 0)), threading.Lock()
+        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
         self.turned_away = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 

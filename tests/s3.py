@@ -7,7 +7,9 @@ import time
 import urllib.request
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
+from grpojax.records.folder import RunFolder
 from grpojax.runtime.buckets import Url
 
 KEY, SECRET = "MADEUPKEY0123456789A", "made/up+secret0123456789abcdefghijKLMNOP"
@@ -65,6 +67,13 @@ def new_bucket(environment):
         urllib.request.Request(signed.url, None, dict(signed.headers), method="PUT")
     ).close()
     return Url(f"s3://{name}")
+
+
+def upload(folder, url):
+    for path in Path(folder).rglob("*"):
+        if path.is_file():
+            RunFolder(url).write(path.relative_to(folder).as_posix(), path.read_bytes())
+    return url
 
 
 def _is_up(environment):

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from grpojax.config import yaml_text
+from grpojax.config import sweeps, yaml_text
 from grpojax.config.other_names import translate
 from grpojax.config.paths import FUNCTION_KEYS, anchor_paths
 from grpojax.config.presets import PRESETS
@@ -72,6 +72,10 @@ def load(
     else:
         tree = _read(Path(local_copy(os.fspath(source))))
     overrides = dotted(overrides or {})
+    run = tree.get("run", {})
+    is_named = "run.dir" in overrides or not isinstance(run, Mapping) or "dir" in run
+    if not is_named and isinstance(source, str | os.PathLike):
+        tree = _with(tree, ["run", "dir"], f"runs/{Path(source).stem}", "run.dir")
     if "algorithm.name" in overrides:
         tree = _without_its_preset(tree, overrides["algorithm.name"])
     for key, value in overrides.items():
@@ -84,9 +88,29 @@ def load(
         tree = _with(tree, key.split("."), value, key)
     learn([{**tree, "data": None}, _at(tree, "data.template_args")])  # Rows are no settings.
     try:
-        return Config.model_validate(anchor_paths(tree, Path.cwd()))
+        config = Config.model_validate(anchor_paths(tree, Path.cwd()))
     except ValidationError as error:
         raise Refusal(_explain(error)) from None
+    if is_named and "{overrides}" not in config.run.dir:
+        return config
+    return config.changed("run", dir=_folder_in_a_sweep(config, overrides, is_named))
+
+
+def _folder_in_a_sweep(config: Config, overrides: Mapping[str, Any], is_named: bool) -> str:
+    """A run leaves the default folder only if that has one which it plainly could not resume."""
+    plain, folder = without_keys(config.model_dump(mode="json")), config.run.dir
+    settings = {key: _at(plain, key) for key in overrides}
+    name = sweeps.name_of(settings)
+    if is_named or not name:
+        return folder.replace("{overrides}", name or "base")
+    own, stored = f"{folder}-{name}", Path(folder, "config.yaml")
+    if Path(own).is_dir():
+        return own
+    if not (stored.is_file() and stored.with_name("metrics.jsonl").is_file()):
+        return folder
+    before = yaml_text.parse(decode(stored.read_bytes(), str(stored)), str(stored))
+    is_another = any(sweeps.differs(key, _at(before, key), now) for key, now in settings.items())
+    return own if is_another else folder
 
 
 def dotted(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,10 +170,7 @@ def _read(path: Path) -> dict[str, Any]:
     tree = yaml_text.parse(decode(path.read_bytes(), str(path)), str(path))
     if not isinstance(tree, dict):
         raise Refusal(f"{path} must hold sections such as `model:` and `data:`.")
-    tree = anchor_paths({k: v for k, v in tree.items() if v is not None}, path.absolute().parent)
-    if isinstance(run := tree.setdefault("run", {}), dict):
-        run.setdefault("dir", f"runs/{path.stem}")
-    return tree
+    return anchor_paths({k: v for k, v in tree.items() if v is not None}, path.absolute().parent)
 
 
 def _with(tree: Any, parts: list[str], value: Any, key: str) -> Any:

@@ -64,6 +64,9 @@ class RunFolder:
         self.append, self.delete = self._storage.append, self._storage.delete
         self.write = self._storage.write
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RunFolder, (self.path,)  # Other hosts get no copy of what the store holds.
+
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
         """Open a folder that must hold a run."""

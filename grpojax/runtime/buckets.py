@@ -21,7 +21,7 @@ from grpojax.runtime.masking import masked_error, remember
 T = TypeVar("T")
 _FIRST_ANSWER_SECONDS = 10
 """A bucket that has never answered is more likely misnamed than down."""
-_FOR_GOOD = re.compile(r"status code: 4(?!08|09|12|29)\d\d|redirect", re.IGNORECASE)
+_FOR_GOOD = re.compile(r"status code: 4(?!08|09|12|29)\d\d|Received redirect")
 
 
 class Url(str):
@@ -115,44 +115,47 @@ class _Bucket:
             try:
                 answer = request(self._client(**self._keys()))
             except BaseError as error:
-                reason = " ".join(masked_error(str(error)).partition("\n\nDebug")[0].split())[:500]
+                reason = " ".join(masked_error(str(error)).partition("\n\nDebug")[0].split())
             else:
                 self._has_answered, self._failing_since = True, None
                 return answer
             if _FOR_GOOD.search(reason):
                 raise (RunFailure if self._has_answered else Refusal)(
                     f"{self._root} refused a request. Check its name, its region and your "
-                    f"credentials. {reason}"
+                    f"credentials. {reason:.600}"
                 )
             self._failing_since = since = since or self._failing_since or began
             waited = time.monotonic() - since
             if waited > (patience if self._has_answered else min(patience, _FIRST_ANSWER_SECONDS)):
                 raise RunFailure(
-                    f"{self._root} could not be reached for {waited:.0f} s: {reason}\nSealed "
+                    f"{self._root} could not be reached for {waited:.0f} s: {reason:.600}\nSealed "
                     "checkpoints are intact. Run the same command again when the bucket is back."
                 )
             time.sleep(min(0.1 + waited / 2, 2))
 
     @cached_property
-    def _aws(self) -> Any:
+    def _aws(self) -> tuple[Any, dict[str, Any]]:
+        """Find the credentials, which renew themselves, and the profile's settings."""
         from botocore.session import Session
 
-        return Session()
+        found, profile = (session := Session()).get_credentials(), session.get_scoped_config()
+        region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or profile.get("endpoint_url")
+        return found, {"region": region, "endpoint": endpoint, "skip_signature": not found}
 
     def _keys(self) -> dict[str, Any]:
         """obstore finds Google's credentials by itself, but knows nothing of AWS's profiles."""
         if not self._is_s3:
             return {}
         try:
-            found, region = self._aws.get_credentials(), self._aws.get_config_variable("region")
+            found, settings = self._aws
             keys = found.get_frozen_credentials()[:3] if found else (None,) * 3
         except Exception as error:
             raise Refusal(f"{self._root}: no credentials: {masked_error(str(error))}") from None
         for key in filter(None, keys):
             remember(key)
         named = dict(zip(("access_key_id", "secret_access_key", "token"), keys, strict=True))
-        named |= {"region": os.environ.get("AWS_REGION", region), "skip_signature": not found}
-        return {name: value for name, value in named.items() if value}
+        return {name: value for name, value in (named | settings).items() if value}
 
     def _connect(self, **keys: Any) -> Any:
         from obstore.store import from_url
@@ -167,8 +170,8 @@ _bucket = cache(_Bucket)
 def local_copy(name: str, only: Iterable[str] = ()) -> str:
     """Download a URL's file, folder or glob, and give its name on this disk. A path stays as it is.
 
-    `s3://b/rows/*.jsonl` becomes `~/.cache/grpojax/buckets/s3/b/rows/*.jsonl`, and exactly the
-    objects that it matches lie there. What has not changed is not fetched again. Of a folder,
+    `s3://b/rows/*.jsonl` becomes `~/.cache/grpojax/buckets/s3/b/rows/*.jsonl`, with the
+    objects that it now matches. What has not changed is not fetched again. Of a folder,
     `only` chooses files by patterns.
     """
     if not isinstance(url := place(name), Url):

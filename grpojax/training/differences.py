@@ -11,6 +11,7 @@ from grpojax.config.loading import schema_keys, section_of
 from grpojax.config.own_function import entry_of
 from grpojax.config.paths import FUNCTION_KEYS
 from grpojax.config.schema import Config
+from grpojax.config.sweeps import may_change
 from grpojax.errors import Refusal
 from grpojax.planning import lineage
 from grpojax.records import migrations
@@ -18,25 +19,6 @@ from grpojax.rewards.judge import ABOUT_THE_SERVER
 from grpojax.runtime.buckets import Place
 from grpojax.runtime.masking import without_keys
 
-_MAY_CHANGE = (
-    *("run.dir", "run.stop_after", "run.time_limit_minutes", "run.stall_minutes"),
-    *("run.resume_from", "run.deterministic", "run.keep_groups", "run.loggers"),
-    *("validation", "checkpoint", "cluster", "train.steps", "train.epochs"),
-    *("train.microbatch_tokens", "train.rematerialize", "train.mesh"),
-    *("rollout.engine", "rollout.layout", "rollout.devices", "rollout.tensor_parallel"),
-    *("rollout.kv_cache", "rollout.cpu_cores", "rollout.memory_share", "rollout.sleep"),
-    *("rollout.offload", "rollout.python", "rollout.vllm", "rollout.max_logprob_gap"),
-    *("rollout.timeout_seconds", "rollout.max_restarts", "rollout.lockstep"),
-    *("environment.timeout_seconds", "environment.max_parallel_calls", "environment.max_episodes"),
-    *("environment.host", "environment.port"),
-    *("rewards.name", "rewards.workers", "rewards.timeout_seconds", "rewards.overlong"),
-    # These say where the model and the rows are. What they are is compared by its hashes.
-    *("model.name", "model.revision", "model.lora.init", "model.lora.revision"),
-    *("data.train", "data.validation", "data.transform", "data.chat_template"),
-    *("data.max_prompt_tokens", "data.overlong"),
-    *("algorithm.teacher", "algorithm.teacher_revision", "rewards.model", "rewards.revision"),
-)
-"""Keys, and whole sections."""
 _MODELS = {
     "model": "the model's files",
     "teacher": "the teacher's files",
@@ -136,7 +118,7 @@ def _other_settings(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[
     for key in differing:
         follows_engine = key == "algorithm.importance_cap" and "rollout.engine" in differing
         # A section that came or went is one difference, and not one for each of its keys.
-        if not (_may_change(key) or follows_engine or key.rpartition(".")[0] in differing):
+        if not (may_change(key) or follows_engine or key.rpartition(".")[0] in differing):
             change = _CHANGE_OF_KEY.get(".".join(key.split(".")[:2]), Change.OTHER)
             yield Difference(change, f"{key}: {was.get(key)!r} → {now.get(key)!r}")
 
@@ -198,10 +180,6 @@ def check_same_run(old: Mapping[str, Any], new: Mapping[str, Any], folder: Place
         log.info("Scores from here on are not ranked with earlier ones, whose best are kept.")
 
 
-def _may_change(key: str) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") for name in _MAY_CHANGE)
-
-
 def _without_servers(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     if entry.get("function") not in ("judge", "code"):
         return entry
@@ -218,7 +196,7 @@ def _flat(tree: Mapping[str, Any], at: str = "") -> Iterator[tuple[str, Any]]:
         elif isinstance(value, list) and key in _SECTIONS:
             whole = (entry_of(e).model_dump() if isinstance(e, str) else e for e in value)
             entries = (dict(_flat(_without_servers(entry), f"{key}.")) for entry in whole)
-            kept = ({k: v for k, v in e.items() if not _may_change(k)} for e in entries)
+            kept = ({k: v for k, v in e.items() if not may_change(k)} for e in entries)
             yield key, [{k.removeprefix(f"{key}."): v for k, v in entry.items()} for entry in kept]
         else:
             yield key, _without_folders(value) if key in _FUNCTIONS else value

@@ -12,6 +12,7 @@ from grpojax.config.schema import Config
 from grpojax.errors import Refusal
 from grpojax.records.folder import RunFolder
 from grpojax.records.migrations import IF_TRUSTED
+from grpojax.runtime.buckets import origin
 
 _FREED: dict[str, dict[str, Any]] = {
     "cluster": dict.fromkeys(["coordinator", "processes", "process_id", "certificate"]),
@@ -54,7 +55,8 @@ def _risks(folder: RunFolder, config: Config) -> Iterator[tuple[str, str]]:
     ]
     for key, reference in code:
         for path in _files_of(reference or ""):
-            if path.exists() and _lies_in(path, folder.local):
+            is_from_a_bucket = origin(path) != str(path)  # A download may yet put it there.
+            if is_from_a_bucket or (path.exists() and _lies_in(path, folder.local)):
                 yield key, f"run the code in {path}"
     outside = {f"mcp.{number}": server for number, server in enumerate(environment.mcp)}
     outside |= {"openenv": environment.openenv} if environment.openenv else {}

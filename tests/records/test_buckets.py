@@ -2,7 +2,11 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,20 +17,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import grpojax
 from grpojax.cli.main import main
+from grpojax.config.loading import load
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import audit, checkpoints, pieces
 from grpojax.records.bucket_storage import BucketStorage
 from grpojax.records.folder import RunFolder
-from grpojax.runtime import buckets
+from grpojax.runtime import buckets, masking
+from grpojax.training import stored
 from scripts.faults import Relay
-from tests import s3
-
-
-def upload(folder, url):
-    for path in Path(folder).rglob("*"):
-        if path.is_file():
-            RunFolder(url).write(path.relative_to(folder).as_posix(), path.read_bytes())
-    return url
+from tests import s3, tiny
+from tests.conftest import ROOT
 
 
 def take_over(url):
@@ -54,7 +54,7 @@ def test_every_command_works_on_a_run_whose_model_and_data_are_in_the_bucket_too
     monkeypatch.chdir(tmp_path)
     job.edit(data={"validation": 2}, checkpoint={"every_steps": 1, "keep_latest": 2})
     job.train()
-    run, model = bucket / "my runs/é#1", upload(models(), bucket / "model")
+    run, model = bucket / "my runs/é#1", s3.upload(models(), bucket / "model")
     RunFolder(bucket).write("data/rows.jsonl", (tmp_path / "rows.jsonl").read_bytes())
     keys = f"run.dir={run}/", f"model.name={model}", f"data.train={bucket}/data/*.jsonl"
     says("train", job.file, *keys, "run.stop_after=2", "run.loggers=[tensorboard]")
@@ -64,7 +64,7 @@ def test_every_command_works_on_a_run_whose_model_and_data_are_in_the_bucket_too
     assert (result.dir, [line["step"] for line in result.metrics]) == (run, [1, 2, 3])
     shutil.rmtree(tmp_path / "cache")
 
-    assert "Verified" in says("verify", run, "--skip-inputs")
+    assert "Verified" in says("verify", run)
     assert "Identical" in says("compare", run, "run")
     assert "by +0.0000" in says("compare", run, "run", "--scores")
     assert "finished" in (status := says("status", run)) and "checkpoints: 2, 3" in status
@@ -75,7 +75,7 @@ def test_every_command_works_on_a_run_whose_model_and_data_are_in_the_bucket_too
     assert len(RunFolder(bucket).records("eval.jsonl")) == 2 * figures["samples"]
     scored = says("score", run / "samples/step_000001.jsonl", "--reward", "rewards.py:digits")
     assert scored == says("score", "run/samples/step_000001.jsonl", "--reward", "rewards.py:digits")
-    says("prepare", bucket / "data", "--out", bucket / "split", "--train", 3, "--validation", 2)
+    says("prepare", bucket / "data", bucket / "split", "--train", 3, "--validation", 2)
     assert len(RunFolder(bucket).records("split/train.jsonl")) == 3
     says("export", run, bucket / "out")
     says("export", "run", "out")
@@ -88,14 +88,22 @@ def test_every_command_works_on_a_run_whose_model_and_data_are_in_the_bucket_too
     assert len(RunFolder(run).names("tensorboard")) == 1
     assert not Path("s3:").exists()
     copy = Path(buckets.local_copy(run))
-    stored = b"".join(path.read_bytes() for path in copy.rglob("*") if path.is_file())
-    assert s3.KEY.encode() not in stored and s3.SECRET.encode() not in stored
+    kept = b"".join(path.read_bytes() for path in copy.rglob("*") if path.is_file())
+    assert s3.KEY.encode() not in kept and s3.SECRET.encode() not in kept
+
+    downloaded = f"{copy.parent}/planted.py:reward"
+    with pytest.raises(Refusal, match="would run the code in"):
+        stored.refuse_what_needs_trust(
+            RunFolder(run), load(job.file, {"rewards": [downloaded]}), ()
+        )
 
     # A run may be copied in either direction, and forked there.
-    for name, parent in {bucket / "fork": upload("run", bucket / "copy"), "fork": copy}.items():
+    for name, parent in {bucket / "fork": s3.upload("run", bucket / "copy"), "fork": copy}.items():
         says("train", job.file, f"run.dir={name}", f"run.resume_from={parent}/checkpoints/2")
         arrays = checkpoints.read_arrays(RunFolder(name).checkpoint(3))
         np.testing.assert_equal(arrays, job.arrays())
+    RunFolder(bucket).write("data/rows.jsonl", b"{}\n")
+    assert f"{bucket}/data/rows.jsonl differs" in audit.first_broken_link(RunFolder(run))
 
 
 @pytest.mark.slow
@@ -109,6 +117,48 @@ def test_a_later_stage_and_a_users_loop_resume_from_the_bucket_alone(bucket, job
     with grpojax.Trainer(job.file, overrides=keys) as trainer:
         assert trainer.state == {"mine": 1}
     assert audit.first_broken_link(RunFolder(bucket / "second")) is None
+
+
+@pytest.mark.slow
+@pytest.mark.extra
+def test_two_hosts_that_share_no_folder_end_as_they_do_on_one_disk(job, models, weed):
+    private = ["unshare", "--net", "--mount", "--map-root-user"]
+    if not shutil.which("ip") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("this user cannot make network namespaces, or has no `ip`")
+    job.edit(checkpoint={"every_steps": 1})
+    tiny.train_pair(job, "run")
+    command = [*private, sys.executable, "-m", "tests.two_hosts", weed, job.folder, models()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Verified" in done.stdout and "Identical" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.extra
+def test_of_two_trainers_one_runs_and_after_a_long_pause_it_harms_no_successor(bucket, job):
+    def start(*words, **options):
+        return tiny.grpojax_command("train", job.file, f"run.dir={bucket}", *words, **options)
+
+    job.edit(checkpoint={"every_steps": 1})
+    both = [start("train.steps=100000") for _ in range(2)]
+    try:
+        while all(one.poll() is None for one in both):
+            time.sleep(0.1)
+        runs, refused = sorted(both, key=lambda one: one.poll() is not None)
+        assert "another run" in tiny.finish(refused, 2)
+        assert any(line.startswith("step 3/") for line in runs.stdout)
+        runs.send_signal(signal.SIGSTOP)
+        steps = len(RunFolder(bucket).lines("metrics.jsonl")) + 2
+        tiny.finish(start(f"train.steps={steps}"))
+        before = bucket.objects()
+        runs.send_signal(signal.SIGCONT)
+        assert "lost its lease" in tiny.finish(runs, 1)
+    finally:
+        for one in both:
+            one.kill()
+    after = bucket.objects()
+    assert all(one in after for one in before)
+    assert RunFolder(bucket).read("proof.json")["completed_steps"] == steps
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -200,6 +250,18 @@ def test_an_outage_is_waited_out_and_one_that_lasts_is_named(bucket, relay, monk
         with relay.outage(), pytest.raises(RunFailure, match=f"{bucket} could not be reached"):
             folder.append("log.jsonl", b"3\n")
     assert RunFolder(bucket).content("log.jsonl") == b"1\n2\n"
+
+
+def test_a_profiles_keys_are_used_and_masked(bucket, s3_server, monkeypatch, tmp_path):
+    settings = f"aws_access_key_id = {s3.KEY}\naws_secret_access_key = {s3.SECRET}"
+    (tmp_path / "aws").write_text(f"[profile mine]\n{settings}\n")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws"))
+    monkeypatch.setenv("AWS_PROFILE", "mine")
+    monkeypatch.setattr(masking, "_spellings", ())
+    assert RunFolder(bucket).write("a", b"1") and RunFolder(bucket).content("a") == b"1"
+    assert masking.masked([s3.KEY, s3.SECRET]) == ["[key]", "[key]"]
 
 
 def test_a_local_copy_follows_the_bucket_and_fetches_only_what_changed(bucket):
