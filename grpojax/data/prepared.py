@@ -79,7 +79,7 @@ def prepared(task: Task, key: str | None) -> Prepared:
     mapped = cache.mapped(key, partial(_write, task, heard))
     table = pa.ipc.open_file(pa.py_buffer(mapped)).read_all()
     items, lists = table["item"], table["numbers"].chunks[:-1]
-    blocks = [np.from_dlpack(one.flatten()).reshape(len(one), -1) for one in lists]
+    blocks = [np.from_dlpack(one.flatten()).reshape(len(one), -1) for one in lists if len(one)]
 
     def item_at(place: int) -> Any:
         return pickle.loads(items[place].as_buffer())
@@ -146,7 +146,8 @@ def _begin(work: Callable[[Any], Iterable[Entry]]) -> None:
 
 def _work_on(batch: bytes) -> tuple[Any, ...]:
     log.handlers = [heard := BufferingHandler(2**62)]
-    items, numbers, notes = zip(*_forked["work"](pickle.loads(batch)), strict=True)
+    entries = list(_forked["work"](pickle.loads(batch)))
+    items, numbers, notes = zip(*entries, strict=True) if entries else ((), (), ())
     return list(map(_pickled, items)), numbers, notes, [one.getMessage() for one in heard.buffer]
 
 

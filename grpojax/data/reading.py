@@ -73,9 +73,8 @@ class Reader(NamedTuple):
         found = prepared(task, key)
         if was_cached:  # Only the rows tell which image files they rest on.
             places = np.flatnonzero(stamps := found.column(-1))
-            if (now := list(map(_images_stamp, found.items.picked(places)))) != stamps[
-                places
-            ].tolist():
+            now = [_images_stamp(row) for row in found.items.picked(places)]
+            if now != stamps[places].tolist():
                 found = prepared(task, digest([key, now]))
         return Side(found.items, Keys(*map(found.column, range(len(Keys._fields)))), *found.summary)
 
@@ -93,6 +92,8 @@ class Reader(NamedTuple):
         for found in batch:
             if isinstance(found, Refusal):
                 raise found
+            if found.columns is None:
+                continue
             if self.with_pairs:  # A pair's prompt may lie inside its two sides.
                 row = split_pair(row_of(found, self.data, needs_prompt=False), self.for_training)
                 key = prompt_key(row, False)
@@ -113,7 +114,8 @@ def _batches(rows: Iterator[Found]) -> Iterator[list[Found | Refusal]]:
                 yield batch
                 batch, size = [], 0
             batch.append(found)
-            size += found.size + (_AN_IMAGE if found.columns.keys() & images.COLUMNS else 0)
+            has_image = found.columns and found.columns.keys() & images.COLUMNS
+            size += found.size + (_AN_IMAGE if has_image else 0)
     except Refusal as refusal:
         batch.append(refusal)
     yield batch

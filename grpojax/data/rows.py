@@ -38,10 +38,13 @@ log = logging.getLogger(__name__)
 
 
 class Found(NamedTuple):
-    """A record after the transform. Its `kind` tells a table's `Cells`, and Arrow's `Padded`."""
+    """A record after the transform, which leaves no `columns` of one that it drops.
+
+    Its `kind` tells a table's `Cells`, and Arrow's `Padded`.
+    """
 
     origin: str
-    columns: dict[str, Any]
+    columns: dict[str, Any] | None
     source: str | None
     kind: type
     size: int
@@ -49,7 +52,8 @@ class Found(NamedTuple):
 
 def read_rows(named: Any, key: str, data: DataConfig, needs_prompt: bool = True) -> list[Row]:
     """Read every row into memory, or refuse the first bad one by its file and line."""
-    return [row_of(found, data, needs_prompt) for found in found_in(named, key, data, Counter())]
+    found = found_in(named, key, data, Counter())
+    return [row_of(one, data, needs_prompt) for one in found if one.columns is not None]
 
 
 def found_in(named: Any, key: str, data: DataConfig, dropped: Counter[str]) -> Iterator[Found]:
@@ -60,10 +64,8 @@ def found_in(named: Any, key: str, data: DataConfig, dropped: Counter[str]) -> I
     for source in sources_of(named, key):
         total, kept, where = 0, 0, f"{key} ({source.name})" if source.name else key
         for found in _read(source, key, data):
-            total += 1
-            if found:
-                kept += 1
-                yield found
+            total, kept = total + 1, kept + (found.columns is not None)
+            yield found
         if not kept:
             reason = ": data.transform returned None for all, which drops a row" if total else ""
             raise Refusal(f"{where} has no rows{reason}.")
@@ -72,7 +74,7 @@ def found_in(named: Any, key: str, data: DataConfig, dropped: Counter[str]) -> I
         dropped[key] += total - kept
 
 
-def _read(source: Source, key: str, data: DataConfig) -> Iterator[Found | None]:
+def _read(source: Source, key: str, data: DataConfig) -> Iterator[Found]:
     transform = load_function(data.transform, "data.transform") if data.transform else None
     if transform and source.name and "source" in list(inspect.signature(transform).parameters)[1:]:
         transform = partial(transform, source=source.name)
@@ -83,18 +85,17 @@ def _read(source: Source, key: str, data: DataConfig) -> Iterator[Found | None]:
             columns = _columns(record, known)
             if (size := _size(record, 1)) > MAX_ROW_CHARACTERS:
                 raise ValueError(f"{TOO_LARGE}.")
-            if transform and not (columns := _transformed(columns, transform)):
-                yield None
-                continue
+            kept = (_transformed(columns, transform) or None) if transform else columns
         except ValueError as problem:
             raise Refusal(f"{origin}: {problem}") from None
-        yield Found(origin, columns, source.name, type(record), size)
+        yield Found(origin, kept, source.name, type(record), size)
 
 
 def row_of(
     found: Found, data: DataConfig, needs_prompt: bool = True, for_environment: bool = False
 ) -> Row:
     """Check a record. `for_environment`, a prompt may be blank, and any column tells rows apart."""
+    assert found.columns is not None
     try:
         columns = _completed(found.columns, data.prompt_field == "auto" and not for_environment)
         is_padded = found.kind is Padded or shows_padding(columns)

@@ -211,6 +211,14 @@ def test_a_transform_sees_every_row_in_order_in_one_process(start):
     assert [row.prompt for row in rows] == [str(n) for n in range(1, 14)]
 
 
+def test_a_large_file_of_which_few_rows_are_kept_is_not_read_again(start):
+    keys = start.transform("def change(row): return {} if '12' in row['prompt'] else None")
+    for built in (["read", "tokenized"], []):
+        data = start(**keys).data
+        assert ([x.row.prompt for x in data.train], data.dropped) == (["12 + 1?"], 12)
+        assert start.built == built
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
