@@ -66,6 +66,18 @@ def projection_bytes(architecture: Architecture, split: int, tokens: int) -> dic
     }
 
 
+def exchange_bytes(architecture: Architecture, split: int, tokens: int) -> int:
+    """Count the copies that one layer's devices trade if they share a row, with their gradients."""
+    spec, most = architecture.spec, 0
+    for stack in spec.stacks:
+        sizes = spec.sizes(stack)
+        if stack.attention:
+            most = max(most, 2 * (sizes["heads"] + sizes["kv_heads"]) // split)
+        if stack.delta_net:
+            most = max(most, 2 * sizes["delta_channels"] + 4 * sizes["delta_values"] // split)
+    return 2 * most * tokens * architecture.value_bytes
+
+
 def input_bytes(architecture: Architecture, tokens: int) -> int:
     """Count the inputs of all layers."""
     spec = architecture.spec

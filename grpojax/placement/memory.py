@@ -17,7 +17,12 @@ from grpojax.models.ops.attention import least_block
 from grpojax.models.ops.kernels import Candidates, Kernels
 from grpojax.models.sharding import shard_bytes
 from grpojax.models.tensors import Architecture, Tensor
-from grpojax.placement.activations import activation_bytes, input_bytes, projection_bytes
+from grpojax.placement.activations import (
+    activation_bytes,
+    exchange_bytes,
+    input_bytes,
+    projection_bytes,
+)
 from grpojax.placement.engine_memory import EngineMemory
 from grpojax.placement.frozen import FrozenPlan, FrozenSpec
 from grpojax.placement.gpus import GIB
@@ -237,6 +242,8 @@ class MemoryPlan:
         activations = activation_bytes(
             self.architecture, mesh.tensor, self.kernels(), own, rematerialize, loops
         )
+        if mesh.context > 1:
+            activations += exchange_bytes(self.architecture, mesh.tensor, own)
         if rematerialize == "offload":
             host += input_bytes(self.architecture, own) * len(placement.trainer)
         if self.set_width:  # Two micro-batches' sets, and the head's mask with its probabilities.

@@ -61,6 +61,13 @@ def test_tiles_and_windows_span_the_devices_whatever_is_kept(models, layout):
 
 
 @pytest.mark.extra
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "gemma4_text", "gpt_oss", "olmo3"])
+def test_other_kinds_of_layer_match_one_device(models, family):
+    layout = {"mesh": (4, 1), "context": 2, "rematerialize": "offload"}
+    assert_matches_one_device(model_of(models, family), layout)
+
+
+@pytest.mark.extra
 def test_every_loop_of_ouro_is_scored(models):
     layout, keys = {"mesh": (4, 1), "context": 2}, {"model__loops": 2, "algorithm__name": "rltt"}
     assert_matches_one_device(models("ouro"), layout, algorithm__loop_weights="exit_pdf", **keys)
