@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from grpojax.config.schema import Config
 from grpojax.config.sections import RolloutConfig
 from grpojax.engines.jax.sizes import group_pages, page_size
 from grpojax.learner.packing import round_up
@@ -21,14 +22,31 @@ _FEWEST_RUNNING, _MOST_RUNNING = 256, 1024
 """vLLM's own bounds on its running sequences, on small GPUs and on large ones."""
 
 
+def groups_in_a_round(config: Config) -> int:
+    """Count those that the engine should hold at once.
+
+    An episode keeps its cache while its tools run, so one that finds no room waits for those too.
+    In slices, episodes are taken to last half of the rounds that they may.
+    """
+    rollout, algorithm = config.rollout, config.algorithm
+    drawn = (algorithm.dynamic_sampling and algorithm.prompts_per_round) or rollout.prompts_per_step
+    if not (config.environment.is_set and rollout.is_sliced):
+        return drawn
+    return drawn * max(math.ceil(rollout.max_new_tokens / rollout.round_tokens) // 2, 2)
+
+
 @dataclass(frozen=True)
 class EngineMemory:
-    """Either engine on a placement. `prompt_tokens` is the longest training prompt."""
+    """Either engine on a placement. `prompt_tokens` is the longest training prompt.
+
+    The JAX engine's cache is for `round_groups`, as far as they fit.
+    """
 
     rollout: RolloutConfig
     architecture: Architecture
     placement: Placement
     prompt_tokens: int
+    round_groups: int
 
     @property
     def weight_bytes(self) -> int:
@@ -63,7 +81,7 @@ class EngineMemory:
         """Count the longest sequences that a replica's cache holds at once, if that is known."""
         rollout = self.rollout
         if self.placement.engine == "jax":
-            return self.cached_groups(rollout.prompts_per_step, *self._shape) * rollout.group_size
+            return self.cached_groups(self.round_groups, *self._shape) * rollout.group_size
         if not (self.placement.trainer and self.placement.engine == "vllm"):
             return None
         return max(int(self.vllm_cache_bytes() // self._cache_share(self._longest)), 0)
@@ -175,7 +193,7 @@ class EngineMemory:
         return (tokens * self._token_bytes + self._state_bytes) // split if tokens else 0
 
     def _jax_cache(self) -> int:
-        groups = self.cached_groups(self.rollout.prompts_per_step, *self._shape) // self._lanes
+        groups = self.cached_groups(self.round_groups, *self._shape) // self._lanes
         return groups * self._group_bytes(*self._shape)
 
     def _group_bytes(self, size: int, new_tokens: int, prompt_tokens: int) -> int:

@@ -23,7 +23,7 @@ from grpojax.placement.activations import (
     input_bytes,
     projection_bytes,
 )
-from grpojax.placement.engine_memory import EngineMemory
+from grpojax.placement.engine_memory import EngineMemory, groups_in_a_round
 from grpojax.placement.frozen import FrozenPlan, FrozenSpec
 from grpojax.placement.gpus import GIB
 from grpojax.placement.layouts import SHARED_GPU, Placement
@@ -68,8 +68,9 @@ class MemoryPlan:
     @cached_property
     def engine(self) -> EngineMemory:
         """The engine's part of the plan."""
+        groups = groups_in_a_round(self.config)
         return EngineMemory(
-            self.config.rollout, self.architecture, self.placement, self.prompt_tokens
+            self.config.rollout, self.architecture, self.placement, self.prompt_tokens, groups
         )
 
     @cached_property

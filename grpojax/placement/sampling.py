@@ -6,13 +6,11 @@ from grpojax.placement.memory import MemoryPlan
 
 def for_training(memory_plan: MemoryPlan) -> SamplingSettings:
     """Size a round of the training prompts."""
-    rollout, algorithm = memory_plan.config.rollout, memory_plan.config.algorithm
-    a_round = algorithm.prompts_per_round if algorithm.dynamic_sampling else None
-    groups = a_round or rollout.prompts_per_step
+    rollout, engine = memory_plan.config.rollout, memory_plan.engine
     shape = rollout.max_new_tokens, memory_plan.prompt_tokens
     return SamplingSettings(
         *shape,
-        groups=memory_plan.engine.cached_groups(groups, rollout.group_size, *shape),
+        groups=engine.cached_groups(engine.round_groups, rollout.group_size, *shape),
         group_size=rollout.group_size,
         temperature=rollout.temperature,
         top_p=rollout.top_p,
