@@ -64,6 +64,7 @@ COMPILED = {
     ("qwen3_8b_ppo_nf4", "1xH100"): (58.4, 0),
     ("qwen3_calculator_8gpu", "8xH100"): (49.4, 42.4),
     ("qwen3_moe_lora_8gpu", "8xH100"): (53.5, 112.2),
+    ("gpt_oss_lora_8gpu", "8xH100"): (43.0, 74.8),
     ("qwen3_moe_16gpu", "2x8xH100"): (56.3, 169.0),
     ("qwen3_distill_8gpu", "8xH100"): (29.3, 9.7),
     ("qwen3_5_8gpu", "8xH100"): (53.0, 44.5),
