@@ -128,6 +128,9 @@ class Template:
             if dropped := self._dropped_role(turns, self.arguments(row)):
                 raise ValueError(_left_out(dropped))
             self.check_shown(turns, text)
+            may_have_images = self._place and row.columns.keys() & {"image", "images"}
+            if may_have_images and not row.pictures and "<image>" in str(turns):
+                raise ValueError("it has the place <image>, and no image.")
         except ValueError as problem:
             raise Refusal(f"{row.origin}: {problem}") from None
         if any(turn.get("content", "").lstrip().startswith(self._markers) for turn in turns):
@@ -292,7 +295,9 @@ class Template:
     def _needs_parts(self) -> bool:
         """Whether it passes over a content that is a plain text, as the first SmolVLM's does."""
         asked = as_messages(MARK)
-        return MARK not in self._tokenizer.apply_chat_template(asked, tokenize=False)
+        return MARK not in self._tokenizer.apply_chat_template(
+            asked, tokenize=False, **self._keywords
+        )
 
     def _prepared(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Give a message as the template gets it."""

@@ -4,6 +4,7 @@ An image's tokens follow from its size alone. Its pixels are made when they are 
 """
 
 import json
+import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -83,12 +84,15 @@ class _Processed(Vision):
     @cached_property
     def _settings(self) -> str:
         """They are read at the first image, which spares a run on text the imports."""
+        import transformers
+
         try:
-            stored, _ = _class(self.kind).get_image_processor_dict(self._folder)
+            stored, _ = getattr(transformers, self.kind).get_image_processor_dict(self._folder)
             settings = json.dumps([self.kind, stored | dict(self._given)], sort_keys=True)
-            if not _processor(settings).do_resize:
-                raise ValueError("do_resize is off")
-            self._layout(_processor(settings), 64, 64)
+            _, count, grid = self._layout(processor := _processor(settings), 70, 50)
+            shape = count, *grid, self._tower.merge**2, *self._tower.kernel
+            if _tiles(processor, np.zeros((50, 70, 3), np.uint8)).size != math.prod(shape):
+                raise ValueError("its pixels do not fit the model's tower.")
         except Exception as error:
             raise Refusal(
                 f"The image processor in {self._folder} cannot be used with data.processor_args "
@@ -147,20 +151,16 @@ def placed(media: Sequence[Media], ids: np.ndarray, token: int) -> tuple[Media, 
     return tuple(replace(one, start=start) for one, start in zip(media, starts, strict=True))
 
 
-def _class(kind: str) -> Any:
-    import transformers
-
-    return getattr(transformers, kind)
-
-
 @cache
 def _processor(settings: str) -> Any:
+    import transformers
+
     kind, keywords = json.loads(settings)
-    return _class(kind).from_dict(keywords)
+    return getattr(transformers, kind).from_dict(keywords)
 
 
-def _tiles(settings: str, picture: Picture) -> np.ndarray:
-    pixels = _processor(settings)([picture.open()], return_tensors="np")["pixel_values"]
+def _tiles(processor: Any, image: Any) -> np.ndarray:
+    pixels = processor([image], return_tensors="np")["pixel_values"]
     tiles: np.ndarray = pixels[0] if pixels.ndim == 5 else pixels[None]
     tiles.flags.writeable = False
     return tiles
@@ -171,6 +171,5 @@ def _cached_tiles() -> Any:
     from cachetools import LRUCache, cached
 
     kept = LRUCache(psutil.virtual_memory().total * _CACHED_SHARE, lambda tiles: tiles.nbytes)
-    return cached(kept, lambda x, picture: (x, picture.mark), condition=threading.Condition())(
-        _tiles
-    )
+    once = cached(kept, lambda x, picture: (x, picture.mark), condition=threading.Condition())
+    return once(lambda settings, picture: _tiles(_processor(settings), picture.open()))

@@ -7,6 +7,7 @@ becomes a prompt with two marks (`runtime/pictures.py`), and two `Picture`s in `
 
 import re
 from collections.abc import Mapping
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,8 @@ def marked(
     empty_parts = 0
 
     def read(given: Any, what: str) -> Picture:
-        file = Path(origin.rpartition(", ")[0])
         try:
-            pictures.append(read_picture(given, file.parent if file.is_file() else Path()))
+            pictures.append(read_picture(given, _folder(origin)))
         except ValueError as problem:
             raise ValueError(f"{what} holds an image that cannot be used: {problem}") from None
         return pictures[-1]
@@ -45,7 +45,7 @@ def marked(
 
     texts = {name: columns[name] for name in ("messages", *_ANSWERS) if name in columns}
     texts = {k: with_marks(_unpacked(x), mark_of) for k, x in (texts | {field: prompt}).items()}
-    column, given = _given(columns, texts)
+    column, given = _given(columns, texts, origin)
     if not (pictures or given or empty_parts):
         return {}, ()
     listed = [read(one, repr(column)) for one in given]
@@ -58,19 +58,26 @@ def marked(
     return texts, tuple(pictures)
 
 
+def _folder(origin: str) -> Path:
+    return Path(file).parent if isfile(file := origin.rpartition(", ")[0]) else Path()
+
+
 def _unpacked(value: Any) -> Any:
     """A table's cell holds its messages as text."""
     has_parts = isinstance(value, str) and re.search(r"""type["']:\s*["'](input_)?image""", value)
     return parsed_if_possible(value) if has_parts else value
 
 
-def _given(columns: Mapping[str, Any], texts: Mapping[str, Any]) -> tuple[str, list[Any]]:
+def _given(columns: Mapping[str, Any], texts: Any, origin: str) -> tuple[str, list[Any]]:
     """List what the first of the `COLUMNS` holds. `image: python:3.12` is only a text."""
     for name in COLUMNS:
         value = parsed_if_possible(columns.get(name))
-        is_empty = value is None or (isinstance(value, str | list | tuple) and not value)
-        if not is_empty and (holds_media(name, value) or _PLACE.search(str(texts))):
-            return name, list(value) if isinstance(value, list | tuple) else [value]
+        if value is None or (isinstance(value, str | list | tuple) and not value):
+            continue
+        listed = list(value) if isinstance(value, list | tuple) else [value]
+        paths = (_folder(origin) / one for one in listed if isinstance(one, str))
+        if holds_media(name, value) or _PLACE.search(str(texts)) or any(map(isfile, paths)):
+            return name, listed
     return "", []
 
 
