@@ -245,6 +245,21 @@ def test_a_history_with_another_image_is_another_branch(job):
     assert job.asked[-1].media[0].load.picture.open() == noise(8)
 
 
+async def long_winded(client, row):
+    for letters in range(19, 27):
+        image = {"type": "image", "image": noise(letters)}
+        await client.chat([say("user", [{"text": "a" * letters}, image])], max_tokens=4)
+
+
+def test_a_prompt_that_is_too_long_for_a_branchs_start_is_parted_outside_images(job):
+    job.turn = lambda _, pixels, number: "a" * (number + 1)
+    job.edit(data={"max_prompt_tokens": 32}, environment={"max_turns": 8})
+    job.train(rewards=[lengths], environment__agent=long_winded)
+    # An image's four tokens begin at 26, 27, ..., 33.
+    assert [len(sample.prefix) for sample in job.learnt[:8]] == [32, 32, 32, 29, 30, 31, 32, 32]
+    assert [sample.media[0].start for sample in job.learnt[:8]] == list(range(26, 34))
+
+
 def test_the_report_shows_thumbnails(job, browser_path):
     from playwright.sync_api import sync_playwright
 
