@@ -53,9 +53,13 @@ def marked(
         fill = _in_places if _PLACE.search(str(texts)) else _in_front
         texts = fill(texts, field, [picture.mark for picture in listed])
     if listed:
-        texts |= {name: None for name in COLUMNS if name in columns}
-        texts[column] = listed if column == "images" or len(listed) > 1 else listed[0]
+        texts |= dict.fromkeys(_names(columns))
+        texts[column] = listed[0] if column.lower() == "image" and len(listed) == 1 else listed
     return texts, tuple(pictures)
+
+
+def _names(columns: Mapping[str, Any]) -> list[str]:
+    return [name for usual in COLUMNS for name in columns if str(name).lower() == usual]
 
 
 def _folder(origin: str) -> Path:
@@ -70,8 +74,8 @@ def _unpacked(value: Any) -> Any:
 
 def _given(columns: Mapping[str, Any], texts: Any, origin: str) -> tuple[str, list[Any]]:
     """List what the first of the `COLUMNS` holds. `image: python:3.12` is only a text."""
-    for name in COLUMNS:
-        value = parsed_if_possible(columns.get(name))
+    for name in _names(columns):
+        value = parsed_if_possible(columns[name])
         if value is None or (isinstance(value, str | list | tuple) and not value):
             continue
         listed = list(value) if isinstance(value, list | tuple) else [value]

@@ -4,6 +4,7 @@
 import json
 import os
 import pickle
+import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -119,6 +120,7 @@ def test_the_real_smolvlms_ids_and_pixels_equal_transformers(tmp_path):
 
 def test_every_form_of_an_image_gives_the_same_input(job):
     path, url = job.folder / "0.png", data_url(noise(0))
+    (job.folder / "no_suffix").write_bytes(path.read_bytes())
     inline = [
         {"type": "image", "image": "0.png"},
         {"type": "image", "path": str(path), "text": None},
@@ -128,6 +130,7 @@ def test_every_form_of_an_image_gives_the_same_input(job):
     ]
     rows = [
         {"prompt": "Hm?", "image": "0.png"},
+        {"prompt": "Hm?", "Image": "no_suffix"},
         {"prompt": "<image>Hm?", "images": [{"bytes": None, "path": "0.png"}], "image": "1.png"},
         {"problem": "<image>Hm?", "images": "['0.png']"},
         {"conversations": [{"from": "human", "value": "Hm?"}], "image": url.partition(",")[2]},
@@ -216,6 +219,7 @@ def test_a_bad_image_is_refused_by_its_row(write, message, job):
         ({"prompt": "<image><image>"}, {}, "line 1: it has 1 images .* places for 2"),
         ({"prompt": "<image>", "images": ["0.png", "1.png"]}, {}, "2 images .* places for 1"),
         ({"prompt": [say("user", [IMAGE])], "image": None}, {}, "line 1: it has 0 images"),
+        ({"prompt": "<image>?", "image": None}, {"model__vision": True}, "line 1: .*and no image"),
         ({"images": ["0.png", None]}, {}, "line 1: .*None is no image"),
         ({"image": "data:image/png;base64,abc"}, {}, "line 1: .*base64 is broken"),
         ({"prompt": [say("system", "Be.")]}, {}, "line 1: .*no message of the user's"),
@@ -242,6 +246,14 @@ def test_what_reads_only_text_refuses_images_by_name(job, models):
     ]:
         with pytest.raises(Refusal, match=f"line .: .*image, and {message}"):
             plan_of(job, **keys)
+
+
+def test_a_processor_that_does_not_fit_the_tower_is_refused(job):
+    model = shutil.copytree(plan_of(job).config.model.name, job.folder / "model")
+    settings = json.loads((file := model / "preprocessor_config.json").read_text())
+    file.write_text(json.dumps(settings | {"patch_size": 2}))
+    with pytest.raises(Refusal, match="do not fit the model's tower"):
+        plan_of(job, model__name=str(model))
 
 
 def test_the_name_of_a_container_is_no_image(job):
@@ -275,16 +287,16 @@ def test_a_url_is_fetched_only_by_a_transform(job):
 
 def test_an_image_is_processed_once_and_only_so_many_are_kept(job, monkeypatch, request):
     processed, tiles = [], chat_vision._tiles
-    monkeypatch.setattr(chat_vision, "_tiles", lambda *x: processed.append(x[1]) or tiles(*x))
     media = [prompt.media[0] for prompt in plan_of(job).train]
-    assert not processed and len(pickle.dumps(media[0])) < 1000
-    room = 2.5 * tiles(*media[0].load[:2]).nbytes
+    assert len(pickle.dumps(media[0])) < 1000
+    room = 2.5 * media[0].load().nbytes
+    monkeypatch.setattr(chat_vision, "_tiles", lambda *x: processed.append(x[1]) or tiles(*x))
     monkeypatch.setattr(chat_vision, "_CACHED_SHARE", room / psutil.virtual_memory().total)
     chat_vision._cached_tiles.cache_clear()
     request.addfinalizer(chat_vision._cached_tiles.cache_clear)
     for number in (0, 1, 0, 1, 2, 1, 0):
         pickle.loads(pickle.dumps(media[number])).load()
-    assert processed == [media[number].load.picture for number in (0, 1, 2, 0)]
+    assert processed == [noise(number) for number in (0, 1, 2, 0)]
     noise(9).save(job.folder / "5.png")
     with pytest.raises(RunFailure, match=r"5\.png has changed"):
         media[5].load()
