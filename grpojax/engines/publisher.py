@@ -72,26 +72,22 @@ def engine_architecture(architecture: Architecture) -> Architecture:
     return replace(architecture.dense, lora=lora, frozen=True)
 
 
-def engine_names(architecture: Architecture) -> dict[str, str]:
-    """Map public names to the engines'. Beside a tower, the text model's are as in its files."""
-    spec, tensors = architecture.spec, engine_architecture(architecture).tensors.values()
-    return {
-        name: spellings_of(spec, name)[:2][-1] if spec.tower and tensor.role != "tower" else name
-        for tensor in tensors
-        for name in tensor.public
-    }
-
-
 class Publisher:
-    """Owns one segment for each kind of publication: `full`, and under LoRA also `adapter`."""
+    """Owns one segment for each kind of publication: `full`, and under LoRA also `adapter`.
 
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture, self._names = architecture, engine_names(architecture)
+    An engine that `nests` the text model beside a tower gets its tensors named as in files.
+    """
+
+    def __init__(self, architecture: Architecture, nests: bool = False) -> None:
+        self._architecture, self._names = architecture, dict[str, str]()
         self.layouts: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {"full": {}}
         for tensor in engine_architecture(architecture).tensors.values():
             entry = tensor.copied_as(architecture.dtype), tensor.public_shape
-            own = {self._names[name]: entry for name in tensor.public}
-            self.layouts.setdefault(kind_of(tensor), {}).update(own)
+            for name in tensor.public:
+                is_nested = nests and tensor.role != "tower"
+                own = spellings_of(architecture.spec, name)[:2][-1] if is_nested else name
+                self._names[name] = own
+                self.layouts.setdefault(kind_of(tensor), {})[own] = entry
         self._segments = {kind: Segment(layout) for kind, layout in self.layouts.items()}
         self.latest: dict[str, Publication] = {}
 

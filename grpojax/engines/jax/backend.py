@@ -7,7 +7,7 @@ import numpy as np
 
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.jax.engine import JaxEngine
-from grpojax.engines.publisher import engine_names, kind_of
+from grpojax.engines.publisher import kind_of
 from grpojax.models.folder import Weights
 from grpojax.models.loading import load
 from grpojax.models.sharding import MeshShape
@@ -44,9 +44,8 @@ class JaxBackend:
     def read_back(self, probes: Probes) -> dict[str, list[float | None]]:
         """Read the probed places from the device."""
         values: dict[str, list[float | None]] = {}
-        published = engine_names(self._architecture)
         for name, array in self._engine.params.items():
-            names = [published[public] for public in self._architecture.tensors[name].public]
+            names = self._architecture.tensors[name].public
             if names[0] in probes:
                 places = np.array([probes[public] for public in names])
                 values.update(zip(names, _picked(array, places).tolist(), strict=True))

@@ -60,7 +60,7 @@ def start_engine(
         )
         for number in range(len(placement.replicas))
     ]
-    publisher = Publisher(architecture)
+    publisher = Publisher(architecture, nests=placement.engine == "vllm" and bool(held.spec.tower))
     return WorkerEngine(
         launches, publisher, rollout.timeout_seconds, rollout.max_restarts, hosts, check_stop
     )
