@@ -1,4 +1,4 @@
-"""Drawn pictures of circles to count, for the rows of the `blank` task."""
+"""Drawn pictures of four coloured shapes, for the rows of the `blank` task."""
 
 import io
 import random
@@ -6,21 +6,18 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-QUESTION = "How many circles are not red? Answer with a number."
-_MOST, _CELL = 4, 128
+QUESTION = "What color is the shape below the top left one? Answer with one word."
+COLORS = "Red", "Green", "Blue", "Yellow", "Purple", "Black"
+_CENTRES = (128, 384), (128, 128), (384, 128), (384, 384)
 
 
 def task(row: dict[str, Any]) -> dict[str, Any]:
-    """Give a different picture for each number. Each answer from 1 to 4 is as common."""
-    blue = 1 + row["number"] % _MOST
-    return {"prompt": QUESTION, "image": _drawn(blue, row["number"]), "answer": str(blue)}
-
-
-def _drawn(blue: int, seed: int) -> bytes:
-    chance, picture = random.Random(seed), Image.new("RGB", (4 * _CELL, 4 * _CELL), "white")
-    colours = ["blue"] * blue + ["red"] * chance.randint(1, _MOST)
-    for cell, colour in zip(chance.sample(range(16), len(colours)), colours, strict=True):
-        centre = [_CELL * (place + chance.uniform(0.4, 0.6)) for place in divmod(cell, 4)]
-        ImageDraw.Draw(picture).circle(centre, chance.randint(32, 46), colour)
+    """Give a different picture for each number."""
+    chance, picture = random.Random(row["number"]), Image.new("RGB", (512, 512), "white")
+    colors = chance.sample(COLORS, len(_CENTRES))
+    for (x, y), color in zip(_CENTRES, colors, strict=True):
+        circle = x + chance.randint(-20, 20), y + chance.randint(-20, 20), chance.randint(70, 100)
+        sides, turn = chance.choice([3, 4, 6, 60]), chance.randrange(360)
+        ImageDraw.Draw(picture).regular_polygon(circle, sides, turn, color)
     picture.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    return {"prompt": QUESTION, "image": file.getvalue(), "answer": colors[0]}
