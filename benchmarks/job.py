@@ -19,7 +19,13 @@ from grpojax.rewards.numbers import last_number
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-REVISIONS = {MODEL: REVISION, GRANITE: "0da7a48b0276d500ce5922fd2b33944091fc6c09"}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+REVISIONS = {
+    MODEL: REVISION,
+    GRANITE: "0da7a48b0276d500ce5922fd2b33944091fc6c09",
+    SMOLVLM: "d039ab0d4b9311b617e8ffec1d06c8464364aeb3",
+}
+ONE_TILE = {"do_image_splitting": False}
 
 
 @dataclass(frozen=True)
@@ -49,11 +55,14 @@ class Job:
         """Give grpojax's config, without `options`."""
         lora = {"rank": self.lora_rank, "alpha": 2 * self.lora_rank} if self.lora_rank else None
         model = {"name": self.model, "revision": self.revision, "dtype": self.dtype}
+        data = {"train": self.data, "shuffle": False, "max_prompt_tokens": 2048}
+        if self.model == SMOLVLM:
+            data["processor_args"] = ONE_TILE
         shape = "prompts_per_step", "group_size", "max_new_tokens"
         return {
             "run": {"dir": self.folder, "seed": self.seed, "keep_groups": "all"},
             "model": model | {"lora": lora},
-            "data": {"train": self.data, "shuffle": False, "max_prompt_tokens": 2048},
+            "data": data,
             "rollout": {key: getattr(self, key) for key in shape},
             "train": {"steps": self.steps + 1, "learning_rate": self.learning_rate},
             "checkpoint": {"every_minutes": None},

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import TrainerCallback
+from datasets import Dataset, Image
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.job import GRANITE, REWARDS, Driver, Job
+from benchmarks.job import GRANITE, ONE_TILE, REWARDS, SMOLVLM, Driver, Job
 
 ON_GPU = torch.cuda.is_available()
 
@@ -111,9 +111,17 @@ def main() -> None:
         # PEFT would give experts adapters too, which is work that grpojax does not do.
         targets = [f"{name}_proj" for name in "qkvo"] if job.model == GRANITE else "all-linear"
         lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
-    GRPOTrainer(
-        job.model, [turns.reward], config, train_dataset=rows, callbacks=[turns], peft_config=lora
-    ).train()
+    parts = {"callbacks": [turns], "peft_config": lora}
+    if job.model == SMOLVLM:
+        rows = rows.cast_column("image", Image())
+        parts["processing_class"] = AutoProcessor.from_pretrained(
+            job.model, revision=job.revision, padding_side="left", **ONE_TILE
+        )
+    trainer = GRPOTrainer(job.model, [turns.reward], config, train_dataset=rows, **parts)
+    if job.model == SMOLVLM:  # The tower is frozen on both sides.
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
+    trainer.train()
 
 
 if __name__ == "__main__":

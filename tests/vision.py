@@ -9,7 +9,6 @@ from tests import families, parts, tiny
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TOKEN = 60
-_NEVER_SAMPLED = 64
 _TEXT = tiny.SHAPE | {"vocab_size": 72}
 _QWEN_TOWER = {
     "depth": 3,
@@ -119,7 +118,7 @@ def _with_placeholders(ids, media):
 def load(folder):
     """Load the whole model. Its calls take the ids alone, and see the images in its `media`.
 
-    transformers finds images by a token, so it gets one that is never sampled.
+    transformers finds images by a token, so it gets one that the ids lack.
     """
     import torch
     from transformers import AutoModelForImageTextToText
@@ -128,8 +127,10 @@ def load(folder):
         if not model.media:
             return None
         ids = arguments[0].clone()
+        token = max(set(range(_TEXT["vocab_size"])) - set(ids[0].tolist()))
+        model.config.image_token_id = model.model.image_token_id = token
         for one in model.media:
-            ids[0, one.start : one.end] = _NEVER_SAMPLED
+            ids[0, one.start : one.end] = token
         pixels = [torch.tensor(one.load()) for one in model.media]
         if model.config.model_type == "idefics3":
             return (ids,), options | {"pixel_values": torch.stack(pixels)[None]}
@@ -138,11 +139,11 @@ def load(folder):
         return (ids,), options | {
             "pixel_values": torch.cat(pixels),
             "image_grid_thw": torch.tensor(grids),
-            "mm_token_type_ids": (ids == _NEVER_SAMPLED).int(),
+            "mm_token_type_ids": (ids == token).int(),
         }
 
     model = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", image_token_id=_NEVER_SAMPLED
+        folder, dtype=torch.float32, attn_implementation="eager"
     )
     model.get_input_embeddings().padding_idx, model.media = None, ()
     model.register_forward_pre_hook(with_pixels, with_kwargs=True)

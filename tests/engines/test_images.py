@@ -2,23 +2,27 @@
 
 from collections import Counter
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from benchmarks.job import REVISIONS, SMOLVLM
 from grpojax import Refusal
 from grpojax.config.loading import load as load_config
 from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.model_input import ModelInput
+from grpojax.models import images
 from grpojax.models.loading import load
 from grpojax.planning.plan import make_plan
 from grpojax.training.build.engines import start_engine
 from grpojax.worker.kept_images import KeptImages
-from tests import naive, vision
+from tests import naive, pictures, vision
+from tests.conftest import ROOT
 from tests.families import FOR_VLLM, UNBIASED, with_torchvision
 from tests.parts import open_model
-from tests.tiny import Job, mesh_of
+from tests.tiny import Job, finish, mesh_of
 
 SAMPLING = SamplingSettings(40, prompt_tokens=280, groups=4, group_size=2, temperature=0.8)
 WAYS = {
@@ -78,12 +82,25 @@ def play(engine, family):
     return [(x.single(n), found[n]) for asked, found in rounds for x in asked for n in x.numbers]
 
 
-def gap(played, model):
-    gaps = []
+def logprobs(played, model):
+    import torch
+
+    found = []
     for request, completion in played:
         model.media, ids = request.media, np.concatenate([request.prompt, *request.earlier])
-        gaps.append(naive.logprobs(model, [(ids, completion.ids)], 0.8) - completion.logprobs)
-    return np.abs(np.concatenate(gaps)).mean()
+        with torch.no_grad():
+            found += naive.forward(model, ids, list(completion.ids), 0.8)[0][-1].tolist()
+    return np.array(found)
+
+
+def agrees(played, model, dtype):
+    """In bfloat16, the gap is held against that of transformers' own rounding."""
+    wanted, bound = logprobs(played, model), 1e-4
+    if dtype == "bfloat16":
+        bound = 2.5 * np.abs(logprobs(played, deepcopy(model).bfloat16()) - wanted).mean()
+    found = np.abs(np.concatenate([one.logprobs for _, one in played]) - wanted).mean()
+    print(found, bound)
+    return found < bound
 
 
 @pytest.mark.slow
@@ -115,22 +132,19 @@ def test_an_engine_sees_each_requests_images_through_the_latest_tower(
     plan = make_plan(load_config(Job(folder, tmp_path).file, keys))
     architecture, mesh = plan.memory_plan.architecture, mesh_of(*[2 if way == "mesh" else 1] * 2)
     params = load(architecture, open_model(folder, model__vision=True)[2], mesh)
-    model, bound = vision.load(folder), 1e-4 if keys["model.dtype"] == "float32" else 0.03
+    model, dtype = vision.load(folder), architecture.dtype
     with closing(start_engine(plan, mesh, folder, tmp_path, lambda: None)) as engine:
         engine.publish(params, 0)
-        found = gap(play(engine, family), model)
-        print("GAP", found)
-        assert found < bound
+        assert agrees(play(engine, family), model, dtype)
         if architecture.lora:
             return
         name = f"{architecture.spec.tower.names.patches}.weight"
         engine.publish(params | {name: -params[name]}, 1)
         played = play(engine, family)
-        print("STALE", gap(played, model))
-        assert gap(played, model) > 2 * bound
+        assert not agrees(played, model, dtype)
         with torch.no_grad():
             model.get_parameter(name).neg_()
-        assert gap(played, model) < bound
+        assert agrees(played, model, dtype)
 
 
 @pytest.mark.vllm
@@ -149,6 +163,35 @@ def test_vllm_samples_qwen3_vl_as_text(tmp_path, vllm):
     folder = vision.write_model("qwen3_vl", tmp_path / "model", text_config=UNBIASED)
     [record] = Job(folder, tmp_path).train(model__vision=False, train__steps=1, **vllm).metrics
     assert record["sampling/logprob_gap"] < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.extra
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_engine_and_learner_share_one_run_of_the_tower(is_frozen, tmp_path, monkeypatch):
+    job = pictures.make_job(pictures.write_model("qwen3_vl", tmp_path / "model"), tmp_path)
+    runs, program = [], images.tower_program
+    monkeypatch.setattr(images, "tower_program", lambda *both: runs.append(0) or program(*both))
+    job.train(model__freeze_vision=is_frozen, rollout__prompts_per_step=6, train__steps=2)
+    assert len(runs) == (6 if is_frozen else 12)
+
+
+@pytest.mark.extra
+@pytest.mark.vllm
+def test_the_real_smolvlm_takes_steps_on_vllm(tmp_path, vllm_python):
+    job = pictures.make_job(SMOLVLM, tmp_path)
+    job.edit(
+        model={"revision": REVISIONS[SMOLVLM]},
+        data={"processor_args": {"size": {"longest_edge": 512}}},
+        rollout={"engine": "vllm", "python": vllm_python, "prompts_per_step": 1},
+        train={"steps": 2, "learning_rate": 1e-5, "microbatch_tokens": 192},
+        rewards=[f"{ROOT}/benchmarks/job.py:noise"],
+    )
+    words = "rollout.vllm.kv_cache_memory_bytes=268435456"
+    finish(job.start("run", words, env={"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}))
+    gaps = [record["sampling/logprob_gap"] for record in job.run().records("metrics.jsonl")]
+    print(gaps)
+    assert max(gaps) < 1e-3 and job.run().read("proof.json")["useful_updates"] == 2
 
 
 def test_an_episodes_images_are_loaded_and_sent_once_while_its_cache_is_kept():
