@@ -7,10 +7,10 @@ import json
 import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,7 +26,8 @@ _CACHED_SHARE = 1 / 16
 """So much of the host's memory may hold pixels."""
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tile:
     """The `load` of a `Media`, as plain data. `settings` are the processor's, as JSON."""
 
     settings: str
@@ -170,6 +171,7 @@ def _tiles(processor: Any, image: Any) -> np.ndarray:
 def _cached_tiles() -> Any:
     from cachetools import LRUCache, cached
 
-    kept = LRUCache(psutil.virtual_memory().total * _CACHED_SHARE, lambda tiles: tiles.nbytes)
+    room = psutil.virtual_memory().total * _CACHED_SHARE
+    kept = LRUCache[Any, np.ndarray](room, lambda tiles: tiles.nbytes)
     once = cached(kept, lambda x, picture: (x, picture.mark), condition=threading.Condition())
     return once(lambda settings, picture: _tiles(_processor(settings), picture.open()))

@@ -128,7 +128,7 @@ def _outline(group: Group) -> dict[str, Any]:
 
 def _media_outline(branch: Branch, prompt: Prompt) -> dict[str, Any]:
     def plain(one: Any) -> list[Any]:
-        tile = one.load._replace(picture=one.load.picture.mark)
+        tile = one.load.settings, one.load.picture.mark, one.load.number
         return [one.start, one.length, one.digest, one.grid, tile]
 
     own = () if branch.prompt.key == prompt.input.key else branch.prompt.media
