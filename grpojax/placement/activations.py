@@ -48,6 +48,8 @@ def activation_bytes(
     vocabulary = spec.vocabulary // split
     head = 2 * 4 * scored_loops * architecture.numerics.head_chunk(tokens) * vocabulary
     head += vocabulary * spec.hidden * (blocks.width + 2 * blocks.gradient)
+    # The layers' own embeddings: looked up, projected, added together, and that sum's gradient.
+    saved += 4 * tokens * spec.layers * spec.layer_input * blocks.width
     return spec.loops * saved + layer + head
 
 
