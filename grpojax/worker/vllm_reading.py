@@ -122,8 +122,9 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         shard, rows = _of_a_run(
             module, leaf, sizes or layer.output_partition_sizes, run, matrix or attribute
         )
-        moved = range(shard.rows.start + top, shard.rows.stop + top)
-        shards.append(shard if matrix == "A" else shard._replace(rows=moved))
+        axis = "columns" if attribute == "bias" else "rows"
+        moved = range(getattr(shard, axis).start + top, getattr(shard, axis).stop + top)
+        shards.append(shard if matrix == "A" else shard._replace(**{axis: moved}))
         top += rows
     return shards + _absorbed(parent, shards[0].rows.start) if leaf == "kv_b_proj" else shards
 
