@@ -3,7 +3,6 @@
 # ruff: noqa: F811
 import shutil
 
-import jax
 import numpy as np
 import pytest
 
@@ -29,9 +28,9 @@ def test_two_hosts_train_a_tower_as_one_does(job, replicas):
     job.edit(algorithm={"name": "sft"}, rewards=[], rollout={"prompts_per_step": 3})
     tiny.train_pair(job, "pair", f"train.mesh.replica={replicas}")
     job.train()
-    found, wanted = (job.arrays(name)["adam"]["mu"] for name in ("pair", "run"))
-    assert np.abs(wanted["model.visual.patch_embed.proj.weight"]).max() > 0
-    tiny.assert_close(*jax.device_get((found, wanted)), 1e-3)
+    found, wanted = (job.arrays(name) for name in ("pair", "run"))
+    assert np.abs(wanted["adam/mu/model.visual.patch_embed.proj.weight"]).max() > 0
+    tiny.assert_close(found, wanted, 1e-3)
 
 
 def test_a_teacher_with_the_policys_weights_sees_what_the_policy_sees(job, seeing):
