@@ -41,6 +41,17 @@ def as_on_disk(
             yield name, tensor
 
 
+def name_through_adapters(model: Any) -> None:
+    """Those of `_ONE_BY_ONE` look their parameters up by name, and miss any with an adapter."""
+
+    def named(*given: Any, **keys: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in torch.nn.Module.named_parameters(model.model, *given, **keys):
+            yield name.replace(".base_layer", ""), parameter
+
+    if model.config.model_type in _ONE_BY_ONE:
+        model.model.named_parameters = named
+
+
 def keep_plain_kernels() -> None:
     """Tell vLLM that experts get no adapters. Its kernels for those do not run on CPUs."""
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig

@@ -11,7 +11,7 @@ from vllm.config import set_current_vllm_config
 
 from grpojax.worker import segment, vllm_cpu, vllm_gpt_oss, vllm_images, vllm_plugin, vllm_reading
 from grpojax.worker.server import Probes
-from grpojax.worker.vllm_experts import as_on_disk, keep_plain_kernels
+from grpojax.worker.vllm_experts import as_on_disk, keep_plain_kernels, name_through_adapters
 
 vllm_plugin.register()  # Each rank imports this module before it builds the model.
 vllm_cpu.allow_async_scheduling()
@@ -66,6 +66,7 @@ class Extension:
             for name in tensors:
                 if ".patch_embed" in name:  # A convolution, which is published as a matrix.
                     tensors[name] = tensors[name].view_as(model.get_parameter(name))
+            name_through_adapters(model)
             self.reload_weights(weights_iterator=as_on_disk(tensors, config))
             vllm_gpt_oss.load_sinks(model, tensors)
             head = vllm_reading.plain(model.lm_head)

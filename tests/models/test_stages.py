@@ -202,7 +202,8 @@ def test_peft_makes_of_an_exported_adapter_what_merging_does(family, more, model
     export.write_adapter(params, architecture, "base", tmp_path / "adapter", "float32", folder)
     export.write_model(params, architecture, folder, tmp_path / "merged", "float32")
     wanted = naive.logprobs(naive.load(tmp_path / "merged"), PAIRS)
-    assert not np.allclose(naive.logprobs(base := naive.load(folder), PAIRS), wanted, atol=1e-3)
+    base = naive.load(folder)
+    assert not np.allclose(naive.logprobs(base, PAIRS), wanted, atol=1e-3)
     found = naive.logprobs(PeftModel.from_pretrained(base, tmp_path / "adapter"), PAIRS)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     again = open_model(folder, model__lora={"init": tmp_path / "adapter"})[1]
