@@ -17,6 +17,7 @@ from grpojax.models.folder import Weights, weight_files
 from grpojax.models.loading import load
 from grpojax.models.ops.tiles import Kernel
 from grpojax.models.sharding import MeshShape
+from grpojax.training.build.engines import _vllm_config
 from tests import naive, tiny
 from tests.engines.test_jax_engine import assert_samples_from, make_engine
 from tests.families import SETTINGS, model_of
@@ -52,6 +53,12 @@ def test_the_released_sizes_have_few_stacks_and_cache_only_the_keys_that_are_mad
     assert [(len(stage), len(stage[0].layers)) for stage in gemma.stages] == [(6, 4), (6, 3)]
     assert gemma.cached_layers() == {(2, 256): 20, (2, 512): 4}
     assert [stack.layers for stack in flash.stacks] == [range(1), range(1, 47)]
+
+
+def test_vllm_is_told_of_the_router_and_the_dense_layers_that_a_config_leaves_unsaid():
+    told = _vllm_config(FLASH, read_spec(FLASH))
+    assert (told["scoring_func"], told["topk_method"]) == ("sigmoid", "noaux_tc")
+    assert told["first_k_dense_replace"] == 1
 
 
 def test_gemmas_older_settings_mean_what_transformers_makes_of_them():

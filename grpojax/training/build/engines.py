@@ -116,6 +116,7 @@ def _vllm_settings(memory_plan: MemoryPlan, held: Architecture, source: Path) ->
 def _vllm_config(whole: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
     """Spell out what vLLM would read otherwise than we do. With no tower it gets the text model."""
     text = dict(whole["text_config"] if spec.tower else text_config(whole))
+    text.update(spec.said_to_vllm)
     # vLLM does not apply YaRN's factor to the stated number.
     text["max_position_embeddings"] = spec.max_positions
     key = "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
