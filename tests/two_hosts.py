@@ -17,7 +17,13 @@ from scripts.faults import Relay
 from tests import s3
 
 ADDRESSES = "10.77.0.1", "10.77.0.2"
-EMPTY_DISK = 'mount -t tmpfs tmpfs "$PWD" && cp rewards.py "$PWD" && cd "$PWD" && exec "$@"'
+AS_A_HOST = """
+hostname "$ADDRESS"  # Collectives on CPUs listen at the host's name.
+mount -t tmpfs tmpfs "$PWD"
+cp rewards.py "$PWD"
+cd "$PWD"
+exec "$@"
+"""
 
 
 def connect(other):
@@ -39,12 +45,12 @@ def train(hosts, folder, endpoint, port, *words):
     own = dict.fromkeys(["HOME", "TMPDIR", "XDG_CACHE_HOME"], str(folder))
     own |= {"AWS_ENDPOINT_URL": endpoint, "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.getcwd()}
     words += f"cluster.coordinator={ADDRESSES[0]}:{port}", "cluster.processes=2"
-    alone = "unshare", "--mount", "sh", "-c", EMPTY_DISK, "sh", sys.executable, "-m", "grpojax"
+    alone = "unshare", "--mount", "--uts", "sh", "-ec", AS_A_HOST, "sh", sys.executable
     pair = [
         subprocess.Popen(
-            [*host, *alone, "train", *words, f"cluster.process_id={n}"],
+            [*host, *alone, "-m", "grpojax", "train", *words, f"cluster.process_id={n}"],
             cwd=folder,
-            env=os.environ | own | {"GLOO_SOCKET_IFNAME": f"host{n}"},
+            env=os.environ | own | {"ADDRESS": ADDRESSES[n]},
         )
         for n, host in enumerate(hosts)
     ]

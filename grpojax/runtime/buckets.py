@@ -103,7 +103,8 @@ class _Bucket:
         self._root, self._is_s3 = f"{scheme}//{name}", scheme == "s3:"
         if not all(map(find_spec, ["obstore", "botocore"] if self._is_s3 else ["obstore"])):
             raise Refusal(f"{self._root} needs the `{'s3' if self._is_s3 else 'gcs'}` extra.")
-        self._has_answered, self._failing_since = False, None
+        self._has_answered = False
+        self._failing_since: float | None = None
         self._client = lru_cache(1)(self._connect)
 
     def ask(self, request: Callable[[Any], T]) -> T:
