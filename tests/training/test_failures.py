@@ -85,10 +85,10 @@ def test_a_full_disk_leaves_the_saved_state(job, monkeypatch, place):
     def full_log(storage, name, content):
         append(storage, "full" if name == place and b'"step": 2' in content else name, content)
 
-    def full_checkpoint(folder, step):
+    def full_checkpoint(folder, step, known):
         if step == 2 and place == "checkpoint":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        seal(folder, step)
+        seal(folder, step, known)
 
     (job.folder / "run").mkdir()
     (job.folder / "run/full").symlink_to("/dev/full")
