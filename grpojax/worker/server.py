@@ -98,7 +98,7 @@ class EngineServer:
 
     def exchange(
         self,
-        add: Sequence[dict],
+        add: Sequence[Mapping[str, Any]],
         release: Sequence[int],
         until: Until,
         sampling: dict | None = None,

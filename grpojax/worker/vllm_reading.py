@@ -122,9 +122,13 @@ def _copies(model: Any, name: str) -> list[_Shard]:
         shard, rows = _of_a_run(
             module, leaf, sizes or layer.output_partition_sizes, run, matrix or attribute
         )
-        axis = "columns" if attribute == "bias" else "rows"
-        moved = range(getattr(shard, axis).start + top, getattr(shard, axis).stop + top)
-        shards.append(shard if matrix == "A" else shard._replace(**{axis: moved}))
+        if attribute == "bias":
+            shard = shard._replace(
+                columns=range(shard.columns.start + top, shard.columns.stop + top)
+            )
+        elif matrix != "A":
+            shard = shard._replace(rows=range(shard.rows.start + top, shard.rows.stop + top))
+        shards.append(shard)
         top += rows
     return shards + _absorbed(parent, shards[0].rows.start) if leaf == "kv_b_proj" else shards
 
