@@ -34,6 +34,20 @@ def allow_async_scheduling() -> None:
     platform.check_and_update_config = staticmethod(keeping_the_choice)
 
 
+@cache
+def mend_rotation() -> None:
+    """The CPU's kernel turns interleaved pairs wrongly, and latent attention has such."""
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    by_kernel = RotaryEmbedding.forward_cpu
+
+    def rotate(rope: Any, *given: Any, **named: Any) -> Any:
+        form = by_kernel if rope.is_neox_style else RotaryEmbedding.forward_native
+        return form(rope, *given, **named)
+
+    RotaryEmbedding.forward_cpu = rotate
+
+
 def allow_split_prefills(runner: Any) -> None:
     """Let a CPU split the prefill of a seeded request.
 
