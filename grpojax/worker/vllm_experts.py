@@ -42,13 +42,13 @@ def as_on_disk(
 
 
 def name_through_adapters(model: Any) -> None:
-    """Those of `_ONE_BY_ONE` look their parameters up by name, and miss any with an adapter."""
+    """These families look their parameters up by name, and miss any with an adapter."""
 
     def named(*given: Any, **keys: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in torch.nn.Module.named_parameters(model.model, *given, **keys):
             yield name.replace(".base_layer", ""), parameter
 
-    if model.config.model_type in _ONE_BY_ONE:
+    if model.config.model_type in (*_ONE_BY_ONE, "gpt_oss"):
         model.model.named_parameters = named
 
 

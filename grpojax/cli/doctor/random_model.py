@@ -70,6 +70,7 @@ def small_version(config: HubConfig, ways: int = 1) -> dict[str, Any]:
     if spec.layer_input:
         small["vocab_size_per_layer_input"] = small["vocab_size"]
     if spec.experts:
+        small["hidden_size"] += -small["hidden_size"] % 32  # For the experts of vLLM's CPU build.
         in_a_group = ways * math.ceil(2 * spec.experts.choices / ways)
         count = min(spec.experts.count, small.get("n_group", 1) * in_a_group)
         small |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], count)
