@@ -53,7 +53,10 @@ class RunConfig(Section):
     """Where a run is kept, and when it stops."""
 
     dir: str = "runs/run"
-    """The run folder. A config file's default is `runs/<its name>` in the working folder."""
+    """The run folder. A config file's default is `runs/<its name>` in the working folder.
+
+    It may be a bucket's URL, and may hold `{overrides}`.
+    """
     seed: Natural = 42
     """Every random choice derives from this."""
     stop_after: Count | None = None
