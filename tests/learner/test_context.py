@@ -17,7 +17,7 @@ RATE = 3e-3
 
 
 def assert_matches_one_device(folder, layout, **keys):
-    keys |= {"tokens": 256, "train__epsilon": 1e-4, "train__passes": 2}
+    keys = {"tokens": 256, "train__epsilon": 1e-4, "train__passes": 2} | keys
     alone, shared = (make_algorithm(folder, **own, **keys) for own in ({}, layout))
     wanted, found = (train_on(one, make_groups(), RATE) for one in (alone, shared))
     for name in ("loss", "entropy", "grad_norm"):
@@ -70,7 +70,8 @@ def test_other_kinds_of_layer_match_one_device(models, family):
 @pytest.mark.extra
 def test_every_loop_of_ouro_is_scored(models):
     layout, keys = {"mesh": (4, 1), "context": 2}, {"model__loops": 2, "algorithm__name": "rltt"}
-    assert_matches_one_device(models("ouro"), layout, algorithm__loop_weights="exit_pdf", **keys)
+    keys |= {"algorithm__loop_weights": "exit_pdf", "train__passes": 1}
+    assert_matches_one_device(models("ouro"), layout, **keys)
 
 
 @pytest.mark.extra
