@@ -122,5 +122,5 @@ else
 	rm -rf .venv-wheel/dist
 	.venv-wheel/bin/python -m pip wheel --quiet --no-deps --wheel-dir .venv-wheel/dist .
 	.venv-wheel/bin/python -m pip uninstall --quiet --yes grpojax
-	.venv-wheel/bin/python $(INSTALL) "$$(echo .venv-wheel/dist/*.whl)[agents,compile]" pytest hypothesis
+	.venv-wheel/bin/python $(INSTALL) "$$(echo .venv-wheel/dist/*.whl)[agents,compile,vision]" pytest hypothesis
 endif

@@ -8,6 +8,8 @@ import pytest
 from benchmarks.models import stand_in
 from grpojax.config.loading import RECIPES, load
 from grpojax.placement.hlo import Program
+from tests import pictures
+from tests.pictures import seeing  # noqa: F401
 from tests.tiny import users_environment
 
 pytestmark = pytest.mark.slow
@@ -43,6 +45,14 @@ def test_it_trains_resumes_exactly_and_reports(run, job):
     versions = job.run().manifest()["versions"]
     assert tuple(map(int, versions["python"].split(".")[:2])) >= (3, 12)
     assert tuple(map(int, versions["jax"].split(".")[:2])) >= (0, 11)
+
+
+@pytest.mark.parametrize("family", ["idefics3", pytest.param("qwen3_vl", marks=pytest.mark.extra)])
+def test_it_trains_on_images_without_torch(run, seeing, tmp_path, family):  # noqa: F811
+    run("python", "-c", "import importlib.util as u; assert not u.find_spec('torch')")
+    job = pictures.make_job(seeing(family), tmp_path)
+    run("grpojax", "train", job.file, "train.steps=1")
+    assert any(line.get("thumbnails") for line in job.samples(1))
 
 
 def model_of(recipe, folder):

@@ -43,7 +43,7 @@ def model_card(folder: RunFolder, step: int, is_adapter: bool) -> str:
 def _public(value: Any) -> Any:
     """Keep only the last part of each path or URL."""
     if isinstance(value, dict):
-        return {name: _public(item) for name, item in value.items()}
+        return {name: _public(item) for name, item in value.items() if name != "host"}
     if isinstance(value, list):
         return list(map(_public, value))
     if isinstance(value, str) and _PLACE.match(value):
