@@ -115,7 +115,8 @@ def test_every_family_passes_on_vllm(capsys, tmp_path, monkeypatch, vllm_python,
     ("recipe", "words", "devices", "hosts"),
     [
         ("dapo_8gpu", "rollout.max_new_tokens=16384 rollout.kv_cache=fp8", "8xH100", 1),
-        ("qwen3_moe_16gpu", "", "8xH100", 2),
+        ("qwen3_moe_16gpu", "", "8xH100", 1),  # With shared rows.
+        ("qwen3_moe_16gpu", "train.mesh.context=1 train.rematerialize=true", "8xH100", 2),
         ("qwen3_5_8gpu", "train.mesh.tensor=2", "8xH100", 1),
         ("qwen3_distill_8gpu", "", "8xH100", 1),
         ("qwen3_8b_ppo_nf4", "rollout.offload=true", "1xH100", 1),

@@ -157,14 +157,14 @@ def test_a_function_that_cannot_work_is_refused(score, entry, message):
 
 
 def test_verls_parquet_trains_with_its_function_and_no_field_settings(job, data_folder):
-    (job.folder / "verl.py").write_text(
+    (job.folder / "scoring.py").write_text(
         "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
         "    assert data_source == 'openai/gsm8k' and extra_info['answer'].replace(',', "
         "'').endswith(ground_truth)\n    return "
         "{'score': len(solution_str), 'acc': ground_truth in solution_str}\n"
     )
     keys = {"data__train": data_folder / "verl/gsm8k_test.parquet", "train__steps": 1}
-    [metrics] = job.train(rewards=[f"{job.folder}/verl.py:compute_score"], **keys).metrics
+    [metrics] = job.train(rewards=[f"{job.folder}/scoring.py:compute_score"], **keys).metrics
     assert metrics["reward"] == metrics["rewards/compute_score/mean"] > metrics["acc"] >= 0
     assert job.run().read("proof.json")["train_rows"] == 1319
 
