@@ -10,16 +10,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
 
 from grpojax.errors import Refusal
 from grpojax.model_input import Media
-from grpojax.models.tower import Tower
 from grpojax.runtime.pictures import MARKS, Picture
 from grpojax.runtime.plain_data import digest
+
+if TYPE_CHECKING:
+    from grpojax.models.tower import Tower
 
 _FAKE = "<fake_token_around_image>"
 _CACHED_SHARE = 1 / 16
@@ -75,7 +77,7 @@ class _Processed(Vision):
     kind: str
     arguments: tuple[str, ...]
 
-    def __init__(self, folder: Path, given: Mapping[str, Any], tower: Tower) -> None:
+    def __init__(self, folder: Path, given: Mapping[str, Any], tower: "Tower") -> None:
         super().__init__("")
         self._folder, self._given, self._tower = folder, given, tower
         if unknown := sorted(given.keys() - self.arguments):

@@ -298,7 +298,7 @@ def test_its_own_teacher_has_no_weights_and_its_prompts_are_planned_for(self_tau
     taught = make_plan(load(self_taught.file)).memory_plan
     plain = make_plan(load(self_taught.file, {"data.chat": False})).data
     assert (taught.frozen, taught.prompt_tokens) == ({}, 5 + len("3 + 3?\n\nit is it is it is 6"))
-    assert plain.teacher_context.prompts[0][0].text == "it is 2\n\n1 + 1?"
+    assert plain.teachers_prompts[0][0].text == "it is 2\n\n1 + 1?"
     short = {"data.max_prompt_tokens": 26, "data.overlong": "drop"}
     assert len(make_plan(load(self_taught.file, short)).train) == 2
 
