@@ -20,8 +20,8 @@ os.environ["PJRT_NPROC"] = "2"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and beside other tests take minutes.
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-# No test may find the user's cloud credentials, or ask a metadata server for some.
-for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+# No test may find the user's cloud credentials or cluster, or ask a metadata server for some.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "KUBE"))]:
     del os.environ[name]
 os.environ |= dict.fromkeys(["AWS_EC2_METADATA_DISABLED", "GOOGLE_SKIP_SIGNATURE"], "true")
 os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
