@@ -1,6 +1,5 @@
 """Combinations of keys that make no sense, each with its reason."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from grpojax.config.environment import EnvironmentConfig
@@ -30,8 +29,7 @@ def of_the_rest(
             f"train.minibatches is {train.minibatches}, but a minibatch holds whole groups and a "
             f"step has {rollout.prompts_per_step} (rollout.prompts_per_step)."
         )
-    rounds = math.ceil(rollout.max_new_tokens / rollout.round_tokens)
-    if rounds > rollout.max_staleness + 1:
+    if (rounds := rollout.rounds) > rollout.max_staleness + 1:
         yield (
             f"A completion of {rollout.max_new_tokens} tokens takes {rounds} slices, so its first "
             f"would be older than rollout.max_staleness allows. Set rollout.max_staleness="

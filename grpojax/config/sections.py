@@ -405,6 +405,11 @@ class RolloutConfig(Section):
         return min(self.slice_tokens or self.max_new_tokens, self.max_new_tokens)
 
     @property
+    def rounds(self) -> int:
+        """The rounds that the longest completion takes."""
+        return -(-self.max_new_tokens // self.round_tokens)
+
+    @property
     def least_slice(self) -> int:
         """The shortest slices in which the longest completion ends before it is too stale."""
         return -(-self.max_new_tokens // (self.max_staleness + 1))

@@ -32,7 +32,7 @@ def groups_in_a_round(config: Config) -> int:
     drawn = (algorithm.dynamic_sampling and algorithm.prompts_per_round) or rollout.prompts_per_step
     if not (config.environment.is_set and rollout.is_sliced):
         return drawn
-    return drawn * max(math.ceil(rollout.max_new_tokens / rollout.round_tokens) // 2, 2)
+    return drawn * max(rollout.rounds // 2, 2)
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,7 @@ class EngineMemory:
 
         The fewest leave room for validation, whose batch may be far larger than a step's.
         """
-        rounds = math.ceil(self.rollout.max_new_tokens / self.rollout.round_tokens)
-        given = self._groups * self.rollout.group_size * rounds
+        given = self._groups * self.rollout.group_size * self.rollout.rounds
         most = min(max(given, _FEWEST_RUNNING), _MOST_RUNNING)
         if blocks := self.recurrent_blocks():
             # Even the shortest sequence takes a block for each stack of layers.
