@@ -1,10 +1,11 @@
-"""What only a GPU can show: the doctor's checks in several settings, and two more.
+"""What only a GPU can show: the doctor's checks in several settings, and a few more.
 
-Apart from the vLLM tests, these need no network and no PyTorch.
+None needs a network. Only those of vLLM and of images need PyTorch.
 """
 
 import importlib.util
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from grpojax.config.loading import load
 from grpojax.learner.kernels import Target, candidates_for
 from grpojax.models.families import read_spec
 from grpojax.placement.process import usable_gpus
+from tests import tiny
 from tests.parts import make_algorithm, make_groups, state_of, train_on
 
 pytestmark = pytest.mark.gpu
@@ -48,12 +50,63 @@ def test_the_kernels_are_right_and_all_gpus_match_one(tmp_path, record_property)
         {"model.dtype": "float32"},
         {"model.lora.rank": 8, "model.quantize": "nf4", "algorithm.name": "ppo"},
         {"rollout.layout": "resident"},
+        {"rollout.top_p": 0.9, "rollout.top_k": 32},
+        {"rollout.max_staleness": 2, "rollout.slice_tokens": "auto"},
+        {"train.rematerialize": "fully"},
+        {"train.rematerialize": "offload"},
     ],
-    ids=["float32", "PPO in 4 bits", "in a worker"],
+    ids=["float32", "PPO in 4 bits", "in a worker", "top-p", "slices", "fully", "offload"],
 )
 def test_the_jax_engine_agrees_and_resumes_exactly(tmp_path, record_property, overrides):
     found = checks.training_checks(tmp_path, Job.usual({"rollout.engine": "jax"} | overrides))
     assert_passes(found, record_property, "logprob_gap", "resume")
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward_model"])
+def test_learning_from_rows_resumes_exactly(tmp_path, record_property, algorithm):
+    found = checks.training_checks(tmp_path, Job.usual({"algorithm.name": algorithm}))
+    assert_passes(found, record_property, "training", "resume")
+
+
+@pytest.mark.parametrize("deterministic", [False, True], ids=["fastest", "deterministic"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "Qwen/Qwen3-30B-A3B",
+        "Qwen/Qwen3.5-9B",
+        "google/gemma-4-E4B-it",
+        "moonshotai/Moonlight-16B-A3B",
+        "openai/gpt-oss-20b",
+        "zai-org/GLM-4.7-Flash",
+    ],
+)
+def test_each_kind_of_layer_runs_on_its_kernels(tmp_path, record_property, model, deterministic):
+    usual = Job.usual({"rollout.engine": "jax", "run.deterministic": deterministic})
+    job = replace(usual, model=MODELS[model])
+    found = *checks.device_checks(tmp_path / "devices", job), *checks.training_checks(tmp_path, job)
+    assert_passes(found, record_property, "attention", "logprob_gap", "resume")
+
+
+@pytest.mark.parametrize("is_frozen", [True, False], ids=["frozen", "trained"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("idefics3", "bfloat16"), ("qwen3_vl", "bfloat16"), ("qwen3_5", "float32")],
+)
+def test_images_agree_and_resume_exactly(tmp_path, record_property, family, dtype, is_frozen):
+    pytest.importorskip("torch")
+    from tests import pictures
+
+    job = pictures.make_job(pictures.write_model(family, tmp_path / "model"), tmp_path)
+    job.edit(
+        run={"deterministic": True},
+        model={"dtype": dtype, "vision": True, "freeze_vision": is_frozen},
+        data={"max_prompt_tokens": 256},
+    )
+    for name, *words in [("run",), ("other", "run.stop_after=2"), ("other",)]:
+        tiny.finish(job.start(name, *words))
+    gap = max(line["sampling/logprob_gap"] for line in job.run().records("metrics.jsonl"))
+    record_property("logprob_gap", f"{gap:.1e}")
+    assert gap < (1e-3 if dtype == "float32" else 0.05) and job.difference() is None
 
 
 @pytest.mark.parametrize(
