@@ -3,28 +3,50 @@
 That needs JAX 0.11, so `test_wheel.py` runs this file in the wheel's environment.
 """
 
+import re
+from dataclasses import replace
+
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from grpojax.learner.kernels import choose_kernel, kernel_error
+from grpojax.cli.doctor import random_model
+from grpojax.engines.engine import Request, SamplingSettings
+from grpojax.engines.jax.engine import JaxEngine
+from grpojax.engines.jax.sizes import Sizes
+from grpojax.learner.kernels import OPERATIONS, choose_kernel, kernel_error
 from grpojax.models.families import read_spec
-from grpojax.models.ops.kernels import MOSAIC
+from grpojax.models.ops.kernels import MOSAIC, Kernels
 from grpojax.models.ops.mosaic import grouped_matmul, recurrence
 from grpojax.models.ops.numerics import Numerics
+from grpojax.models.sharding import MeshShape
 from tests import operations
+from tests.parts import make_learner, score
 
 jax.config.update("jax_platforms", "cpu")
 SPEC = read_spec(operations.HYBRID)
 seeded = settings(derandomize=True, deadline=None, max_examples=4, database=None)
 
 
+def wgmma(sums, left, right, real=plgpu.wgmma):
+    """The interpreter has no product whose left side lies in registers."""
+    if not isinstance(left, jax.Array):
+        return real(sums, left, right)
+    more = jax.lax.dot(left, right[...], preferred_element_type=jnp.float32)
+    plgpu.commit_smem()  # The real product reads `right` as the copies write it, with no fence.
+    return jax.ref.set(sums, ..., jax.ref.get(sums) + more)
+
+
 @pytest.fixture(autouse=True)
-def interpreted(capfd):
+def interpreted(capfd, monkeypatch):
+    monkeypatch.setattr(plgpu, "wgmma", wgmma)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
-    assert "RACE DETECTED" not in capfd.readouterr().out
+    # A warpgroup's registers, in space 3, are its own. They are mistaken for an earlier block's.
+    assert not re.search(r"RACE DETECTED\n.*memory_space_id=[^3]", capfd.readouterr().out)
 
 
 @seeded
@@ -52,7 +74,7 @@ def test_the_recurrence_is_that_of_single_tokens(groups):
     operations.check_delta_rule(groups, by_kernel=True)
 
 
-@pytest.mark.parametrize("operation", ["experts", "delta_rule"])
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_the_start_up_check_passes_a_sound_kernel(operation):
     assert 1e-4 < kernel_error(operation, MOSAIC, SPEC) < 0.015
 
@@ -71,3 +93,25 @@ def test_a_recurrence_that_forgets_the_prompts_state_is_caught(monkeypatch, capl
     monkeypatch.setattr(recurrence, "walk", forgetful)
     assert choose_kernel("delta_rule", [MOSAIC], SPEC) is None
     assert "is off by" in caplog.text
+
+
+def test_the_engine_on_its_kernels_samples_the_learners_policy(tmp_path, monkeypatch):
+    """One prompt has a single token, one ends inside a page, and one completion goes on."""
+    monkeypatch.setattr(Sizes, "prefill_tokens", 128)
+    config = random_model.config_of("qwen3_moe", layers=1) | {"num_experts": 2}
+    config |= {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    config |= {"use_sliding_window": True, "sliding_window": 100}
+    learner = make_learner(random_model.save(tmp_path, config))
+    architecture = replace(learner.architecture, numerics=Numerics("bfloat16"))
+    kernels = Kernels(experts=MOSAIC, paged_attention=MOSAIC)
+    engine = JaxEngine(architecture, MeshShape().build(), [256], kernels=kernels)
+    engine.publish(learner.policy, 0)
+    ids = np.random.default_rng(0).integers(0, 256, 140, np.int32)
+    requests = [
+        Request(ids[:1], (0,), numbers=(0,), max_tokens=2),
+        Request(ids[:70], (1,), (ids[70:132],), numbers=(1,), max_tokens=3),
+    ]
+    with engine.open(SamplingSettings(70, prompt_tokens=70, groups=2, group_size=1)) as exchange:
+        first, second = map(exchange(requests).get, (0, 1))
+    wanted = score(learner, [(ids[:1], first.ids), (ids[:132], second.ids)])
+    np.testing.assert_allclose(np.append(first.logprobs, second.logprobs), wanted, atol=0.03)

@@ -18,15 +18,17 @@ from grpojax.models.ops.experts import Blocking, through_experts
 HYBRID = {
     "model_type": "qwen3_5_moe_text",
     "num_hidden_layers": 4,
-    "hidden_size": 128,
+    "hidden_size": 192,
     "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
     "vocab_size": 64,
     "max_position_embeddings": 2048,
     "moe_intermediate_size": 128,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
 }
-"""The smallest model that both kernels serve."""
+"""The smallest model that all our kernels serve."""
 TOKENS, CHOICES, EXPERTS, ROW = 150, 2, 3, 6 * CHUNK
 routings = st.lists(
     st.lists(st.integers(-1, EXPERTS), min_size=CHOICES, max_size=CHOICES, unique=True),

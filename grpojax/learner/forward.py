@@ -24,6 +24,7 @@ from grpojax.models.ops.fused_attention import fused_attention
 from grpojax.models.ops.kernels import PLAIN, WIDEST_HEAD, Kernels
 from grpojax.models.ops.lookup import look_up
 from grpojax.models.ops.products import ATTENDED, COSTLY, OFFLOADED
+from grpojax.models.ops.tiles import Kernel
 from grpojax.models.routing import Replay, Routing
 from grpojax.models.sharding import MESH_AXES, constrain, partition
 from grpojax.models.tensors import Architecture, Params
@@ -162,15 +163,27 @@ class ForwardPass:
         self, batch: Microbatch, _: Any, window: Any, q: Any, k: Any, v: Any, sinks: Any = None
     ) -> Any:
         """Attend on each device's own row and heads."""
-        attention, mask = partial(packed_attention, block=self.block), batch.who
-        if (kernel := self.kernels.attention) and q.shape[-1] <= WIDEST_HEAD:
-            attention, mask = partial(fused_attention, kernel=kernel), batch.tiles
+        kernel = self.kernels.attention if q.shape[-1] <= WIDEST_HEAD else None
+        attention, mask = attention_by(kernel, batch, self.block)
 
         def local(qkv: Any, sinks: Any, *rest: Any) -> jax.Array:
             return attention(*qkv, *rest, sinks=sinks)
 
         heads = PartitionSpec(MESH_AXES["rows"], None, "tensor")
         return self._split.on_whole_rows(local, heads, [(q, k, v), sinks], mask, window)
+
+
+def attention_by(
+    kernel: Kernel | str | None, batch: Microbatch, block: int
+) -> tuple[Callable[..., jax.Array], Any]:
+    """Give a form of attention on a row, and the rows' masks as that form reads them."""
+    if isinstance(kernel, Kernel):
+        return partial(fused_attention, kernel=kernel), batch.tiles
+    if kernel:
+        from grpojax.models.ops.mosaic.attention import attend
+
+        return attend, batch.who
+    return partial(packed_attention, block=block), batch.who
 
 
 class _InRows(NamedTuple):

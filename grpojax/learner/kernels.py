@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from grpojax.learner import trials
-from grpojax.models.ops.kernels import MOSAIC, TILE, WIDEST_HEAD, Candidates, Kernels
+from grpojax.models.ops.kernels import FEATURES, MOSAIC, WIDEST_HEAD, Candidates, Kernels
 from grpojax.models.ops.tiles import kernels_for
 from grpojax.models.spec import Spec
 from grpojax.runtime.hosts import Hosts
@@ -48,18 +48,26 @@ def _for_attention(spec: Spec, target: Target) -> Sequence[Any]:
     if spec.head_size > WIDEST_HEAD:
         return []
     is_old = target.capability is not None and target.capability < (9, 0)
-    return kernels_for(spec.windows, target.longest, target.deterministic, is_old)
+    cudnn = kernels_for(spec.windows, target.longest, target.deterministic, is_old)
+    if not (target.may_be_hopper and {size for _, size in spec.cached_layers()} <= {64, 128}):
+        return cudnn
+    return [MOSAIC, *cudnn] if target.deterministic else [*cudnn, MOSAIC]
+
+
+def _for_paged_attention(spec: Spec, target: Target) -> Sequence[Any]:
+    fits = all(size % FEATURES == 0 and size <= WIDEST_HEAD for _, size in spec.cached_layers())
+    return [MOSAIC] if fits and target.may_be_hopper else []
 
 
 def _for_experts(spec: Spec, target: Target) -> Sequence[Any]:
-    fits = spec.experts and not (spec.experts.size % TILE or spec.hidden % TILE)
+    fits = spec.experts and not (spec.experts.size % FEATURES or spec.hidden % FEATURES)
     return [MOSAIC] if fits and target.may_be_hopper else []
 
 
 def _for_delta_rule(spec: Spec, target: Target) -> Sequence[Any]:
     """Larger keys would not leave the two states in a thread block's registers."""
     delta = spec.delta_net
-    fits = delta and delta.key_size in (64, 128) and delta.value_size % 64 == 0
+    fits = delta and delta.key_size in (64, 128) and delta.value_size % FEATURES == 0
     return [MOSAIC] if fits and target.may_be_hopper else []
 
 
@@ -70,13 +78,19 @@ OPERATIONS = {
     ),
     "experts": Operation("experts", _for_experts, trials.experts, _NEWER_JAX),
     "delta_rule": Operation("the delta rule", _for_delta_rule, trials.delta_rule, _NEWER_JAX),
+    "paged_attention": Operation(
+        "the JAX engine's attention", _for_paged_attention, trials.paged_attention, _NEWER_JAX
+    ),
 }
 """Every operation that has a fast kernel, by its field in `Kernels`."""
+OF_LEARNER, OF_ENGINE = ("attention", "experts", "delta_rule"), ("experts", "paged_attention")
 
 
-def candidates_for(spec: Spec, target: Target) -> Candidates:
+def candidates_for(
+    spec: Spec, target: Target, operations: Iterable[str] = tuple(OPERATIONS)
+) -> Candidates:
     """List the kernels that could serve a model."""
-    found = {key: operation.candidates(spec, target) for key, operation in OPERATIONS.items()}
+    found = {key: OPERATIONS[key].candidates(spec, target) for key in operations}
     return {key: kernels for key, kernels in found.items() if kernels}
 
 

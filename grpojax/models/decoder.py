@@ -78,8 +78,8 @@ class Decoder(nnx.Module):
         self.architecture, self.mesh = architecture, mesh
         spec = architecture.spec
         is_whole = layers is not None or architecture.whole_base or mesh.shape["fsdp"] == 1
-        stays = (samples or architecture.base_is_frozen) and is_whole and mesh.shape["tensor"] == 1
-        stays = stays and not architecture.adapts_experts
+        has_gradient = architecture.adapts_experts or not (samples or architecture.base_is_frozen)
+        stays = is_whole and not has_gradient
         in_place = {
             n: x for n, x in params.items() if stays and architecture.tensors[n].holds_experts
         }

@@ -70,6 +70,8 @@ class ExpertMlps(nnx.Module):
 
         rows, shared_out = PartitionSpec(MESH_AXES["rows"]), PartitionSpec("tensor")
         experts = PartitionSpec(MESH_AXES["expert_rows"]) if gathers else shared_out
+        if layer is not None:
+            experts = PartitionSpec(None, "tensor")
         split: Any = jax.shard_map(
             local,
             mesh=mesh,

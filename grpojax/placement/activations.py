@@ -110,7 +110,7 @@ class _Blocks:
         attention = self.attention(kernels.get("attention", []), rematerialize)
         return [attention, self.delta_net(), self.mlp(rematerialize), self.experts()]
 
-    def attention(self, kernels: Sequence[Kernel], rematerialize: Rematerialize) -> _Need:
+    def attention(self, kernels: Sequence[Kernel | str], rematerialize: Rematerialize) -> _Need:
         if not self._stack.attention:
             return _Need()
         sizes, tokens, width = self._sizes, self._tokens, self.width
@@ -122,6 +122,7 @@ class _Blocks:
             kernel.workspace(tokens, heads, size)
             + (0 if kernel.packed else 2 * kernel.room(tokens) * features * width)
             for kernel in kernels
+            if isinstance(kernel, Kernel)
         )
         return _Need(
             tokens * features * width,

@@ -54,9 +54,10 @@ def of_engine(
     plan: MemoryPlan, architecture: Architecture, mesh: Mesh, validation: SamplingSettings | None
 ) -> Iterator[Call]:
     """List the JAX engine's programs, for training and for any validation."""
-    yield from _sampling("engine", architecture, mesh, for_training(plan))
+    kernels = Kernels.fastest(plan.engine_kernels())
+    yield from _sampling("engine", architecture, mesh, for_training(plan), kernels)
     if validation:
-        yield from _sampling("validation", architecture, mesh, validation)
+        yield from _sampling("validation", architecture, mesh, validation, kernels)
 
 
 def gradient(plan: MemoryPlan, replica: Mesh) -> Call:
@@ -148,7 +149,7 @@ def _loading(plan: MemoryPlan, mesh: Mesh) -> Iterator[Call]:
 
 
 def _sampling(
-    name: str, architecture: Architecture, mesh: Mesh, sampling: SamplingSettings
+    name: str, architecture: Architecture, mesh: Mesh, sampling: SamplingSettings, kernels: Kernels
 ) -> Iterator[Call]:
     """The engine's cache, and its copies of the weights that it is given, lie beside."""
     given = architecture.policy(
@@ -166,7 +167,7 @@ def _sampling(
         yield Call(f"{name}_unstacking", program, (params,), copies())
         gathered, layers = _results(program, params)
         params = params | gathered
-    decoding = Decoding(architecture, mesh, (0,), sampling)
+    decoding = Decoding(architecture, mesh, (0,), sampling, kernels)
     sizes, cache = decoding.sizes, _results(decoding.empty_cache)
 
     def in_every_lane(one: Any) -> Any:
@@ -209,7 +210,7 @@ def _scoring(
 
 def _workspace(forward: ForwardPass, shapes: Shapes) -> int:
     """Estimate what cuDNN asks for, which the compiler counts only on a GPU."""
-    spec, kernel = forward.architecture.spec, forward.kernels.attention
+    spec, kernel = forward.architecture.spec, forward.kernels.cudnn
     heads = spec.heads // (forward.mesh.shape["tensor"] * forward.context)
     return kernel.workspace(shapes.sizes[-1], heads, spec.head_size) if kernel else 0
 

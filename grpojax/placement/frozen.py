@@ -100,7 +100,7 @@ class FrozenPlan:
     def shapes(self, learners_row: int, kernels: Kernels) -> Shapes:
         """Give the shapes of its micro-batches."""
         row = self._row(learners_row)
-        return Shapes.of(self.mesh.fsdp, row, self.prompt_tokens, kernels.attention)
+        return Shapes.of(self.mesh.fsdp, row, self.prompt_tokens, kernels.cudnn)
 
     def forward(self, mesh: Mesh, kernels: Kernels) -> ForwardPass:
         """Give its forward pass, at the policy's temperature."""

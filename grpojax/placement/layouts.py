@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
-from grpojax.learner.kernels import Target, candidates_for
+from grpojax.learner.kernels import OF_LEARNER, Target, candidates_for
 from grpojax.models.ops.kernels import Candidates
 from grpojax.models.sharding import MeshShape
 from grpojax.models.tensors import Architecture
@@ -73,12 +73,19 @@ class Placement:
             engines += ", with the trainer's state offloaded during rollouts"
         return f"{self.layout} layout on {kind}: trainer {mesh}, engine {engines}"
 
-    def kernels(self, architecture: Architecture, longest: int, deterministic: bool) -> Candidates:
-        """List the fast kernels to try on the trainer's devices, the fastest first."""
+    def kernels(
+        self,
+        architecture: Architecture,
+        longest: int,
+        deterministic: bool,
+        operations: Sequence[str] = OF_LEARNER,
+    ) -> Candidates:
+        """List the fast kernels to try on this host's GPUs, the fastest first."""
         if not self.trainer or architecture.dtype != "bfloat16":
             return {}
         capability = kind.capability if (kind := self.trainer[0].kind) else None
-        return candidates_for(architecture.spec, Target(capability, longest, deterministic))
+        target = Target(capability, longest, deterministic)
+        return candidates_for(architecture.spec, target, operations)
 
     def beside(self, trainer_bytes: float) -> "Placement":
         """Give resident engines all that the trainer's bytes leave of each GPU."""

@@ -10,6 +10,7 @@ from grpojax.algorithms.settings import needs_reference
 from grpojax.config.schema import Config
 from grpojax.engines.publisher import engine_architecture
 from grpojax.learner.forward import ForwardPass, Rematerialize
+from grpojax.learner.kernels import OF_ENGINE
 from grpojax.learner.own_loss import OwnLoss
 from grpojax.learner.packing import Shapes
 from grpojax.models.images import REMEMBERED_BYTES
@@ -128,10 +129,14 @@ class MemoryPlan:
             self.architecture, self.longest, self.config.run.deterministic
         )
 
+    def engine_kernels(self) -> Candidates:
+        """List those for the JAX engine."""
+        return self.placement.kernels(self.architecture, self.longest, False, OF_ENGINE)
+
     def shapes(self, kernels: Kernels) -> Shapes:
         """Give the shapes of the micro-batches."""
         row = self.choose()[0]
-        shapes = Shapes.of(self.placement.mesh.fsdp, row, self.prompt_tokens, kernels.attention)
+        shapes = Shapes.of(self.placement.mesh.fsdp, row, self.prompt_tokens, kernels.cudnn)
         shapes = replace(shapes, whole_groups=self.config.algorithm.has_pairs)
         if self.own_loss:
             shapes = replace(shapes, sequences=self.own_loss.sequences_a_row)

@@ -58,11 +58,11 @@ def test_the_convolution_reads_each_tokens_own_predecessors(groups):
 @pytest.mark.parametrize(
     ("capability", "changes", "wanted"),
     [
-        ((9, 0), {}, {"experts", "delta_rule"}),
+        ((9, 0), {}, {"experts", "delta_rule", "paged_attention"}),
         ((8, 0), {}, set()),
         ((10, 0), {}, set()),
-        ((9, 0), {"moe_intermediate_size": 192}, {"delta_rule"}),
-        ((9, 0), {"linear_key_head_dim": 256}, {"experts"}),
+        ((9, 0), {"moe_intermediate_size": 96, "head_dim": 96}, {"delta_rule"}),
+        ((9, 0), {"linear_key_head_dim": 256}, {"experts", "paged_attention"}),
     ],
 )
 def test_our_kernels_are_offered_only_where_they_can_run(capability, changes, wanted):

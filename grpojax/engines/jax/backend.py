@@ -8,11 +8,14 @@ import numpy as np
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.jax.engine import JaxEngine
 from grpojax.engines.publisher import kind_of
+from grpojax.learner.kernels import agreed_kernels
 from grpojax.models.folder import Weights
 from grpojax.models.loading import load
+from grpojax.models.ops.kernels import Candidates
 from grpojax.models.sharding import MeshShape
 from grpojax.models.tensors import Architecture
 from grpojax.runtime.caches import keep_compilations
+from grpojax.runtime.hosts import ALONE
 from grpojax.worker import progress
 from grpojax.worker.batching import RunningBatch
 from grpojax.worker.server import Probes
@@ -27,10 +30,14 @@ class JaxBackend:
         stop_ids: list[int],
         tensor_parallel: int,
         tokenizer_file: str | None = None,
+        candidates: Candidates | None = None,
     ) -> None:
         keep_compilations()
         self._architecture, self._mesh = architecture, MeshShape(tensor=tensor_parallel).build()
-        self._engine = JaxEngine(architecture, self._mesh, stop_ids, progress.note, tokenizer_file)
+        kernels = agreed_kernels(candidates or {}, architecture.spec, ALONE)
+        self._engine = JaxEngine(
+            architecture, self._mesh, stop_ids, progress.note, tokenizer_file, kernels
+        )
 
     def load(self, kind: str, path: str) -> None:
         """Replace the published tensors one at a time, so that there is never a second model."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from grpojax.engines.engine import SamplingSettings
 from grpojax.engines.jax.cache import Cache, Reads
@@ -20,22 +20,24 @@ from grpojax.engines.jax.states import Prefilling, Runs, States, Stepping
 from grpojax.engines.jax.token_choice import draw, draw_from_set
 from grpojax.models.decoder import Attend, Decoder, capped
 from grpojax.models.images import Images
-from grpojax.models.ops.attention import Softmax
+from grpojax.models.ops.attention import PageLists, Softmax
+from grpojax.models.ops.kernels import PLAIN, Kernels
 from grpojax.models.routing import Routing
-from grpojax.models.sharding import constrain
+from grpojax.models.sharding import constrain, partition
 from grpojax.models.tensors import Architecture, Params
 
 
 class Tokens(NamedTuple):
-    """Tokens to compute, their places in the cache, and what they read, in so many passes.
+    """Tokens to compute, their places in the cache, and what they read.
 
-    Recurrent layers see them as `runs`.
+    The plain form reads in so many passes, and the kernel by lists. Recurrent layers see
+    them as `runs`.
     """
 
     ids: Any
     positions: Any
     places: Any
-    reads: Sequence[tuple[Reads, Any]]
+    reads: Sequence[tuple[Reads, Any]] | PageLists
     runs: Runs | None = None
 
 
@@ -81,12 +83,14 @@ class Decoding:
         mesh: Mesh,
         stop_ids: tuple[int, ...],
         sampling: SamplingSettings,
+        kernels: Kernels = PLAIN,
     ) -> None:
         self._architecture, self._mesh, self._stop_ids = architecture, mesh, stop_ids
         lanes = mesh.shape["replica"] * mesh.shape["fsdp"]
-        self.sizes = Sizes(
-            sampling, lanes, architecture.numerics.on_cpus, bool(architecture.spec.delta_net)
-        )
+        on_cpus, recurs = architecture.numerics.on_cpus, bool(architecture.spec.delta_net)
+        self.sizes = Sizes(sampling, lanes, on_cpus, recurs, bool(kernels.paged_attention))
+        self._decoder = partial(Decoder, architecture, mesh=mesh, samples=True)
+        self._experts_by_kernel = bool(kernels.experts)
         self.is_compiled, self.experts = False, architecture.spec.sizes()["experts"]
         jit = partial(jax.jit, compiler_options=architecture.numerics.sampling_options)
         self.empty_cache = jit(self._empty_cache)
@@ -111,11 +115,12 @@ class Decoding:
     ) -> tuple[Memory, jax.Array | None]:
         """Also give the tokens' experts, [L, T, layers, choices], if the model has any."""
         held = jax.tree.map(jax.new_ref, cache)
-        _, routing = Decoder(self._architecture, params, self._mesh, layers, True)(
+        _, routing = self._decoder(params, layers=layers)(
             tokens.ids,
             self._architecture.spec.ropes.rotation(tokens.positions, images and images.shifts),
             self._attention(held[0], tokens, [self.sizes.prefill_reads(tokens.ids.shape[1])]),
             Prefilling(held[1], tokens.runs),
+            experts_by_kernel=self._experts_by_kernel,
             images=images,
         )
         routes = routing and constrain(
@@ -133,7 +138,7 @@ class Decoding:
         shifts_LT: jax.Array | None = None,
     ) -> tuple[Memory, Drawn]:
         """Draw until at most `floor` slots go on. A slot's shift moves its rotary positions."""
-        decoder = Decoder(self._architecture, params, self._mesh, layers, True)
+        decoder = self._decoder(params, layers=layers)
         spec, sampling = self._architecture.spec, self.sizes.sampling
         head, first = decoder.head_weight(), slots.tokens
         product = self._architecture.numerics.product
@@ -160,7 +165,8 @@ class Decoding:
                 target=jnp.where(goes_on(drawn), first.runs.target, self.sizes.state_rows),
             )
             attend = self._attention(held[0], tokens, shapes)
-            hidden, routing = decoder(last_LT, (cos[at], sin[at]), attend, Stepping(held[1], runs))
+            inputs = last_LT, (cos[at], sin[at]), attend, Stepping(held[1], runs)
+            hidden, routing = decoder(*inputs, experts_by_kernel=self._experts_by_kernel)
             logits = product(hidden[-1].reshape(last_LT.size, -1), head, jnp.float32)
             logits_LTV = (
                 capped(logits, spec.logit_cap).reshape(*last_LT.shape, -1) / spec.logit_divisor
@@ -209,6 +215,8 @@ class Decoding:
             cache = jax.vmap(Cache.written, (0, None, 0, 0, 0))(before, depth, tokens.places, k, v)
             held.keys[...], held.values[...] = cache = self._placed(cache)
             q, sinks = jax.tree.map(lambda x: x.reshape(*k.shape[:3], -1, x.shape[-1]), (q, sinks))
+            if isinstance(tokens.reads, PageLists):
+                return self._by_kernel((q, sinks), cache, tokens, depth, window)
             seen = Softmax.empty(q, sinks)
             for (reads, passes_L), shape in zip(tokens.reads, shapes, strict=True):
                 see = partial(Cache.seen, passes=passes_L.max(), askers=shape.askers)
@@ -218,6 +226,24 @@ class Decoding:
             return (seen.mixed / jnp.maximum(seen.mass, 1)).astype(q.dtype)
 
         return attend
+
+    def _by_kernel(self, queries: Any, cache: Cache, tokens: Tokens, *scalars: Any) -> jax.Array:
+        """Run it on each device's own lane and heads."""
+        from grpojax.models.ops.mosaic.paged import attend
+
+        def local(by_lane: Any, depth: jax.Array, window: jax.Array) -> jax.Array:
+            (q, sinks), cache, (positions, lists) = jax.tree.map(lambda x: x[0], by_lane)
+            sinks = None if sinks is None else sinks[0, ..., 0]
+            return attend(q, positions, cache, lists, depth, window, sinks)[None]
+
+        split = partial(partition, sizes=self._mesh.shape)
+        heads = split(("rows", "", "kv_heads"), queries[0].shape[:3])
+        pools = split(("rows", "", "", "kv_heads"), cache.keys.shape[:4])
+        places = (heads, pools, PartitionSpec(heads[0])), PartitionSpec(), PartitionSpec()
+        run = jax.shard_map(
+            local, mesh=self._mesh, in_specs=places, out_specs=heads, check_vma=False
+        )
+        return run((queries, cache, (tokens.positions, tokens.reads)), *scalars)
 
     def _placed(self, cache: Cache) -> Cache:
         return Cache(*(constrain(x, self._mesh, "rows", "", "", "kv_heads") for x in cache))

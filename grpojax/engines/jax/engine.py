@@ -14,6 +14,7 @@ from grpojax.engines.jax.decoding import Layers, decoding_for
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.models.decoder import unstack
 from grpojax.models.images import features_of
+from grpojax.models.ops.kernels import PLAIN, Kernels
 from grpojax.models.tensors import Architecture, Params
 
 
@@ -27,12 +28,14 @@ class JaxEngine:
         stop_ids: Collection[int],
         check_stop: Callable[[], None] = lambda: None,
         tokenizer_file: str | None = None,
+        kernels: Kernels = PLAIN,
     ) -> None:
         self.epoch, self.slots = 1, 0
         self.version: int | None = None
         self.params: Params = {}
         self._architecture, self._mesh, self._check_stop = architecture, mesh, check_stop
         self._stop_ids, self._tokenizer_file = tuple(sorted(stop_ids)), tokenizer_file
+        self._kernels = kernels
 
     def publish(self, params: Params, version: int) -> None:
         """Make these weights the policy."""
@@ -46,7 +49,9 @@ class JaxEngine:
 
     def batch(self, sampling: SamplingSettings) -> JaxBatch:
         """Begin an empty batch, which holds the cache."""
-        decoding = decoding_for(self._architecture, self._mesh, self._stop_ids, sampling)
+        decoding = decoding_for(
+            self._architecture, self._mesh, self._stop_ids, sampling, self._kernels
+        )
         weights = self._weights(sampling.unstacked)
         # Given the learner's own arrays, the tower sees an image once for both.
         tower = partial(features_of, self._architecture, self._mesh, self.params)

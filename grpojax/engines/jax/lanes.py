@@ -8,14 +8,14 @@ token, so that decoding draws every new token, the first included.
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from grpojax import token_sets
 from grpojax.engines.engine import Request
 from grpojax.engines.jax.decoding import Slots, Tokens
-from grpojax.engines.jax.reads import BlockTable, Reader, in_passes
+from grpojax.engines.jax.reads import BlockTable, Reader, as_lists, in_passes
 from grpojax.engines.jax.sizes import TOKENS_A_CALL, Sizes
 from grpojax.engines.jax.states import Runs
 from grpojax.model_input import Media
@@ -186,28 +186,46 @@ class Lane:
             part.ids, part.position, used = part.ids[count:], until, run.stop
             if not len(part.ids):
                 self.unread.popleft()
-        return Tokens(ids, positions, places, [in_passes(readers, shape)], self._if_recurrent(runs))
+        reads: Any
+        if self.sizes.by_kernel:
+            reads = as_lists(readers, self.sizes.prefill_runs, self.sizes.listed_pages)
+        else:
+            reads = [in_passes(readers, shape)]
+        return Tokens(ids, positions, places, reads, self._if_recurrent(runs))
 
     def slots(self, width: int) -> Slots:
         """Describe the first `width` active completions. A group's are neighbours."""
         seated = self.active[:width]
         places = np.full((width, TOKENS_A_CALL), self._nowhere, np.int32)
         numbers = np.zeros((5, width), np.uint32)
-        own, prompts, runs = [], [], self._no_runs(width)
+        runs = self._no_runs(width)
         for slot, one in enumerate(seated):
             positions = one.position + np.arange(TOKENS_A_CALL)
             places[slot] = one.own.places(positions, self._nowhere)
             numbers[:, slot] = one.seed, one.last, one.position, one.drawn, len(one.ids) - one.drawn
             runs[2:, slot] = self._state_rows([one.prompt, one.own], one.position)
-            own.append(Reader(slot, 1, [one.own], one.position + TOKENS_A_CALL))
+        ids, positions, drawn, left = numbers[1:].astype(np.int32)
+        tokens = Tokens(
+            ids, positions, places, self._reads(seated, width), self._if_recurrent(runs)
+        )
+        return Slots(tokens, numbers[0], drawn, left)
+
+    def _reads(self, seated: list[Sampled], width: int) -> Any:
+        """In the plain form, a group's completions read their prompt together."""
+        own = [
+            Reader(slot, 1, [one.own], one.position + TOKENS_A_CALL)
+            for slot, one in enumerate(seated)
+        ]
+        if self.sizes.by_kernel:
+            both = [
+                x._replace(tables=[one.prompt, one.own]) for x, one in zip(own, seated, strict=True)
+            ]
+            return as_lists(both, width, self.sizes.listed_pages)
+        prompts = []
         for prompt, members in groupby(range(len(seated)), lambda slot: seated[slot].prompt):
             first, *others = members
             prompts.append(Reader(first, 1 + len(others), [prompt], prompt.end))
-        reads = list(map(in_passes, (prompts, own), self.sizes.decode_reads(width)))
-        ids, positions, drawn, left = numbers[1:].astype(np.int32)
-        return Slots(
-            Tokens(ids, positions, places, reads, self._if_recurrent(runs)), numbers[0], drawn, left
-        )
+        return list(map(in_passes, (prompts, own), self.sizes.decode_reads(width)))
 
     @property
     def _nowhere(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from grpojax.engines.jax.cache import Reads
 from grpojax.engines.jax.sizes import ReadShape
+from grpojax.models.ops.attention import PageLists
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,18 @@ class Reader(NamedTuple):
     tokens: int
     tables: Sequence[BlockTable]
     until: int
+
+
+def as_lists(readers: Sequence[Reader], room: int, pages: int) -> PageLists:
+    """List each reader's pages for the kernel, with `room` for so many readers."""
+    lists = PageLists._make(
+        np.zeros(shape, np.int32) for shape in (room, room, room, (room, pages))
+    )
+    for row, (first, tokens, tables, _) in enumerate(readers):
+        own = np.concatenate([part.pages for part in tables])
+        lists.first[row], lists.tokens[row], lists.shared[row] = first, tokens, tables[0].end
+        lists.pages[row, : len(own)] = own
+    return lists
 
 
 def in_passes(readers: Sequence[Reader], shape: ReadShape) -> tuple[Reads, int]:

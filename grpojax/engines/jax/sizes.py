@@ -5,6 +5,7 @@ from math import ceil
 
 from grpojax.engines.engine import SamplingSettings
 from grpojax.models.ops.delta_rule import CHUNK
+from grpojax.models.ops.kernels import PAGE
 
 TOKENS_A_CALL = 16
 """The most that is decoded before the host looks for stop strings and signals."""
@@ -15,10 +16,10 @@ _PREFILL_RUN = CHUNK
 
 
 def page_size(new_tokens: int, on_cpus: bool) -> int:
-    """Give the tokens of a cache page. Each page of a sequence costs a GPU a round of launches."""
-    if new_tokens <= _SHORT:
-        return _SHORT
-    return 64 if on_cpus else min(64 * ceil(new_tokens / 64), 256)
+    """Give the tokens of a page in the plain form, where each costs a GPU a round of launches."""
+    if on_cpus:
+        return _SHORT if new_tokens <= _SHORT else 64
+    return min(PAGE * ceil(new_tokens / PAGE), 256)
 
 
 def group_pages(page: int, size: int, new_tokens: int, prompt_tokens: int) -> int:
@@ -43,11 +44,12 @@ class Sizes:
     lanes: int
     on_cpus: bool
     recurs: bool = False
+    by_kernel: bool = False
 
     @property
     def page(self) -> int:
         """The tokens of a page."""
-        return page_size(self.sampling.max_new_tokens, self.on_cpus)
+        return PAGE if self.by_kernel else page_size(self.sampling.max_new_tokens, self.on_cpus)
 
     @property
     def pages(self) -> int:
@@ -77,6 +79,11 @@ class Sizes:
     def prefill_runs(self) -> int:
         """The most runs of neighbouring tokens in such a call."""
         return 4 * self.prefill_tokens // _PREFILL_RUN
+
+    @property
+    def listed_pages(self) -> int:
+        """The most pages that one token reads."""
+        return ceil((self.sampling.prompt_tokens + self.sampling.max_new_tokens) / self.page) + 1
 
     def prefill_reads(self, room: int) -> ReadShape:
         """Size what a call to prefill reads, if it has `room` tokens."""

@@ -73,6 +73,18 @@ class PackedMask(NamedTuple):
     prompt_end: Any
 
 
+class PageLists(NamedTuple):
+    """For each reader of a paged cache: its `tokens` from the `first`, and the `pages` they read.
+
+    The first pages hold the `shared` positions of a prompt. The positions after those begin a page.
+    """
+
+    first: Any
+    tokens: Any
+    shared: Any
+    pages: Any
+
+
 def least_block(longest: int) -> int:
     """Give the block for sequences of up to `longest`. Larger ones run faster, but skip less."""
     return 192 if longest >= 768 else 64

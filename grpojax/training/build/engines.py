@@ -16,6 +16,7 @@ from grpojax.engines.jax.engine import JaxEngine
 from grpojax.engines.publisher import Publisher, engine_architecture
 from grpojax.engines.stop_strings import StopStrings
 from grpojax.engines.workers import Launch, WorkerEngine
+from grpojax.learner.kernels import agreed_kernels
 from grpojax.models.export import dense_config
 from grpojax.models.spec import Spec, text_config
 from grpojax.models.tensors import Architecture
@@ -40,12 +41,18 @@ def start_engine(
     config, stop_ids, hosts = plan.config, plan.stop_ids, plan.hardware.hosts
     placement, architecture = plan.memory_plan.placement, plan.memory_plan.architecture
     tokenizer_file = str(source / "tokenizer.json")
+    candidates = plan.memory_plan.engine_kernels()
     if placement.layout == "inline":
-        return JaxEngine(architecture, mesh, stop_ids, check_stop, tokenizer_file)
+        kernels = agreed_kernels(candidates, architecture.spec, hosts)
+        return JaxEngine(architecture, mesh, stop_ids, check_stop, tokenizer_file, kernels)
     rollout, held = config.rollout, engine_architecture(architecture)
     if placement.engine == "jax":
         backend = "grpojax.engines.jax.backend:JaxBackend"
-        settings = {"architecture": held, "tensor_parallel": rollout.width}
+        settings = {
+            "architecture": held,
+            "tensor_parallel": rollout.width,
+            "candidates": candidates,
+        }
     else:
         backend = "grpojax.worker.vllm_backend:VllmBackend"
         settings = _vllm_settings(plan.memory_plan, held, source)

@@ -3,6 +3,7 @@
 The blocks are sorted by expert, and `ends_E` counts them up to each expert's last. With ends of
 (2, 2, 3), blocks 0 and 1 are the first expert's, the second has none, and block 2 is the third's.
 Later blocks are neither read nor written. As a block has one expert, no kernel needs a mask.
+Past a matrix's edge, a tile reads zeros and writes nothing.
 
 Axes: G blocks, B tokens of a block, I and O features in and out, E experts.
 """
@@ -55,7 +56,7 @@ def by_expert(
             _store(summed((TILE, TILE), add_products), y.at[_tile(g), _tile(o)])
 
     result = jax.ShapeDtypeStruct((blocks * TILE, outputs), x_GBI.dtype)
-    grid = blocks, outputs // TILE
+    grid = blocks, pl.cdiv(outputs, TILE)
     run = plgpu.kernel(grouped_matmul, out_type=result, grid=grid, grid_names=tuple("go"))
     with _taking(blocks * TILE * inputs * outputs):
         y = run(matrix_G, x_GBI.reshape(-1, inputs), weights)
@@ -86,7 +87,7 @@ def over_tokens(a_GBO: jax.Array, b_GBI: jax.Array, ends_E: jax.Array) -> jax.Ar
 
     experts, outputs, inputs = len(ends_E), a_GBO.shape[-1], b_GBI.shape[-1]
     result = jax.ShapeDtypeStruct((experts, outputs, inputs), a_GBO.dtype)
-    grid = experts, outputs // TILE, inputs // TILE
+    grid = experts, pl.cdiv(outputs, TILE), pl.cdiv(inputs, TILE)
     run = plgpu.kernel(grouped_matmul, out_type=result, grid=grid, grid_names=tuple("eoi"))
     bounds = jnp.pad(ends_E, (1, 0)).astype(jnp.int32) * (TILE // _STEP)
     with _taking(a_GBO.size * inputs):
