@@ -15,8 +15,9 @@ INTRODUCTION = """\
 
 <!-- Made from grpojax/config/sections.py by `make docs`. -->
 
-A config is a YAML file, or the name of a recipe in `configs/`. Later wins: the defaults below, the
-[preset](algorithms.md), the file, then `key=value` on the command line.
+A config is a YAML file, or the name of a [recipe](examples.md#recipes). Each of these overrides
+the one before: the defaults below, the [preset](algorithms.md), the file, and `key=value` on the
+command line.
 
 - A relative path in a file counts from that file's folder, and one in an override from the working
   folder.
@@ -63,9 +64,10 @@ def pages() -> dict[Path, str]:
     """Give each page as it should be."""
     moving = DOCS / "coming_from_trl_or_verl.md"
     table = "\n".join(names_table()) + "\n"
+    old_table = r"(?m)^\| grpojax \| TRL \| verl .*\n(?:\|.*\n)+"
     return {
         DOCS / "configuration.md": "\n".join(lines()) + "\n",
-        moving: re.sub(r"(?m)(?:^\|.*\n)+", table, moving.read_text(encoding="utf-8"), count=1),
+        moving: re.sub(old_table, table, moving.read_text(encoding="utf-8")),
     }
 
 

@@ -8,10 +8,12 @@ import re
 import runpy
 import shlex
 import subprocess
+import tomllib
 
 import pytest
 
-from grpojax.cli.main import main
+import grpojax
+from grpojax.cli.main import main, parser
 from grpojax.config import yaml_text
 from grpojax.config.loading import load, schema_keys
 from tests.conftest import ROOT
@@ -74,3 +76,19 @@ def test_links_and_config_keys_exist(page):
 def test_the_configuration_page_is_made_from_the_schema():
     for path, made in runpy.run_path(ROOT / "scripts/configuration_page.py")["pages"]().items():
         assert made == path.read_text(), "run `make docs`"
+
+
+def test_the_readme_and_the_site_list_every_page_in_one_order():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    in_readme = re.findall(r"\]\((\S+\.md)\)", table)
+    site = tomllib.loads((ROOT / "zensical.toml").read_text())["project"]
+    assert re.findall(r"[\w/]+\.md", str(site["nav"])) == ["README.md", *in_readme]
+    assert {page for page in PAGES if page.name != "README.md"} <= {ROOT / x for x in in_readme}
+
+
+def test_the_reference_has_every_command_and_every_public_name():
+    commands = re.findall(r"(?m)^    (\w+)", parser().format_help())
+    listed = re.findall(r"(?m)^\| `grpojax (\w+)", (ROOT / "docs/commands.md").read_text())
+    assert sorted(listed) == sorted(commands)
+    names = re.findall(r"(?m)^::: grpojax\.(\w+)", (ROOT / "docs/python.md").read_text())
+    assert sorted(names) == sorted([*grpojax.__all__, "advantages"])
