@@ -55,7 +55,12 @@ gpu-wheels:
 docs: .venv/.package
 	.venv/bin/python scripts/configuration_page.py
 
+# The pages keep their places, so each link also works in the repository. They are copied, since
+# Zensical 0.1.6 reads all that lies beside them, and hangs on a virtual environment.
 site: .venv-site/.done
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -R README.md CHANGELOG.md BUILD_NOTES.md docs build/manual
 	.venv-site/bin/zensical build --clean --strict
 
 .venv/.package: pyproject.toml constraints.txt
