@@ -23,6 +23,7 @@ from benchmarks.job import Job
 from benchmarks.models import MODELS
 from benchmarks.sides import ROOT, side
 from grpojax.cli.doctor import jobs, random_model
+from grpojax.engines.jax.sizes import TOKENS_A_CALL
 from grpojax.learner.kernels import OPERATIONS, TOLERANCE
 from grpojax.models.spec import text_config
 from grpojax.placement.gpus import GIB, KINDS, Gpu
@@ -194,6 +195,25 @@ def learner(
     yield figures | {"steps": steps, "summary": summary}
 
 
+def decoding(shape: str, bench: Bench) -> Iterator[Result]:
+    """Prefill 64 completions of 2,048 tokens and go on, with our kernels and without."""
+    model = random_model.small_version(SHAPES[shape]) if bench.small else SHAPES[shape]
+    job, found = bench.job(f"decoding_{shape}", model, 2048), []
+    for plain in False, True:
+        with closing(bench.answers("engine", replace(job, options={"plain": plain}))) as answers:
+            first, *steps = islice(answers, job.steps)
+        call = _median(steps, "step")
+        found.append({"prefill": first["step"] - call, "token": call / TOKENS_A_CALL})
+        summary = "{prefill:.2f} s to prefill, and {:.2f} ms for each further token, with {}"
+        summary = summary.format(1e3 * found[-1]["token"], first["kernels"], **found[-1])
+        yield found[-1] | {"steps": steps, "summary": summary}
+    speeds = {key: found[1][key] / found[0][key] for key in found[0]}
+    summary = (
+        "The kernels give {prefill:.1f} × the speed in the prefill, and then {token:.1f} ×"
+    )
+    yield speeds | {"summary": summary.format(**speeds)}
+
+
 def whole_steps(name: str, shape: str, bench: Bench) -> Iterator[Result]:
     """Sample 256 tokens and train, on one side. At 4B both train adapters, or TRL would not fit."""
     model, rank = SHAPES[shape], LORA_RANK if shape == "4B" else 0
@@ -232,6 +252,9 @@ PARTS: dict[str, Callable[[Bench], Iterator[Result]]] = {
     "steps-4B": partial(whole_steps, "grpojax", "4B"),
     "trl-4B": partial(whole_steps, "trl", "4B"),
     "learner-deterministic": partial(learner, "dense", None, deterministic=True),
+    "learner-long-deterministic": partial(learner, "dense", None, limit=16_384, deterministic=True),
+    "decoding-0.6B": partial(decoding, "0.6B"),
+    "decoding-experts": partial(decoding, "experts"),
 }
 """The most valuable come first."""
 

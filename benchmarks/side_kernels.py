@@ -5,7 +5,7 @@ On a CPU, the tests' stand-in takes cuDNN's place, and JAX interprets kernels in
 
 import importlib
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax
 from benchmarks.job import Driver
 from grpojax.learner.kernels import OPERATIONS, Target, kernel_error
 from grpojax.models.families import read_spec
+from grpojax.models.ops.kernels import MOSAIC
 from grpojax.models.spec import Spec
 from grpojax.runtime.caches import keep_compilations
 
@@ -23,19 +24,18 @@ def figures(operation: str, kernel: Any, spec: Spec) -> dict[str, Any]:
     """Give the error that a run's start would find, and its time, which is mostly compiling."""
     began = time.perf_counter()
     try:
-        with nullcontext() if jax.default_backend() == "gpu" else _on_a_cpu(operation):
+        with nullcontext() if jax.default_backend() == "gpu" else _on_a_cpu(kernel):
             error = kernel_error(operation, kernel, spec)
     except Exception as failure:
         return {"fault": f"{failure!s:.2000}"}
     return {"error": error, "seconds": time.perf_counter() - began}
 
 
-def _on_a_cpu(operation: str) -> AbstractContextManager[Any]:
-    if operation == "attention":
-        importlib.import_module("tests.cudnn_stand_in").install()
-        return nullcontext()
-    mosaic = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-    return mosaic.force_gpu_interpret_mode(mosaic.InterpretGPUParams())
+def _on_a_cpu(kernel: Any) -> Any:
+    if kernel == MOSAIC:
+        return importlib.import_module("tests.mosaic_stand_in").interpreting()
+    importlib.import_module("tests.cudnn_stand_in").install()
+    return nullcontext()
 
 
 def main() -> None:

@@ -7,11 +7,9 @@ import re
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpojax.cli.doctor import random_model
 from grpojax.engines.engine import Request, SamplingSettings
@@ -24,6 +22,7 @@ from grpojax.models.ops.mosaic import grouped_matmul, recurrence
 from grpojax.models.ops.numerics import Numerics
 from grpojax.models.sharding import MeshShape
 from tests import operations
+from tests.mosaic_stand_in import interpreting
 from tests.parts import make_learner, score
 
 jax.config.update("jax_platforms", "cpu")
@@ -31,19 +30,9 @@ SPEC = read_spec(operations.HYBRID)
 seeded = settings(derandomize=True, deadline=None, max_examples=4, database=None)
 
 
-def wgmma(sums, left, right, real=plgpu.wgmma):
-    """The interpreter has no product whose left side lies in registers."""
-    if not isinstance(left, jax.Array):
-        return real(sums, left, right)
-    more = jax.lax.dot(left, right[...], preferred_element_type=jnp.float32)
-    plgpu.commit_smem()  # The real product reads `right` as the copies write it, with no fence.
-    return jax.ref.set(sums, ..., jax.ref.get(sums) + more)
-
-
 @pytest.fixture(autouse=True)
-def interpreted(capfd, monkeypatch):
-    monkeypatch.setattr(plgpu, "wgmma", wgmma)
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+def interpreted(capfd):
+    with interpreting(detect_races=True):
         yield
     # A warpgroup's registers, in space 3, are its own. They are mistaken for an earlier block's.
     assert not re.search(r"RACE DETECTED\n.*memory_space_id=[^3]", capfd.readouterr().out)

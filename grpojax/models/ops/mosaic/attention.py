@@ -26,7 +26,16 @@ from grpojax.models.ops.mosaic.softmax import (
 from grpojax.models.ops.mosaic.sweep import APART, KEPT, PARTLY, WHOLLY, Group, Hide, sweep
 from grpojax.models.ops.products import ATTENDED
 
-TUNE = {"f": (128, 2), "q": (128, 2), "k": (64, 3)}
+TUNE = {"f": (128, 2), "q": (128, 2), "k": (64, 3), "both": 0}
+
+
+def _two(use: Any, *pairs: Any) -> None:
+    def scoped(*sums: Any) -> None:
+        for one, (left, right) in zip(sums, pairs, strict=True):
+            plgpu.wgmma(one, left, right)
+        use(*sums)
+
+    pl.run_scoped(scoped, *(plgpu.ACC((64, right.shape[1]), jnp.float32) for _, right in pairs))
 
 
 def attend(
@@ -103,6 +112,16 @@ def _attention_d_q(group: Group) -> Sequence[jax.Array]:
     hide, size = _hiding_keys(group, sight), q.shape[1]
 
     def step(d_q: Any, masked: Any, k: Any, v: Any, _: Any) -> tuple[()]:
+        def use(a: Any, b: Any) -> None:
+            products = plgpu.wgmma_accumulator_load(a, wait_n=1)
+            weights = _weights(masked(hide, products), size, log_mass, axis=0)
+            d_scores = weights * (b[...] - spread(mean, weights))
+            plgpu.wgmma(d_q, d_scores.astype(k.dtype), k)
+            plgpu.wgmma_wait(0)
+
+        if TUNE["both"]:
+            _two(use, (q, k.T), (d_mixed, v.T))
+            return ()
         weights = _weights(masked(hide, product(q, k.T)), size, log_mass, axis=0)
         d_scores = weights * (product(d_mixed, v.T) - spread(mean, weights))
         plgpu.wgmma(d_q, d_scores.astype(k.dtype), k)
@@ -127,6 +146,18 @@ def _attention_d_kv(group: Group) -> Sequence[jax.Array]:
         def hide(products: jax.Array, query: jax.Array) -> jax.Array:
             return _Sight(*map(for_columns, sight)).hiding(products, group.first, query, axis=1)
 
+        def use(a: Any, b: Any) -> None:
+            products = plgpu.wgmma_accumulator_load(a, wait_n=1)
+            weights = _weights(masked(hide, products), size, for_columns(log_mass), axis=1)
+            d_scores = weights * (b[...] - spread(for_columns(mean), weights, 1))
+            plgpu.wgmma(d_v, weights.astype(q.dtype), d_mixed)
+            plgpu.wgmma(d_k, d_scores.astype(q.dtype), q)
+            plgpu.commit_smem()
+            plgpu.wgmma_wait(0)
+
+        if TUNE["both"]:
+            _two(use, (k, q.T), (v, d_mixed.T))
+            return ()
         weights = _weights(masked(hide, product(k, q.T)), size, for_columns(log_mass), axis=1)
         plgpu.wgmma(d_v, weights.astype(q.dtype), d_mixed)
         d_scores = weights * (product(v, d_mixed.T) - spread(for_columns(mean), weights, 1))

@@ -55,7 +55,7 @@ class Running(NamedTuple):
         return Running(sinks, ones, zeros)
 
     def add(self, products: jax.Array, size: int, v: Any) -> "Running":
-        """Take in the queries' products with some keys of `size` features, and those keys' values."""
+        """Take in the queries' products with keys of `size` features, and those keys' values."""
         scale = LOG2_E * size**-0.5
         peak = jnp.maximum(self.peak, products.max(axis=1) * scale)
         fade = jnp.exp2(self.peak - peak)
