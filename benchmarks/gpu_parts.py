@@ -208,9 +208,7 @@ def decoding(shape: str, bench: Bench) -> Iterator[Result]:
         summary = summary.format(1e3 * found[-1]["token"], first["kernels"], **found[-1])
         yield found[-1] | {"steps": steps, "summary": summary}
     speeds = {key: found[1][key] / found[0][key] for key in found[0]}
-    summary = (
-        "The kernels give {prefill:.1f} × the speed in the prefill, and then {token:.1f} ×"
-    )
+    summary = "The kernels give {prefill:.1f} × the speed in the prefill, and then {token:.1f} ×"
     yield speeds | {"summary": summary.format(**speeds)}
 
 

@@ -5,6 +5,7 @@ That needs JAX 0.11, so `test_wheel.py` runs this file in the wheel's environmen
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,14 +17,16 @@ from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.engines.jax.engine import JaxEngine
 from grpojax.engines.jax.sizes import Sizes
 from grpojax.learner.kernels import OPERATIONS, choose_kernel, kernel_error
+from grpojax.learner.packing import Shapes, lay_out
 from grpojax.models.families import read_spec
+from grpojax.models.ops.attention import packed_attention
 from grpojax.models.ops.kernels import MOSAIC, Kernels
-from grpojax.models.ops.mosaic import grouped_matmul, recurrence
+from grpojax.models.ops.mosaic import attention, grouped_matmul, recurrence
 from grpojax.models.ops.numerics import Numerics
 from grpojax.models.sharding import MeshShape
 from tests import operations
 from tests.mosaic_stand_in import interpreting
-from tests.parts import make_learner, score
+from tests.parts import make_learner, samples_of, score
 
 jax.config.update("jax_platforms", "cpu")
 SPEC = read_spec(operations.HYBRID)
@@ -104,3 +107,22 @@ def test_the_engine_on_its_kernels_samples_the_learners_policy(tmp_path, monkeyp
         first, second = map(exchange(requests).get, (0, 1))
     wanted = score(learner, [(ids[:1], first.ids), (ids[:132], second.ids)])
     np.testing.assert_allclose(np.append(first.logprobs, second.logprobs), wanted, atol=0.03)
+
+
+def test_attention_takes_sinks_and_a_window_that_ends_in_the_prompt():
+    batch = lay_out([samples_of([(70, [9, 1, 80]), (1, [3])])], 192, Shapes(1, (192,)))
+    who = jax.tree.map(lambda rows: rows[0], batch.who)
+    *inputs, d_mixed = operations.noise(
+        *((192, *x) for x in [(2, 64), (1, 64), (1, 64), (2, 1), (2, 64)])
+    )
+
+    def form(attend, dtype):
+        def run(q, k, v, sinks):
+            return attend(*(x.astype(dtype) for x in (q, k, v)), who, 40, sinks=sinks).astype(
+                "float32"
+            )
+
+        return operations.both_ways(run)(inputs, d_mixed)
+
+    plain = form(partial(packed_attention, block=64), "float32")
+    operations.assert_near(form(attention.attend, "bfloat16"), plain, 0.02)
