@@ -13,6 +13,8 @@ import socket
 import termios
 from collections.abc import Iterable
 
+from grpojax.sandbox.system_calls import libseccomp, memory_file, number_of
+
 _ALLOW, _ASK_THE_FORKER, _FAIL_WITH = 0x7FFF0000, 0x7FC00000, 0x00050000
 _MASKED_EQUAL, _OPTIMIZE, _AS_A_TREE = 7, 8, 2
 _THREAD, _MAP_SHARED, _MAP_ANONYMOUS = 0x10000, 0x01, 0x20
@@ -80,21 +82,12 @@ def counting(counts_files: bool) -> bytes:
     return _compiled(_ALLOW, rules)
 
 
-def number_of(name: str) -> int:
-    """Give a system call's number on this processor."""
-    return int(_library().seccomp_syscall_resolve_name(name.encode()))
-
-
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libseccomp.so.2")
-
-
 def _compiled(otherwise: int, rules: Iterable[Rule]) -> bytes:
-    library = _library()
+    library = libseccomp()
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(otherwise))
     library.seccomp_attr_set(context, _OPTIMIZE, _AS_A_TREE)  # It is then faster to put on.
-    with open(os.memfd_create("filter"), "rb") as file:
+    with open(memory_file(b"filter"), "rb") as file:
         try:
             for action, name, *conditions in rules:
                 words = [x for at, *rest in conditions for x in (at | _MASKED_EQUAL << 32, *rest)]

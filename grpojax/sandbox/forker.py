@@ -25,6 +25,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 _THREADS, _FILES, _OPEN_FILES = 64, 32, 64
+_OWN_OPEN_FILES = 256
+"""A fork closes all of these. conda's Python, and any before Linux 5.9, tries them one by one."""
 _TMP_OPTIONS = b"size=128m,nr_inodes=1024"
 _STACK_BYTES = 120 << 20  # Linux leaves at least 128 MB for the stack to grow into.
 _CHANNEL = 3
@@ -117,7 +119,7 @@ class Forker:
             channel, stdin, output = files
             for place, file in enumerate((stdin, output, output, channel)):
                 os.dup2(file, place)
-            os.closerange(_CHANNEL + 1, 2**31 - 1)
+            os.closerange(_CHANNEL + 1, _OWN_OPEN_FILES)
             self._confine(order)
             random.seed(0)
             self._program["exchange"] = exchange = _exchanger()
@@ -212,6 +214,7 @@ def _trespass(bait: dict[str, Any]) -> list[str]:
 
 def main() -> None:
     """Take the settings, and serve."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_OWN_OPEN_FILES, _OWN_OPEN_FILES))
     control = socket.socket(fileno=os.dup(0))
     settings = json.loads(control.recv(1 << 18))
     sys.path += settings["packages"]

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from grpojax.sandbox.system_calls import memory_file, system_call
+
 _LOOK_SECONDS = 0.05
 _CREDENTIALS = struct.Struct("iII")
 
@@ -54,8 +56,8 @@ class Process:
             stack.enter_context(self._channel)
             self._channel.setblocking(False)
             self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            self._output = stack.enter_context(open(os.memfd_create("output"), "r+b", 0))
-            with far_end, open(os.memfd_create("stdin"), "r+b") as given:
+            self._output = stack.enter_context(open(memory_file(b"output"), "r+b", 0))
+            with far_end, open(memory_file(b"stdin"), "r+b") as given:
                 given.write(stdin)
                 given.seek(0)
                 order([far_end.fileno(), given.fileno(), self._output.fileno()])
@@ -74,7 +76,7 @@ class Process:
         if not word:
             raise SandboxBroken(self.output().decode(errors="replace").strip().rpartition("\n")[2])
         self._pid = _CREDENTIALS.unpack(extras[0][2])[0]
-        self._pidfd = os.pidfd_open(self._pid)
+        self._pidfd = system_call("pidfd_open", self._pid, 0)
         self._closing.callback(os.close, self._pidfd)
         Path(f"/proc/{self._pid}/oom_score_adj").write_text("1000")  # Before the trainer.
 
@@ -161,7 +163,7 @@ class Process:
 
     def _signal(self, number: int) -> None:
         with suppress(OSError):
-            signal.pidfd_send_signal(self._pidfd, number)
+            system_call("pidfd_send_signal", self._pidfd, number, 0, 0)
 
 
 def _status(folder: str) -> list[bytes]:

@@ -24,6 +24,7 @@ from grpojax.errors import Refusal
 from grpojax.runtime.awaiting import begun
 from grpojax.sandbox import filters
 from grpojax.sandbox.process import Limits, Process, SandboxBroken, Stopped
+from grpojax.sandbox.system_calls import number_of
 
 KINDS = "bubblewrap", "landlock"
 _SCRIPT = str(Path(__file__).resolve().with_name("forker.py"))
@@ -146,8 +147,8 @@ class _Forker:
             "readable": readable,
             "allowing": filters.allowing().hex(),
             "counting": filters.counting(counts_files=kind == "landlock").hex(),
-            "clone": filters.number_of("clone"),
-            "seccomp": filters.number_of("seccomp"),
+            "clone": number_of("clone"),
+            "seccomp": number_of("seccomp"),
         }
         command, own_folder = [python, "-SPB", _SCRIPT], None
         if kind == "bubblewrap":

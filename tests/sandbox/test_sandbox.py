@@ -1,5 +1,6 @@
 """Both kinds of sandbox, held by root and by an unprivileged user with a venv in their home."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -214,6 +215,28 @@ def test_without_bubblewrap_it_is_landlock(monkeypatch):
         assert usual.kind == "bubblewrap"
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     assert "Under landlock" in sandbox_check(None).detail
+
+
+SLOW_TO_CLOSE = """
+import os
+def closerange(first, end, close=os.closerange):
+    assert end - first < 10_000, "Without close_range, each of these is a system call."
+    close(first, end)
+os.closerange = closerange
+def handle(n): return print(n) or input()
+"""
+
+
+def test_it_works_on_a_python_built_as_condas_is(monkeypatch):
+    for name in ("os.memfd_create", "os.pidfd_open", "signal.pidfd_send_signal"):
+        monkeypatch.delattr(name, raising=False)
+
+    async def twice(held):
+        with await held.start(stdin=b"a\nb\n") as process:
+            return [await process.exchange(n, 60) for n in (1, 2)], process.output()
+
+    with closing(Sandbox(SLOW_TO_CLOSE)) as held:
+        assert asyncio.run(twice(held)) == (["a", "b"], b"1\n2\n")
 
 
 def test_a_sandbox_that_leaks_is_refused(monkeypatch, tmp_path):
