@@ -58,7 +58,7 @@ class Callbacks:
         decided = before.should_stop, before.save_step == step
         control = Control(dict(before.weights or self._weights), *decided)
         for number, function in enumerate(self.functions):
-            state = json.loads(json.dumps(before.states[number])) if before.states else {}
+            state = as_stored(before.states[number]) if before.states else {}
             try:
                 result = function(
                     event=event, step=step, metrics=dict(metrics), control=control, state=state

@@ -1,6 +1,5 @@
 """The built-in agent: the model's turns alternate with its tools' results or a game's replies."""
 
-import json
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +15,7 @@ from grpojax.environments.runners import EnvironmentFailed
 from grpojax.errors import Refusal
 from grpojax.model_input import ModelInput
 from grpojax.runtime.pictures import cut
+from grpojax.runtime.plain_data import as_json
 from grpojax.types import Messages, Prompt, Transcript, with_thinking_opened
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class ToolLoop:
         except EnvironmentFailed as failure:
             self._failure = str(failure)
         return "failed" if self._failure else finish_reason, Transcript(
-            json.loads(json.dumps(self._messages, default=str), parse_constant=str),
+            as_json(self._messages),
             self._last_turn,
             self._opening,
             instance.calls,
