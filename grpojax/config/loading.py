@@ -19,7 +19,6 @@ from grpojax.config.sections import FunctionConfig, Section
 from grpojax.errors import Refusal
 from grpojax.runtime.buckets import local_copy
 from grpojax.runtime.masking import learn, without_keys
-from grpojax.runtime.text import decode
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
@@ -108,7 +107,7 @@ def _folder_in_a_sweep(config: Config, overrides: Mapping[str, Any], is_named: b
         return own
     if not (stored.is_file() and stored.with_name("metrics.jsonl").is_file()):
         return folder
-    before = yaml_text.parse(decode(stored.read_bytes(), str(stored)), str(stored))
+    before = yaml_text.read(stored)
     is_another = any(sweeps.differs(key, _at(before, key), now) for key, now in settings.items())
     return own if is_another else folder
 
@@ -167,7 +166,7 @@ def _read(path: Path) -> dict[str, Any]:
         if str(path) not in recipes:
             raise Refusal(f"{path} is no config file and no recipe. Recipes: {', '.join(recipes)}.")
         path = recipes[str(path)]
-    tree = yaml_text.parse(decode(path.read_bytes(), str(path)), str(path))
+    tree = yaml_text.read(path)
     if not isinstance(tree, dict):
         raise Refusal(f"{path} must hold sections such as `model:` and `data:`.")
     return anchor_paths({k: v for k, v in tree.items() if v is not None}, path.absolute().parent)

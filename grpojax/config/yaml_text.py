@@ -2,6 +2,7 @@
 
 import io
 import re
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -10,6 +11,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 
 from grpojax.errors import Refusal
+from grpojax.runtime.text import decode
 
 _TAG = "tag:yaml.org,2002:"
 _MAX_NODES = 100_000
@@ -61,6 +63,11 @@ def parse(text: str, name: str) -> Any:
         raise Refusal(f"{name}{line}: {problem}{hint}.") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise Refusal(f"{name} is not usable YAML: {error}") from None
+
+
+def read(file: Path) -> Any:
+    """Parse a file, in any Unicode encoding."""
+    return parse(decode(file.read_bytes(), str(file)), str(file))
 
 
 def write(tree: Any) -> str:

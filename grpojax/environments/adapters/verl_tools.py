@@ -17,7 +17,6 @@ from grpojax.errors import Refusal
 from grpojax.runtime import masking
 from grpojax.runtime.masking import describe
 from grpojax.runtime.plain_data import copied
-from grpojax.runtime.text import decode
 from grpojax.types import Row
 
 _KEY = "environment.tools"
@@ -89,7 +88,7 @@ def read_classes(file: Path) -> list[ClassTool]:
     """Make the tools of verl's `tool_config_path`."""
     if not file.is_file():
         raise Refusal(f"{_KEY}: the file {file} does not exist.")
-    tree = yaml_text.parse(decode(file.read_bytes(), str(file)), str(file))
+    tree = yaml_text.read(file)
     if not (isinstance(tree, Mapping) and isinstance(tree.get("tools"), list) and tree["tools"]):
         raise Refusal(f"{_KEY}: {file} must hold a list named `tools`, as verl's tool config does.")
     masking.learn(tree)
