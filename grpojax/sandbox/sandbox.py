@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import os
-import resource
 import shutil
 import site
 import socket
@@ -22,6 +21,7 @@ from typing import Any
 
 from grpojax.errors import Refusal
 from grpojax.runtime.awaiting import begun
+from grpojax.runtime.open_files import allow_many_open_files
 from grpojax.sandbox import filters
 from grpojax.sandbox.process import Limits, Process, SandboxBroken, Stopped
 from grpojax.sandbox.system_calls import number_of
@@ -53,8 +53,7 @@ class Sandbox:
         self._program, self._lock, self._is_closed = program, threading.Lock(), False
         if sys.platform != "linux":
             raise Refusal("The sandbox for a model's code needs Linux.")
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Three for a process.
+        allow_many_open_files()
         reasons = []
         for self.kind in kinds:
             try:

@@ -5,13 +5,12 @@ import json
 import logging
 import os
 import re
-import resource
 import secrets
 import socket
 import urllib.request
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -26,6 +25,7 @@ from grpojax.rollout.endpoint.messages import Message
 from grpojax.rollout.endpoint.query import Failure, Json, Query
 from grpojax.rollout.endpoint.responses import Response
 from grpojax.runtime.masking import describe
+from grpojax.runtime.open_files import allow_many_open_files
 from grpojax.types import Messages
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -94,7 +94,7 @@ class Endpoint:
         host = socket.gethostname() if host in ("0.0.0.0", "::") else host
         self._url = str(URL.build(scheme="http", host=host, port=port, path="/v1"))
         _exempt_from_proxies(host)
-        _allow_open_files(_CONNECTIONS)
+        allow_many_open_files()
 
     async def close(self) -> None:
         """Stop listening, and drop every connection."""
@@ -217,13 +217,3 @@ def _exempt_from_proxies(host: str) -> None:
     exempt = [one for one in proxies.get("no", "").split(",") if one]
     if proxies.keys() & {"http", "all"} and not {host, "*"} & set(exempt):
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join([*exempt, host])
-
-
-def _allow_open_files(count: int) -> None:
-    """The usual soft limit is 1,024, and a connection within this process takes two."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with suppress(ValueError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard)
-            )
