@@ -3,12 +3,12 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from grpojax.chat.messages import read_prompt, text_of
-from grpojax.chat.vision import BLIND, Vision
+from grpojax.chat.vision import Vision
 from grpojax.environments.adapters import mcp_servers, openenv
 from grpojax.environments.adapters.verl_tools import VerlTool, agent_data
 from grpojax.environments.call_log import CallLog
@@ -43,8 +43,8 @@ class Instance:
         call: Caller,
         warn: Callable[[str, str], None],
         log: CallLog,
-        aside: Callable[[], Any] = nullcontext,
-        vision: Vision = BLIND,
+        aside: Callable[[], Any],
+        vision: Vision,
     ) -> None:
         self._log, self._opening, self._is_restored = log, "", False
         self.calls = self.failed_calls = 0

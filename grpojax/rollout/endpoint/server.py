@@ -69,8 +69,8 @@ class _Session:
 class Endpoint:
     """Serves the episodes that are `opened`. Use it only on the loop on which it was started."""
 
-    def __init__(self, host: str = "127.0.0.1", port: int = 0, model: str = "grpojax") -> None:
-        self._host, self._port, self._model = host, port, model
+    def __init__(self, host: str = "127.0.0.1", port: int = 0) -> None:
+        self._host, self._port = host, port
         self._sessions: dict[str, _Session] = {}
         self._url = ""
         application = web.Application(client_max_size=MAX_BODY_BYTES)
@@ -128,7 +128,7 @@ class Endpoint:
     async def _serve(self, request: web.Request, path: str, api: type[Query]) -> web.StreamResponse:
         self._session(request)
         if request.method == "GET" and path.partition("/")[0] == "models":
-            return web.json_response(self._models(path.partition("/")[2]))
+            return web.json_response(_models(path.partition("/")[2]))
         if path not in _APIS:
             raise Failure(404, f"There is no {path!r:.60}. There are models, {', '.join(_APIS)}.")
         if request.method != "POST":
@@ -154,13 +154,14 @@ class Endpoint:
                 return self._sessions[key]
         raise _no_episode()
 
-    def _models(self, name: str) -> Json:
-        """Describe the model of any name, or list ours, with the fields of both APIs."""
-        name, is_list = name or self._model, not name
-        model = {"id": name, "object": "model", "created": 0, "owned_by": "grpojax"}
-        model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        page = {"object": "list", "has_more": False, "first_id": name, "last_id": name}
-        return page | {"data": [model]} if is_list else model
+
+def _models(name: str) -> Json:
+    """Describe the model of any name, or list ours, with the fields of both APIs."""
+    name, is_list = name or "grpojax", not name
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "grpojax"}
+    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    page = {"object": "list", "has_more": False, "first_id": name, "last_id": name}
+    return page | {"data": [model]} if is_list else model
 
 
 def _no_episode() -> Failure:
