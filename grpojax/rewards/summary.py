@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from grpojax.advantages import is_tie
 from grpojax.rewards.assignment import examples, names_for
 from grpojax.rewards.conventions import Reward
-from grpojax.runtime.metrics import means
-from grpojax.types import Episode, Group, Row, Transcript
+from grpojax.runtime.metrics import means, require
+from grpojax.types import Episode, Group, Row, Score, Transcript
 
 PassReward = Callable[[Row], str]
 """Names the reward that decides whether a row's completion passes, or none."""
@@ -83,6 +83,12 @@ def verdicts(group: Group, pass_reward: PassReward) -> list[tuple[Episode, bool]
         elif episode.reward is not None and name not in episode.score.rewards:
             found.append((episode, False))  # A function reports this number only at times.
     return found
+
+
+def require_figure(key: str, name: str, scores: Sequence[Score]) -> None:
+    """Refuse a name, given under a config key, that none of these scores has, if there are any."""
+    if scores:
+        require(key, name, {"reward"}.union(*({*one.rewards, *one.extras} for one in scores)))
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:

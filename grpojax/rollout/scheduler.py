@@ -14,11 +14,11 @@ from grpojax.config.schema import Config
 from grpojax.data import difficulty
 from grpojax.errors import RunFailure
 from grpojax.models.tensors import Params
-from grpojax.rewards.summary import summarize, verdicts
+from grpojax.rewards.summary import require_figure, summarize, verdicts
 from grpojax.rollout import quotas
 from grpojax.rollout.sampler import Sampler
 from grpojax.rollout.scorer import Play, Scorer
-from grpojax.runtime.metrics import means, require
+from grpojax.runtime.metrics import means
 from grpojax.types import Batch, Branch, Episode, Group, MixtureState, Prompt, SourceState
 
 Draw = Callable[
@@ -238,12 +238,10 @@ class Scheduler:
         return not (self._algorithm.dynamic_sampling and self._is_tied(group))
 
     def _is_tied(self, group: Group) -> bool:
-        algorithm = self._algorithm
+        name = self._algorithm.filter_metric
         valid = [episode.score for episode in group.episodes if episode.reward is not None]
-        if valid:
-            known = {"reward"}.union(*({*score.rewards, *score.extras} for score in valid))
-            require("algorithm.filter_metric", algorithm.filter_metric, known)
-        figures = (score.figure(algorithm.filter_metric) for score in valid)
+        require_figure("algorithm.filter_metric", name, valid)
+        figures = (score.figure(name) for score in valid)
         return is_tie(figure for figure in figures if figure is not None)
 
     def _check_informative(self, informative: int, tally: _Tally, step: int) -> None:

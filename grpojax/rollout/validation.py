@@ -3,9 +3,8 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from grpojax.rewards.summary import summarize
+from grpojax.rewards.summary import require_figure, summarize
 from grpojax.rollout.scorer import Play, Scorer
-from grpojax.runtime.metrics import require
 from grpojax.types import Group, Prompt
 
 
@@ -21,9 +20,8 @@ def validate(
     groups = play([Group(-number, prompt) for number, prompt in enumerate(prompts, 1)], step)()
     groups, logged = scorer.scored(groups, step)
     scores = [one.score for group in groups for one in group.episodes if not one.has_failed]
-    if pass_reward and scores:
-        known = {"reward"}.union(*({*score.rewards, *score.extras} for score in scores))
-        require("validation.pass_reward", pass_reward, known)
+    if pass_reward:
+        require_figure("validation.pass_reward", pass_reward, scores)
     metrics = logged | summarize(groups, scorer.pass_reward)
     weights = {f"{name}/reward": x for name, x in source_weights.items()}
     if weights and weights.keys() <= metrics.keys():
