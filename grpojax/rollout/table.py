@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from grpojax.rollout.client import Client, Service
 from grpojax.rollout.players import NewPlayer, Player
 from grpojax.rollout.sampler import Key
-from grpojax.types import Branch, Episode, Group, Transcript
+from grpojax.types import Branch, Episode, Group, Prompt, Transcript
 
 _SIBLINGS_SECONDS = 1
 """An episode waits so long for its group's other resets, so that a prompt is computed once."""
@@ -109,7 +109,7 @@ class Table:
                 self._open.discard(player)
         branches = [branch for branch in client.branches if len(branch.ids)]
         return Episode(
-            self._dated(branches or [replace(Branch.given(player.prompt.input), versions=())]),
+            self._dated(branches, player.prompt),
             finish_reason,
             client.epoch,
             transcript=transcript,
@@ -118,7 +118,7 @@ class Table:
 
     async def _episode(self, seat: Seat) -> Episode:
         play = self._plays[seat.number]
-        client, blank = play.client, replace(Branch.given(seat.group.prompt.input), versions=())
+        client = play.client
         if play.player and client.has_diverged():
             self._on_divergence(seat.group)
         if client.is_closed:
@@ -128,13 +128,14 @@ class Table:
             await play.player.save()
         elif seat.so_far and seat.so_far.own_tokens:  # It was resumed with fewer places.
             return seat.so_far
-        branches, log = self._dated(client.branches or [blank]), client.log.entries()
+        branches, log = self._dated(client.branches, seat.group.prompt), client.log.entries()
         return Episode(branches, "", client.epoch, transcript=Transcript([]), call_log=log)
 
-    def _dated(self, branches: Sequence[Branch]) -> tuple[Branch, ...]:
-        """A branch with no token yet counts as one of the present weights."""
+    def _dated(self, branches: Sequence[Branch], prompt: Prompt) -> tuple[Branch, ...]:
+        """Give at least one. A branch with no token yet counts as one of the present weights."""
         now = ((0, self.service.sampler.version or 0),)
-        return tuple(replace(branch, versions=branch.versions or now) for branch in branches)
+        dated = tuple(replace(branch, versions=branch.versions or now) for branch in branches)
+        return dated or (replace(Branch.given(prompt.input), versions=now),)
 
     def _note_error(self, task: asyncio.Task[Episode]) -> None:
         if not task.cancelled():
