@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import ValidationError
 
 from grpojax.config.functions import load_function
-from grpojax.config.sections import RewardConfig
+from grpojax.config.sections import RewardConfig, Section
 from grpojax.errors import Refusal
 from grpojax.rewards.builtin import BUILT_IN
 from grpojax.rewards.output import RewardOutput
@@ -20,6 +22,7 @@ from grpojax.types import Episode, Messages, Row, Transcript, as_messages, conve
 from grpojax.worker.forks import ending_forks
 
 Item = tuple[Row, Episode]
+_Args = TypeVar("_Args", bound=Section)
 _VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _KEYWORDS = {
     "built-in": {"text", "answer", "tokens"},
@@ -140,6 +143,15 @@ class Reward:
 
     def close(self) -> None:
         """End any work that is still under way."""
+
+    def read_args(self, schema: type[_Args], hint: str) -> _Args:
+        """Check its `args`. pydantic's own message would repeat their values, keys included."""
+        try:
+            return schema(**self.config.args)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key, reason = problem["loc"][0], problem["msg"].removeprefix("Value error, ")
+            raise Refusal(f"rewards: {self.name}, args.{key}: {reason}. {hint}") from None
 
     def applies_to(self, row: Row) -> bool:
         """Tell whether it scores this row."""

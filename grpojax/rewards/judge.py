@@ -13,14 +13,14 @@ from concurrent.futures import Future
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
 from grpojax.chat.media import refuse_images
 from grpojax.config.sections import Count, Natural, Positive, RewardConfig, Section
 from grpojax.errors import Refusal, RunFailure
 from grpojax.rewards import verdicts
 from grpojax.rewards.conventions import Item, Position, Reward
-from grpojax.rewards.output import RewardOutput
+from grpojax.rewards.output import RewardOutput, Verdict
 from grpojax.runtime import masking
 from grpojax.runtime.awaiting import begun
 from grpojax.runtime.plain_data import digest
@@ -86,13 +86,6 @@ class _Question(NamedTuple):
     origin: str
 
 
-class _Verdict(NamedTuple):
-    """A score and the judge's words, or None and the reason."""
-
-    score: float | None
-    text: str
-
-
 class Judge(Reward):
     """Asks once for each distinct conversation in a batch, so that equal ones score the same."""
 
@@ -102,17 +95,12 @@ class Judge(Reward):
         super().__init__(config, lambda: None)
         self.is_async, self._system_prompt = True, system_prompt
         self._usual_fields = {"temperature": 0}
-        self._asking: Future[dict[str, _Verdict]] | None = None
-        try:
-            self._settings = JudgeArgs(**config.args)
-        except ValidationError as error:  # Its own text would repeat the values.
-            problem = error.errors()[0]
-            raise Refusal(
-                f"rewards: {self.name}, args.{problem['loc'][0]}: "
-                f"{problem['msg'].removeprefix('Value error, ')}. The judge needs url, model and "
-                "rubric. Its key comes from the environment variable that key_variable names, or "
-                f"for OpenAI from {_USUAL_KEY}."
-            ) from None
+        self._asking: Future[dict[str, Verdict]] | None = None
+        self._settings = self.read_args(
+            JudgeArgs,
+            "The judge needs url, model and rubric. Its key comes from the environment variable "
+            f"that key_variable names, or for OpenAI from {_USUAL_KEY}.",
+        )
 
     @property
     def counts(self) -> list[str]:
@@ -149,8 +137,7 @@ class Judge(Reward):
         if failed:
             counts = self.name, len(failed), len(found)
             log.warning("%s: %d of %d completions have no verdict. %s: %.300s", *counts, *failed[0])
-        extras = [{f"{self.name}/verdict": verdict.text} for verdict in found]
-        return RewardOutput([v.score for v in found], extras, counts={"failures": len(failed)})
+        return RewardOutput.of_verdicts(self.name, found)
 
     def close(self) -> None:
         """Send no more requests."""
@@ -171,11 +158,11 @@ class Judge(Reward):
 
     async def _ask_all(
         self, questions: Mapping[str, _Question], completions: int
-    ) -> dict[str, _Verdict]:
+    ) -> dict[str, Verdict]:
         from openai import AsyncOpenAI
 
         settings, waiting = self._settings, iter(questions.items())
-        found: dict[str, _Verdict] = {}
+        found: dict[str, Verdict] = {}
         streak: list[str] = []
 
         async def keep_asking() -> None:
@@ -223,7 +210,7 @@ class Judge(Reward):
             what = f"gave no verdict {how_often}, last on {origins[-1]}"
             raise self._failure(what, reason)
 
-    async def _ask(self, client: Any, messages: Messages) -> _Verdict:
+    async def _ask(self, client: Any, messages: Messages) -> Verdict:
         from openai import APIError
 
         settings = self._settings
@@ -237,23 +224,23 @@ class Judge(Reward):
                 if getattr(error, "status_code", None) in _HOPELESS or error.code in _HOPELESS:
                     remedy = "" if self._key else ", and was sent no key (see args.key_variable)"
                     raise self._failure(f"was turned away{remedy}", reason) from None
-                return _Verdict(None, reason[:1000])
+                return Verdict(None, reason[:1000])
             except (ValueError, TypeError, AttributeError, LookupError):
-                verdict = _Verdict(None, "The server's answer is not a chat completion.")
+                verdict = Verdict(None, "The server's answer is not a chat completion.")
                 continue
             if choice.message.refusal or ending == "content_filter":
                 words = masking.masked(str(choice.message.refusal or "by its content filter"))
-                return _Verdict(None, f"The judge refused: {words}")
+                return Verdict(None, f"The judge refused: {words}")
             if ending not in _FINISHED:  # A score so far may be one that it only tried out.
                 remedy = (
                     " Raise max_completion_tokens in args.request." if ending == "length" else ""
                 )
-                return _Verdict(
+                return Verdict(
                     None, f"The judge was cut off ({ending}).{remedy} It wrote {reply!r}"
                 )
             if (score := verdicts.read_score(reply, settings.top_score)) is not None:
-                return _Verdict(score, reply)
-            verdict = _Verdict(None, f"No score from 0 to {settings.top_score:g} in {reply!r}")
+                return Verdict(score, reply)
+            verdict = Verdict(None, f"No score from 0 to {settings.top_score:g} in {reply!r}")
             messages = [*messages, *verdicts.reminder(reply, settings.top_score)]
         return verdict
 

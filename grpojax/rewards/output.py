@@ -3,7 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+
+class Verdict(NamedTuple):
+    """A judge's or a grader's score and its words, or else None and the reason."""
+
+    score: float | None
+    text: str
 
 
 @dataclass
@@ -14,6 +21,13 @@ class RewardOutput:
     extras: list[dict[str, Any]] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of_verdicts(cls, name: str, verdicts: Sequence[Verdict]) -> Self:
+        """Keep each verdict's words as an extra, and count those without a score."""
+        scores = [verdict.score for verdict in verdicts]
+        extras = [{f"{name}/verdict": verdict.text} for verdict in verdicts]
+        return cls(scores, extras, counts={"failures": scores.count(None)})
 
     def extend(self, other: "RewardOutput") -> None:
         """Append the results for further completions."""

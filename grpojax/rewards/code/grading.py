@@ -5,23 +5,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 from grpojax.rewards.code.formats import Call, Equation, Program, Tests
 from grpojax.rewards.code.fusion import RemoteProcess
+from grpojax.rewards.output import Verdict
 from grpojax.runtime.python_text import literal
 from grpojax.sandbox import Limits, Process, Stopped
 
 _DECIMAL = re.compile(rb"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
 _WRONG = "gave a wrong answer"
 AnyProcess = Process | RemoteProcess
-
-
-class Verdict(NamedTuple):
-    """A score, or None if the sandbox broke, and the reason."""
-
-    score: float | None
-    text: str
 
 
 class _Failed(Exception):

@@ -11,16 +11,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from grpojax.config.sections import Positive, RewardConfig, Section
 from grpojax.errors import Refusal, RunFailure
 from grpojax.rewards.answers import final_part
 from grpojax.rewards.code.formats import Tests, code_in, read_tests
 from grpojax.rewards.code.fusion import RemoteProcess
-from grpojax.rewards.code.grading import AnyProcess, Grader, Verdict
+from grpojax.rewards.code.grading import AnyProcess, Grader
 from grpojax.rewards.conventions import Item, Position, Reward
-from grpojax.rewards.output import RewardOutput
+from grpojax.rewards.output import RewardOutput, Verdict
 from grpojax.runtime.awaiting import begun
 from grpojax.sandbox import Limits, Sandbox, SandboxBroken
 from grpojax.types import Row
@@ -47,14 +47,8 @@ class CodeReward(Reward):
     def __init__(self, config: RewardConfig) -> None:
         # Its workers are processes of the sandbox, so the runner is to start none.
         super().__init__(config.model_copy(update={"workers": "auto"}), lambda: None)
-        try:
-            self._settings = settings = CodeArgs(**config.args)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise Refusal(
-                f"rewards: {self.name}, args.{problem['loc'][0]}: {problem['msg']}. It takes "
-                "seconds, memory_mb, partial and url."
-            ) from None
+        hint = "It takes seconds, memory_mb, partial and url."
+        self._settings = settings = self.read_args(CodeArgs, hint)
         usual = _AUTO_WORKERS if settings.url else min(_AUTO_WORKERS, 2 * (os.cpu_count() or 1))
         workers = usual if config.workers == "auto" else max(1, config.workers)
         self._slots, self._threads = asyncio.Semaphore(workers), ThreadPoolExecutor(workers)
@@ -112,8 +106,7 @@ class CodeReward(Reward):
         self._streak = self._streak + len(broken) if len(broken) == len(verdicts) else 0
         if self._streak >= _FAILURES_IN_A_ROW:
             raise RunFailure(f"The reward {self.name} has stopped giving scores. {broken[0]}")
-        extras = [{f"{self.name}/verdict": verdict.text} for verdict in verdicts]
-        return RewardOutput([v.score for v in verdicts], extras, counts={"failures": len(broken)})
+        return RewardOutput.of_verdicts(self.name, verdicts)
 
     def close(self) -> None:
         """End the sandbox, with all that runs in it."""
