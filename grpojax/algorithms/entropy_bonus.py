@@ -1,6 +1,6 @@
 """An entropy bonus whose weight follows a target, as in Skywork-OR1 (arXiv 2505.22312)."""
 
-from grpojax.config.sections import AlgorithmConfig
+from grpojax.config.algorithm import AlgorithmConfig
 
 
 class EntropyBonus:

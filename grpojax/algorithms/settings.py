@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from grpojax.algorithms.own_loss import own_loss_of
+from grpojax.config.algorithm import ON_GIVEN_ANSWERS, AlgorithmConfig
 from grpojax.config.schema import Config
-from grpojax.config.sections import ON_GIVEN_ANSWERS, AlgorithmConfig, TrainConfig
+from grpojax.config.sections import TrainConfig
 from grpojax.learner import terms
 from grpojax.learner.learner import LearnerSettings
 from grpojax.learner.loss import Loss, Term

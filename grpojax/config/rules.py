@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from grpojax.config.algorithm import ON_GIVEN_ANSWERS, AlgorithmConfig
 from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.sections import (
-    ON_GIVEN_ANSWERS,
-    AlgorithmConfig,
     ClusterConfig,
     ModelConfig,
     RewardConfig,

@@ -6,11 +6,10 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from grpojax.config import rules
+from grpojax.config.algorithm import ON_GIVEN_ANSWERS, AlgorithmConfig
 from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.presets import PRESETS
 from grpojax.config.sections import (
-    ON_GIVEN_ANSWERS,
-    AlgorithmConfig,
     CheckpointConfig,
     ClusterConfig,
     DataConfig,
