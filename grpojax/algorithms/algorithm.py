@@ -159,7 +159,7 @@ class Algorithm(ABC):
         if algorithm.teacher:
             for n, (logprobs, _) in scores("teacher"):
                 samples[n] = replace(samples[n], teacher_logprobs=logprobs)
-        if algorithm.baseline == "value":
+        if algorithm.has_critic:
             for n, (logprobs, values) in scores("policy"):
                 samples[n] = replace(samples[n], old_logprobs=logprobs, old_values=values)
         return samples

@@ -18,10 +18,7 @@ from grpojax.learner.optimizer import AdamW
 def loss_of(config: Config) -> Loss:
     """Put the loss together. `algorithm.importance_cap` must have been decided."""
     algorithm, train, listed = config.algorithm, config.train, []
-    has_critic, has_ratio = (
-        algorithm.baseline == "value",
-        algorithm.objective not in ON_GIVEN_ANSWERS,
-    )
+    has_critic, has_ratio = algorithm.has_critic, algorithm.objective not in ON_GIVEN_ANSWERS
     if algorithm.objective == "sequence_clip":
         listed.append(terms.sequence_ratio())
     if algorithm.teacher:
@@ -90,7 +87,7 @@ def follows_advantage(config: Config) -> bool:
     """Tell whether a token with an advantage of zero is known to have no loss."""
     algorithm = config.algorithm
     others = algorithm.kl_coef, algorithm.rewards_entropy, algorithm.loss, algorithm.teacher
-    return algorithm.uses_rewards and algorithm.baseline != "value" and not any(others)
+    return algorithm.uses_rewards and not (algorithm.has_critic or any(others))
 
 
 def learner_settings(config: Config) -> LearnerSettings:

@@ -132,6 +132,11 @@ class AlgorithmConfig(Section):
         return self.objective in ("dpo", "reward_model")
 
     @property
+    def has_critic(self) -> bool:
+        """Whether a value head gives the credit."""
+        return self.baseline == "value"
+
+    @property
     def kind(self) -> str:
         """What gives the credit: the baseline, or the preset for rows that hold the answers."""
         return ON_GIVEN_ANSWERS.get(self.objective, self.baseline)

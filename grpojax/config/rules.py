@@ -121,7 +121,7 @@ def of_algorithm(
     algorithm: AlgorithmConfig, rollout: RolloutConfig, train: TrainConfig
 ) -> Iterator[str]:
     """Yield a message for each setting that the algorithm cannot work with."""
-    has_critic = algorithm.baseline == "value"
+    has_critic = algorithm.has_critic
     yield from _of_given_answers(algorithm)
     if (
         rollout.group_size == 1
