@@ -84,9 +84,12 @@ def of_rewards(rewards: Sequence[RewardConfig]) -> Iterator[str]:
     for number, reward in enumerate(rewards):
         if bool(reward.function) == bool(reward.model):
             yield f"rewards.{number} needs either `function` or `model`."
-        unfit = ["revision", "overlong"] + ["factory", "workers"] * (reward.function == "judge")
         if reward.model:
             unfit = ["args", "factory", "as_messages", "workers"]
+        elif reward.function == "judge":
+            unfit = ["revision", "overlong", "factory", "workers"]
+        else:
+            unfit = ["revision", "overlong"]
         for key in unfit:
             if getattr(reward, key) != RewardConfig.model_fields[key].default:
                 yield f"rewards.{number}.{key} does not apply to {reward.reference}."

@@ -82,7 +82,8 @@ class Meters:
             self._totals[self._running[-1]] += self._since - since  # type: ignore[assignment]
 
     def _on_event(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
-        self._totals["compiles"] += event == "/jax/core/compile/backend_compile_duration"
+        if event == "/jax/core/compile/backend_compile_duration":
+            self._totals["compiles"] += 1
         if event.startswith("/jax/core/compile/"):
             self._compiling.append((start_time, end_time))
 

@@ -14,8 +14,9 @@ def phase(name: str, is_announced: bool = True) -> Iterator[None]:
     """Name what is done in this block. Unless it `is_announced`, that shows only if it is slow."""
     _running.append(entry := (name, time.monotonic()))
     try:
-        for listener in listeners * is_announced:
-            listener()
+        if is_announced:
+            for listener in list(listeners):
+                listener()
         yield
     finally:
         _running.remove(entry)
