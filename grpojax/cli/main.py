@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from grpojax import __version__
 from grpojax.errors import Refusal, RunFailure
@@ -19,7 +19,19 @@ from grpojax.runtime.masking import masking_output
 from grpojax.runtime.text import printable
 
 _GRACE_SECONDS = 3
-_OVERRIDE = "replaces a dotted key of the config"
+_SHARED: dict[str, dict[str, Any]] = {
+    "overrides": {
+        "nargs": "*",
+        "metavar": "key=value",
+        "help": "replaces a dotted key of the config",
+    },
+    "--step": {
+        "metavar": "N|best",
+        "help": "the checkpoint to use; the latest by default, 0 for the initial model",
+    },
+    "--json": {"action": "store_true", "help": "print JSON"},
+}
+"""The arguments that several commands have."""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -30,32 +42,20 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"grpojax {__version__}")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        name: str, home: str, summary: str, *operands: str, overrides: bool = False
-    ) -> argparse.ArgumentParser:
+    def command(usage: str, home: str, summary: str) -> argparse.ArgumentParser:
+        """`usage` has the command's name, its operands, and any of the shared arguments."""
+        name, *words = usage.split()
         one = commands.add_parser(name, help=summary, description=summary)
         one.set_defaults(handler=(home, name))
-        for operand in operands:
-            one.add_argument(operand.lower(), metavar=operand)
-        if overrides:
-            one.add_argument("overrides", nargs="*", metavar="key=value", help=_OVERRIDE)
+        for word in words:
+            one.add_argument(word.lower(), **_SHARED.get(word, {"metavar": word}))
         return one
 
-    step = {
-        "metavar": "N|best",
-        "help": "the checkpoint to use; the latest by default, 0 for the initial model",
-    }
-    command(
-        "train",
-        "training",
-        "Train, or resume. CONFIG is a YAML file or a recipe's name.",
-        "CONFIG",
-        overrides=True,
-    )
-    check = command(
-        "check", "check", "Run all of train's checks and print the plan.", "CONFIG", overrides=True
-    )
-    check.add_argument("--json", action="store_true", help="print JSON")
+    summary = "Train, or resume. CONFIG is a YAML file or a recipe's name."
+    command("train CONFIG overrides", "training", summary)
+
+    summary = "Run all of train's checks and print the plan."
+    check = command("check CONFIG overrides --json", "check", summary)
     check.add_argument(
         "--devices",
         metavar="8xH100",
@@ -64,23 +64,17 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--compile", action="store_true", help="also compile the run with XLA's GPU compiler"
     )
-    doctor = command(
-        "doctor", "doctor.command", "Try this host's GPUs and vLLM on a small random model."
-    )
+
+    summary = "Try this host's GPUs and vLLM on a small random model."
+    doctor = command("doctor --json", "doctor.command", summary)
     doctor.add_argument(
         "config", nargs="?", metavar="CONFIG", help="try this job's model family and options"
     )
-    doctor.add_argument("overrides", nargs="*", metavar="key=value", help=_OVERRIDE)
+    doctor.add_argument("overrides", **_SHARED["overrides"])
     doctor.add_argument("--python", metavar="PATH", help="vLLM's interpreter, if not this one")
-    doctor.add_argument("--json", action="store_true", help="print JSON")
-    evaluate = command(
-        "eval",
-        "training",
-        "Score a model or a run on the validation rows.",
-        "RUN_OR_CONFIG",
-        overrides=True,
-    )
-    evaluate.add_argument("--step", **step)  # type: ignore[arg-type]
+
+    summary = "Score a model or a run on the validation rows."
+    evaluate = command("eval RUN_OR_CONFIG overrides --step --json", "training", summary)
     evaluate.add_argument(
         "--out", metavar="FILE", help="for the completions; in the run's eval/ by default"
     )
@@ -89,21 +83,14 @@ def parser() -> argparse.ArgumentParser:
         action="store_true",
         help="also run code in the run folder, and call a judge whose URL is stored there",
     )
-    evaluate.add_argument("--json", action="store_true", help="print JSON")
+
     summary = "Serve a run's step through OpenAI's and Anthropic's APIs, on loopback."
-    serve = command("serve", "training", summary, "RUN", overrides=True)
-    serve.add_argument("--step", **step)  # type: ignore[arg-type]
+    serve = command("serve RUN overrides --step", "training", summary)
     serve.add_argument("--port", type=int, default=0, metavar="P", help="any free one by default")
     serve.add_argument("--trust-run", action="store_true", help="let the run name vLLM's code")
-    export = command(
-        "export",
-        "training",
-        "Write a Hugging Face folder or a PEFT adapter.",
-        "RUN",
-        "OUT",
-        overrides=True,
-    )
-    export.add_argument("--step", **step)  # type: ignore[arg-type]
+
+    summary = "Write a Hugging Face folder or a PEFT adapter."
+    export = command("export RUN OUT overrides --step", "training", summary)
     export.add_argument("--adapter", action="store_true", help="write only the LoRA adapters")
     export.add_argument(
         "--dtype",
@@ -111,46 +98,38 @@ def parser() -> argparse.ArgumentParser:
         choices=["float32", "bfloat16", "float16"],
         help="float32 keeps small updates",
     )
-    score = command(
-        "score",
-        "score",
-        "Try a reward on a run's samples, or on rows that have a `completion` field.",
-        "FILE",
-        overrides=True,
-    )
+
+    summary = "Try a reward on a run's samples, or on rows that have a `completion` field."
+    score = command("score FILE overrides", "score", summary)
     score.add_argument(
         "--reward",
         required=True,
         metavar="NAME",
         help="a built-in name, file.py:function, or a reward model's hub id or folder",
     )
-    prepare = command(
-        "prepare",
-        "rows",
-        "Pick disjoint training and validation rows, the same every time.",
-        "SOURCE",
-        "OUT",
-        overrides=True,
-    )
+
+    summary = "Pick disjoint training and validation rows, the same every time."
+    prepare = command("prepare SOURCE OUT overrides", "rows", summary)
     prepare.add_argument("--train", type=int, required=True, metavar="N")
     prepare.add_argument("--validation", type=int, required=True, metavar="M")
     prepare.add_argument("--seed", type=int, default=42, metavar="S")
-    command("status", "runs", "Show a run's progress and latest figures.", "RUN")
-    explain = command("explain", "runs", "Say what went wrong, and where the time went.", "RUN")
-    explain.add_argument("--json", action="store_true", help="print JSON")
+
+    command("status RUN", "runs", "Show a run's progress and latest figures.")
+    command("explain RUN --json", "runs", "Say what went wrong, and where the time went.")
     report = command("report", "runs", "Write one self-contained HTML page.")
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument(
         "--out", metavar="FILE", help="report.html in the first run's folder by default"
     )
-    verify = command("verify", "runs", "Recompute a run's audit chain.", "RUN")
+    verify = command("verify RUN", "runs", "Recompute a run's audit chain.")
     verify.add_argument(
         "--skip-inputs",
         action="store_true",
         help="leave out the model, data and code, which lie outside the folder",
     )
+
     summary = "Tell whether two runs are identical, or compare their held-out scores."
-    compare = command("compare", "runs", summary, "RUN_A", "RUN_B")
+    compare = command("compare RUN_A RUN_B", "runs", summary)
     compare.add_argument(
         "--scores", action="store_true", help="pair the rows of last validations or eval's files"
     )
