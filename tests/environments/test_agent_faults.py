@@ -22,6 +22,7 @@ from grpojax.environments.runners import EnvironmentFailed
 from grpojax.runtime.awaiting import begun
 from grpojax.types import Row
 from tests.tiny import is_alive
+from tests.waiting import soon
 
 ASKED = [{"role": "user", "content": "?"}]
 URL, KEY = "http://127.0.0.1:1/v1", "sk-of-this-episode"
@@ -75,13 +76,6 @@ def play(*agents, seconds=30, speaker=None, **columns):
 
 def shell(script):
     return ["sh", "-c", script]
-
-
-def soon(condition):
-    deadline = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 @pytest.fixture(autouse=True)

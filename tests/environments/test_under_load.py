@@ -21,6 +21,7 @@ from grpojax.runtime.awaiting import begun
 from grpojax.training.build import trainer
 from tests import agents, tiny
 from tests.numpy_learner import NumpyLearner
+from tests.waiting import soon
 
 
 def outcomes(calls, *episodes):
@@ -302,7 +303,4 @@ def test_they_end_even_if_the_trainer_is_killed():
 
 
 def all_end(pids):
-    deadline = time.monotonic() + 20
-    while any(map(tiny.is_alive, pids)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return not any(map(tiny.is_alive, pids))
+    return soon(lambda: not any(map(tiny.is_alive, pids)))

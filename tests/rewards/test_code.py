@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import zlib
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,6 +27,7 @@ from grpojax.runtime.awaiting import event_loop
 from grpojax.sandbox import SandboxBroken, sandbox
 from grpojax.types import Branch, Episode, Group, Prompt
 from tests.numpy_learner import stand_ins  # noqa: F401
+from tests.waiting import soon
 
 ADD, SUBTRACT = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 SUMS = "a, b = map(int, input().split())\nprint(a + b)\nprint(a)"
@@ -384,10 +384,7 @@ def test_a_group_is_scored_once_and_while_others_are_sampled(tmp_path, monkeypat
     with closing(RewardRunner([CodeReward(RewardConfig(function="code"))], tmp_path)) as runner:
         assert runner.scores_ahead
         runner.score_ahead(lambda: [group], Position())
-        deadline = time.monotonic() + 60
-        while len(graded) < 2:
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        assert soon(lambda: len(graded) >= 2)
         found, metrics = runner.score([group], Position())
     assert graded == [ADD, SUBTRACT] and metrics == {"rewards/code/failures": 0}
     assert [score.reward for score in found] == [1, 0, 1]

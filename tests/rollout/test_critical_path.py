@@ -9,6 +9,7 @@ from grpojax import RunFailure
 from grpojax.records.journal import Journal
 from grpojax.rollout.sampler import Sampler
 from tests.numpy_learner import stand_in
+from tests.waiting import soon
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +35,9 @@ def test_a_reward_in_processes_scores_groups_while_the_engine_samples(job, monke
     calls.write_text("")
 
     def lingering(*given):
-        before, deadline = len(calls.read_text()), time.monotonic() + 60
+        before = len(calls.read_text())
         finish(*given)
-        while len(calls.read_text()) < before + 8 and time.monotonic() < deadline:
-            time.sleep(0.05)
+        soon(lambda: len(calls.read_text()) >= before + 8)
         seen.append((len(calls.read_text()) - before, len(calls.read_text())))
 
     monkeypatch.setattr(Sampler, "finish", lingering)

@@ -7,7 +7,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -19,6 +18,8 @@ from grpojax.config.loading import load
 from grpojax.errors import Refusal
 from grpojax.sandbox import Sandbox, filters, sandbox
 from tests.conftest import ROOT
+from tests.tiny import is_alive
+from tests.waiting import soon
 
 NOBODY = 65534
 DENIED = {"ENOENT", "EACCES", "EPERM", "EROFS"}
@@ -197,17 +198,7 @@ def test_nothing_outlives_a_killed_trainer(holder):
     left = second.descendants()
     second.running.kill()
     second.running.communicate()
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline and any(map(is_alive, left)):
-        time.sleep(0.02)
-    assert left and not any(map(is_alive, left))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    assert left and soon(lambda: not any(is_alive(one.pid) for one in left))
 
 
 def test_without_bubblewrap_it_is_landlock(monkeypatch):

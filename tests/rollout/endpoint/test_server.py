@@ -36,6 +36,7 @@ from tests.served import (
     on_loop,
     serving,
 )
+from tests.waiting import soon
 
 ARGUMENTS = [{"city": 'Malmö "S"\n', "days": 2}, {"city": None, "deep": {"a": [1.5, True]}}]
 CALLS = [
@@ -81,10 +82,7 @@ class Speaker:
                 turn.set_result(replace(self.reply, id=f"r{number}"))
 
     def wait_for(self, turns):
-        deadline = time.monotonic() + 60
-        while len(self.turns) < turns:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        assert soon(lambda: len(self.turns) >= turns)
 
 
 @pytest.fixture
