@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from grpojax.config.algorithm import ON_GIVEN_ANSWERS, AlgorithmConfig
 from grpojax.config.environment import EnvironmentConfig
 from grpojax.config.sections import (
-    ON_GIVEN_ANSWERS,
-    AlgorithmConfig,
     ClusterConfig,
     ModelConfig,
     RewardConfig,
@@ -85,9 +84,12 @@ def of_rewards(rewards: Sequence[RewardConfig]) -> Iterator[str]:
     for number, reward in enumerate(rewards):
         if bool(reward.function) == bool(reward.model):
             yield f"rewards.{number} needs either `function` or `model`."
-        unfit = ["revision", "overlong"] + ["factory", "workers"] * (reward.function == "judge")
         if reward.model:
             unfit = ["args", "factory", "as_messages", "workers"]
+        elif reward.function == "judge":
+            unfit = ["revision", "overlong", "factory", "workers"]
+        else:
+            unfit = ["revision", "overlong"]
         for key in unfit:
             if getattr(reward, key) != RewardConfig.model_fields[key].default:
                 yield f"rewards.{number}.{key} does not apply to {reward.reference}."
@@ -122,7 +124,7 @@ def of_algorithm(
     algorithm: AlgorithmConfig, rollout: RolloutConfig, train: TrainConfig
 ) -> Iterator[str]:
     """Yield a message for each setting that the algorithm cannot work with."""
-    has_critic = algorithm.baseline == "value"
+    has_critic = algorithm.has_critic
     yield from _of_given_answers(algorithm)
     if (
         rollout.group_size == 1

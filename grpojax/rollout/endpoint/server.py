@@ -5,13 +5,12 @@ import json
 import logging
 import os
 import re
-import resource
 import secrets
 import socket
 import urllib.request
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -26,6 +25,7 @@ from grpojax.rollout.endpoint.messages import Message
 from grpojax.rollout.endpoint.query import Failure, Json, Query
 from grpojax.rollout.endpoint.responses import Response
 from grpojax.runtime.masking import describe
+from grpojax.runtime.open_files import allow_many_open_files
 from grpojax.types import Messages
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -69,8 +69,8 @@ class _Session:
 class Endpoint:
     """Serves the episodes that are `opened`. Use it only on the loop on which it was started."""
 
-    def __init__(self, host: str = "127.0.0.1", port: int = 0, model: str = "grpojax") -> None:
-        self._host, self._port, self._model = host, port, model
+    def __init__(self, host: str = "127.0.0.1", port: int = 0) -> None:
+        self._host, self._port = host, port
         self._sessions: dict[str, _Session] = {}
         self._url = ""
         application = web.Application(client_max_size=MAX_BODY_BYTES)
@@ -94,7 +94,7 @@ class Endpoint:
         host = socket.gethostname() if host in ("0.0.0.0", "::") else host
         self._url = str(URL.build(scheme="http", host=host, port=port, path="/v1"))
         _exempt_from_proxies(host)
-        _allow_open_files(_CONNECTIONS)
+        allow_many_open_files()
 
     async def close(self) -> None:
         """Stop listening, and drop every connection."""
@@ -128,7 +128,7 @@ class Endpoint:
     async def _serve(self, request: web.Request, path: str, api: type[Query]) -> web.StreamResponse:
         self._session(request)
         if request.method == "GET" and path.partition("/")[0] == "models":
-            return web.json_response(self._models(path.partition("/")[2]))
+            return web.json_response(_models(path.partition("/")[2]))
         if path not in _APIS:
             raise Failure(404, f"There is no {path!r:.60}. There are models, {', '.join(_APIS)}.")
         if request.method != "POST":
@@ -154,13 +154,14 @@ class Endpoint:
                 return self._sessions[key]
         raise _no_episode()
 
-    def _models(self, name: str) -> Json:
-        """Describe the model of any name, or list ours, with the fields of both APIs."""
-        name, is_list = name or self._model, not name
-        model = {"id": name, "object": "model", "created": 0, "owned_by": "grpojax"}
-        model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        page = {"object": "list", "has_more": False, "first_id": name, "last_id": name}
-        return page | {"data": [model]} if is_list else model
+
+def _models(name: str) -> Json:
+    """Describe the model of any name, or list ours, with the fields of both APIs."""
+    name, is_list = name or "grpojax", not name
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "grpojax"}
+    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    page = {"object": "list", "has_more": False, "first_id": name, "last_id": name}
+    return page | {"data": [model]} if is_list else model
 
 
 def _no_episode() -> Failure:
@@ -217,13 +218,3 @@ def _exempt_from_proxies(host: str) -> None:
     exempt = [one for one in proxies.get("no", "").split(",") if one]
     if proxies.keys() & {"http", "all"} and not {host, "*"} & set(exempt):
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = ",".join([*exempt, host])
-
-
-def _allow_open_files(count: int) -> None:
-    """The usual soft limit is 1,024, and a connection within this process takes two."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with suppress(ValueError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard)
-            )
