@@ -13,7 +13,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 INTRODUCTION = """\
 # Configuration
 
-<!-- Made from grpojax/config/sections.py by `make docs`. -->
+<!-- Made from grpojax/config/ by `make docs`. -->
 
 A config is a YAML file, or the name of a [recipe](examples.md#recipes). Each of these overrides
 the one before: the defaults below, the [preset](algorithms.md), the file, and `key=value` on the

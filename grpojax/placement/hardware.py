@@ -91,7 +91,7 @@ def architecture_of(config: Config, spec: Spec, on_cpus: bool = False) -> Archit
         Numerics(config.model.dtype, on_cpus),
         Lora(lora.rank, lora.alpha, tuple(dict.fromkeys(lora.targets))) if lora else None,
         quantized=config.model.quantize is not None,
-        value_head=config.algorithm.baseline == "value",
+        value_head=config.algorithm.has_critic,
         classifier=config.algorithm.objective == "reward_model",
     )
 

@@ -68,10 +68,11 @@ def test_output_keeps_its_two_ends(job, monkeypatch):
 
 def test_a_sandbox_that_is_killed_fails_the_episode_and_the_next_gets_another(job, monkeypatch):
     (job.folder / "tools.py").write_text(
-        'import psutil\ndef sabotage() -> str:\n    """Kill."""\n'
+        'import contextlib, psutil\ndef sabotage() -> str:\n    """Kill."""\n'
         f"    for one in set(psutil.Process().children(True)):\n"
         f"        if one.pid not in {[p.pid for p in psutil.Process().children(True)]}:\n"
-        "            if 'forker.py' in ' '.join(one.cmdline()): one.kill()\n"
+        "            with contextlib.suppress(psutil.Error):  # It may have died with another.\n"
+        "                if 'forker.py' in ' '.join(one.cmdline()): one.kill()\n"
         "    return 'done'"
     )
     scripts = [call("python", code="1"), call("sabotage"), *cells("2")], cells("3")
