@@ -26,16 +26,8 @@ from grpojax.models.ops.mosaic.softmax import (
 from grpojax.models.ops.mosaic.sweep import APART, KEPT, PARTLY, WHOLLY, Group, Hide, sweep
 from grpojax.models.ops.products import ATTENDED
 
-TUNE = {"f": (128, 2), "q": (128, 2), "k": (64, 3), "both": 0}
-
-
-def _two(use: Any, *pairs: Any) -> None:
-    def scoped(*sums: Any) -> None:
-        for one, (left, right) in zip(sums, pairs, strict=True):
-            plgpu.wgmma(one, left, right)
-        use(*sums)
-
-    pl.run_scoped(scoped, *(plgpu.ACC((64, right.shape[1]), jnp.float32) for _, right in pairs))
+_KEYS, _NARROW = 128, 64
+"""The tokens of a swept block. The backward pass has registers only for narrow ones."""
 
 
 def attend(
@@ -78,17 +70,17 @@ class _Sight(NamedTuple):
         token = jnp.arange(len(self.own))
         own, start, end, query = (x.reshape(-1, queries, 1) for x in (*self, token))
         first, last = token[::keys], token[keys - 1 :: keys]
-        some = ((own <= last) & (first <= query)) | (
-            (start <= last) & (first < end) & (start < end)
-        )
+        in_prompt = jnp.maximum(start, first) < jnp.minimum(end, last + 1)
+        some = ((own <= last) & (first <= query)) | in_prompt
         whole = ((own <= first) & (last <= query)) | ((start <= first) & (last < end))
         return jnp.where(whole.all(1), WHOLLY, jnp.where(some.any(1), PARTLY, APART))
 
 
 def _hiding_keys(group: Group, sight: Sequence[Any]) -> Hide:
-    return lambda products, key: _Sight(*map(group.own, sight)).hiding(
-        products, group.first, key, axis=0
-    )
+    def hide(products: jax.Array, key: jax.Array) -> jax.Array:
+        return _Sight(*map(group.own, sight)).hiding(products, group.first, key, axis=0)
+
+    return hide
 
 
 def _weights(products: jax.Array, size: int, log_mass: jax.Array, axis: int) -> jax.Array:
@@ -112,16 +104,6 @@ def _attention_d_q(group: Group) -> Sequence[jax.Array]:
     hide, size = _hiding_keys(group, sight), q.shape[1]
 
     def step(d_q: Any, masked: Any, k: Any, v: Any, _: Any) -> tuple[()]:
-        def use(a: Any, b: Any) -> None:
-            products = plgpu.wgmma_accumulator_load(a, wait_n=1)
-            weights = _weights(masked(hide, products), size, log_mass, axis=0)
-            d_scores = weights * (b[...] - spread(mean, weights))
-            plgpu.wgmma(d_q, d_scores.astype(k.dtype), k)
-            plgpu.wgmma_wait(0)
-
-        if TUNE["both"]:
-            _two(use, (q, k.T), (d_mixed, v.T))
-            return ()
         weights = _weights(masked(hide, product(q, k.T)), size, log_mass, axis=0)
         d_scores = weights * (product(d_mixed, v.T) - spread(mean, weights))
         plgpu.wgmma(d_q, d_scores.astype(k.dtype), k)
@@ -146,18 +128,6 @@ def _attention_d_kv(group: Group) -> Sequence[jax.Array]:
         def hide(products: jax.Array, query: jax.Array) -> jax.Array:
             return _Sight(*map(for_columns, sight)).hiding(products, group.first, query, axis=1)
 
-        def use(a: Any, b: Any) -> None:
-            products = plgpu.wgmma_accumulator_load(a, wait_n=1)
-            weights = _weights(masked(hide, products), size, for_columns(log_mass), axis=1)
-            d_scores = weights * (b[...] - spread(for_columns(mean), weights, 1))
-            plgpu.wgmma(d_v, weights.astype(q.dtype), d_mixed)
-            plgpu.wgmma(d_k, d_scores.astype(q.dtype), q)
-            plgpu.commit_smem()
-            plgpu.wgmma_wait(0)
-
-        if TUNE["both"]:
-            _two(use, (k, q.T), (v, d_mixed.T))
-            return ()
         weights = _weights(masked(hide, product(k, q.T)), size, for_columns(log_mass), axis=1)
         plgpu.wgmma(d_v, weights.astype(q.dtype), d_mixed)
         d_scores = weights * (product(v, d_mixed.T) - spread(for_columns(mean), weights, 1))
@@ -179,10 +149,8 @@ def _by_head(x_TH: jax.Array) -> jax.Array:
 
 def _forward(sight: _Sight, sinks: Any, q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
     peaks = jnp.full(len(sight.own), HIDDEN) if sinks is None else _by_head(sinks[..., 0] * LOG2_E)
-    size, stages = TUNE["f"]
-    found = sweep(
-        _attention, sight.meetings(KEPT, size), stages, [q], [k, v], [peaks, *sight], (2, 1)
-    )
+    meetings = sight.meetings(KEPT, _KEYS)
+    found = sweep(_attention, meetings, [q], [k, v], [peaks, *sight], results=(2, 1))
     mixed, log_mass = checkpoint_name(found, ATTENDED)
     return mixed, (sight, sinks, q, k, v, mixed, log_mass)
 
@@ -191,20 +159,9 @@ def _backward(saved: Any, d_mixed: jax.Array) -> Any:
     sight, sinks, q, k, v, mixed, log_mass = saved
     mean = (mixed.astype(jnp.float32) * d_mixed).sum(-1)
     vectors = [log_mass, _by_head(mean), *sight]
-    size, stages = TUNE["q"]
-    (d_q,) = sweep(
-        _attention_d_q, sight.meetings(KEPT, size), stages, [q, d_mixed], [k, v], vectors
-    )
-    size, stages = TUNE["k"]
-    by_head = sweep(
-        _attention_d_kv,
-        sight.meetings(size, KEPT).T,
-        stages,
-        [k, v],
-        [q, d_mixed, *vectors],
-        (),
-        (2, 2),
-    )
+    (d_q,) = sweep(_attention_d_q, sight.meetings(KEPT, _NARROW), [q, d_mixed], [k, v], vectors)
+    meetings = sight.meetings(_NARROW, KEPT).T
+    by_head = sweep(_attention_d_kv, meetings, [k, v], [q, d_mixed, *vectors], results=(2, 2))
     d_kv = (x.reshape(*k.shape[:2], -1, k.shape[2]).sum(2, jnp.float32) for x in by_head)
     d_sinks = sinks_gradient(sinks, log_mass.T[: len(q), :, None] / LOG2_E, mean[..., None])
     return None, d_sinks, d_q, *(x.astype(k.dtype) for x in d_kv)

@@ -21,6 +21,8 @@ from grpojax.models.ops.mosaic.softmax import ROWS, for_rows
 
 _GROUPS = 2
 KEPT = _GROUPS * ROWS
+_AHEAD = 256
+"""The swept tokens that shared memory holds."""
 APART, PARTLY, WHOLLY = range(3)
 """How a kept block and a swept one see each other."""
 
@@ -54,7 +56,6 @@ class Group:
 def sweep(
     work: Callable[[Group], Sequence[jax.Array]],
     meetings: jax.Array,
-    stages: int,
     kept: Sequence[jax.Array],
     swept: Sequence[jax.Array],
     vectors: Sequence[jax.Array] = (),
@@ -112,7 +113,7 @@ def sweep(
             lambda index, *rest: group.step(partial(masked, index[0]), *rest),
             grid=(met,),
             in_specs=[matrix if x.dtype == dtype else vector for x in swept],
-            max_concurrent_steps=stages,
+            max_concurrent_steps=_AHEAD // size,
             num_compute_wgs=_GROUPS,
             memory_registers=40,
             wg_axis="group",
