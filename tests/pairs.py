@@ -96,6 +96,8 @@ SAMPLE = [
     PLAIN | {"algorithm": "dpo", "hosts": 2, "context": 4, "bucket": True},
 ]
 """The cases of every test run."""
+_A_CASE = 1000
+"""The worth of a pair that saves a whole case."""
 _SLOW = ("engine", "vllm"), ("hosts", 2)
 _BESIDE_SAMPLING = {"family", "weights", "hosts", "images", "context", "bucket"}
 
@@ -126,14 +128,14 @@ def all_pairs():
 def working_cases(seed=0):
     """Start from an open pair or triple, and give each other feature the value that adds the most.
 
-    Each algorithm with each family takes a case, so there can be no fewer than those. Such a pair
-    is therefore worth the most, and is the last to start from. The rest then fits in beside them.
+    Each algorithm with each family takes a case of its own. Such a pair is therefore worth the
+    most, and is the last to start from. The rest then fits in beside those.
     """
     draws, cases = random.Random(seed), list(SAMPLE)
     done = REFUSED.keys() | set().union(*map(tried_by, cases))
     waiting = {x: _worth(x) for x in [*TRIPLES, *all_pairs()] if x not in done}
     while waiting:
-        urgency = max(set(waiting.values()) - {1000}, default=1000)
+        urgency = max(set(waiting.values()) - {_A_CASE}, default=_A_CASE)
         starts = [values for values, worth in waiting.items() if worth == urgency]
         tries = (_completed(draws.choice(starts), waiting, draws) for _ in range(20))
         cases.append(max(filter(None, tries), key=lambda case: _adds(case, waiting)))
@@ -144,7 +146,7 @@ def working_cases(seed=0):
 
 def _worth(values):
     if [name for name, _ in values] == ["algorithm", "family"]:
-        return 1000
+        return _A_CASE
     if len(values) == 3:
         return 100
     return 20 if FIRST.intersection(values) else 1
@@ -284,7 +286,8 @@ def job_of(case, request):
     elif case["teacher"]:
         job.edit(algorithm={"teacher": placed(_teacher_of(case, models, tmp_path / "teacher"))})
     if case["environment"]:
-        job.edit(data={"max_prompt_tokens": 32 if case["images"] else 16})
+        is_longer = case["images"] or case["environment"] == "python"
+        job.edit(data={"max_prompt_tokens": 32 if is_longer else 16})
         job.edit(**_episodes_of(case))
     if case["engine"] == "vllm":
         keys = request.getfixturevalue("vllm").items()

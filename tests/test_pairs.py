@@ -79,7 +79,8 @@ def assert_sampling_used_its_features(case, job):
     if case["images"]:
         assert all(IMAGE_TOKEN in line["prompt_ids"] for line in lines if not line.get("branch"))
     if case["top_p"]:
-        assert all(1 < step["sampling/set_size"] < 0.8 * 72 for step in metrics)
+        largest_vocabulary = 72
+        assert all(1 < step["sampling/set_size"] < 0.8 * largest_vocabulary for step in metrics)
 
 
 @pytest.mark.parametrize("pair", REFUSED, ids=lambda pair: "-".join(f"{n}={x}" for n, x in pair))
@@ -89,3 +90,9 @@ def test_check_refuses_a_pair_with_its_reason(pair, request, capsys):
     assert {REFUSED[other] for other in pairs_in(case) & REFUSED.keys()} == {REFUSED[pair]}
     assert main(["check", str(job_of(case, request)[0].file)]) == 2
     assert REFUSED[pair] in capsys.readouterr().err
+
+
+def test_a_reward_model_refuses_images_in_a_family_that_has_a_classifier_too(request, capsys):
+    case = {"algorithm": "reward_model", "family": "qwen3_5_text", "images": "frozen_tower"}
+    assert main(["check", str(job_of(PLAIN | case, request)[0].file)]) == 2
+    assert "a reward model reads only text" in capsys.readouterr().err
