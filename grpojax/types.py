@@ -137,7 +137,7 @@ class Branch:
     with the `ids` ATB, of which A and B are `sampled`, and `turn_ends` after A and after B.
 
     `versions` has a position and the policy's version, from 0 and wherever newer weights took over.
-    The first `stale_tokens` are from older weights than those that train on them. An agent's
+    The first `stale_tokens` depend on older weights than those that train on them. An agent's
     `turn_numbers` say, for each of `turn_ends`, how many turns its episode had begun before.
     `shown_media` are the images among the `ids`, placed from the first of those.
     """

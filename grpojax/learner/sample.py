@@ -24,7 +24,7 @@ class TrainingSample:
 
     `weights` are each trained token's share of the update's loss. The optional arrays are those
     that the `Loss` reads. `old_logprobs` and `old_values` are from before the step's first update.
-    The first `stale_tokens` were sampled by older weights. The learner fills `episode_log_*`.
+    The first `stale_tokens` depend on older weights. The learner fills `episode_log_*`.
     `media` has the images in the prefix and in the ids, placed from the prefix's first token.
     A policy that is its own teacher reads `teacher_prefix` in that role, in place of `prefix`.
     `routes` has the engine's experts for the prefix and the ids, as [tokens, layers, choices].

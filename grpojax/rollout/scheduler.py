@@ -19,7 +19,7 @@ from grpojax.rollout import quotas
 from grpojax.rollout.sampler import Sampler
 from grpojax.rollout.scorer import Play, Scorer
 from grpojax.runtime.metrics import means
-from grpojax.types import Batch, Branch, Episode, Group, MixtureState, Prompt, SourceState
+from grpojax.types import Batch, Branch, Group, MixtureState, Prompt, SourceState
 
 Draw = Callable[
     [int, int, MixtureState, Mapping[str, float], bytes], tuple[list[Prompt], MixtureState]
@@ -117,7 +117,7 @@ class Scheduler:
         self._given = batch.cursor, batch.turns
         if self._overlaps:
             self._started = self._start_round(step + 1)
-        return _with_staleness(batch, step - 1)
+        return _with_staleness(batch, step - 1, self._algorithm.routing_replay)
 
     def catch_up(self) -> None:
         """Wait for what the engine has been sampling meanwhile, and score it."""
@@ -284,20 +284,28 @@ def _tokens(groups: Sequence[Group]) -> int:
     return sum(episode.own_tokens for group in groups for episode in group.episodes)
 
 
-def _with_staleness(batch: Batch, version: int) -> Batch:
-    """Mark the tokens that older weights than `version` sampled, and report their lag."""
+def _with_staleness(batch: Batch, version: int, replays_routes: bool) -> Batch:
+    """Mark the tokens that older weights than `version` had a part in, and report their lag.
+
+    Say old weights sampled A, and new ones read A again and sampled B. The learner replays the old
+    experts for A, where the engine chose anew, so the two need not agree on B either. A group
+    shares its prompt's experts, so the same holds for a branch that only began under new weights.
+    """
     lags: list[np.ndarray] = []
 
     def marked_branch(branch: Branch) -> Branch:
         lags.append(version - branch.token_versions())
+        if replays_routes and branch.routes is not None:
+            return replace(branch, stale_tokens=len(branch.ids))
         return replace(branch, stale_tokens=int(np.count_nonzero(lags[-1])))
 
-    def marked(episode: Episode) -> Episode:
-        if episode.first_version == version:
-            return episode
-        return replace(episode, branches=tuple(map(marked_branch, episode.branches)))
+    def marked(group: Group) -> Group:
+        if all(episode.first_version == version for episode in group.episodes):
+            return group
+        own = (replace(e, branches=tuple(map(marked_branch, e.branches))) for e in group.episodes)
+        return replace(group, episodes=tuple(own))
 
-    groups = tuple(replace(g, episodes=tuple(map(marked, g.episodes))) for g in batch.groups)
+    groups = tuple(map(marked, batch.groups))
     episodes = [episode for group in groups for episode in group.episodes]
     mean = sum(int(lag.sum()) for lag in lags) / max(sum(len(one.ids) for one in episodes), 1)
     most = version - min(episode.first_version for episode in episodes)

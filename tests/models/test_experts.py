@@ -61,6 +61,7 @@ def test_the_engines_experts_reach_the_learner_through_slices_and_a_checkpoint(m
         rollout={"max_new_tokens": 20, "slice_tokens": 7, "max_staleness": 2},
         train={"steps": 4, "learning_rate": 1e-2},
     )
+    job.edit(rollout={"max_logprob_gap": 1e-4})  # Older weights' experts are no fault of an engine.
     metrics = job.train("other", rewards=["length"]).metrics
     mismatches = [record["experts/replay_mismatch"] for record in metrics]
     assert mismatches[0] == 0 and mismatches[-1] > 0.01  # Only older weights chose otherwise.
