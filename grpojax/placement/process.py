@@ -128,6 +128,10 @@ def take_devices(config: Config, placement: Placement, hosts: Hosts) -> None:
             os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC_XLA}"
     else:
         keep_freed_memory()
+        if hosts.count > 1:
+            # In JAX 0.10, a program from the cache may run a loop's collectives beside others.
+            # Gloo tells them apart only by their order, so it mixes their data up, or aborts.
+            jax.config.update("jax_enable_compilation_cache", False)
     keep_compilations()
     hosts.meet()
     if placement.trainer and jax.default_backend() != "gpu":

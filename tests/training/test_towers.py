@@ -33,6 +33,17 @@ def test_two_hosts_train_a_tower_as_one_does(job, replicas):
     tiny.assert_close(found, wanted, 1e-3)
 
 
+def test_two_hosts_start_again_where_they_have_compiled_before(seeing, tmp_path, monkeypatch):
+    """This tower gathers weights both in its loop of layers and beside it."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "xla"))
+    job = pictures.make_job(seeing("qwen3_5"), tmp_path)
+    pictures.write_rows(job, [{"prompt": "What?", "image": "0.png", "completion": "0"}] * 2)
+    job.edit(algorithm={"name": "sft"}, rewards=[], train={"steps": 1})
+    for name in ("other", "run"):
+        tiny.train_pair(job, name, "train.mesh.context=2")
+    assert job.difference() is None
+
+
 def test_a_teacher_with_the_policys_weights_sees_what_the_policy_sees(job, seeing):
     job.edit(algorithm={"name": "distill", "teacher": str(seeing("qwen3_vl"))})
     assert job.train(train__steps=1).metrics[0]["teacher_kl"] == pytest.approx(0, abs=1e-5)
