@@ -174,6 +174,7 @@ def test_episodes_survive_a_lost_replica_and_in_lockstep_keep_their_bits(lockste
     assert not lockstep or job.difference() is None
 
 
+@pytest.mark.extra
 @pytest.mark.vllm
 def test_vllm_plays_episodes_that_repeat_in_lockstep_and_go_on_without_it(job, taught, vllm):
     for name in ("run", "other"):

@@ -80,7 +80,7 @@ def test_two_threads_agree_side_by_side_on_values_of_any_size_and_on_a_failure()
         pair[1].kill()
 
 
-def test_they_match_one_process_and_resume_exactly(job):
+def test_they_match_one_process(job):
     keys = {"train__epsilon": 1e-4, "data__validation": 2, "algorithm__kl_coef": 0.1}
     job.train("alone", train__mesh={"fsdp": 4}, **keys)
     words = "rollout.layout=separate", "data.validation=2", "algorithm.kl_coef=0.1"
@@ -95,6 +95,12 @@ def test_they_match_one_process_and_resume_exactly(job):
         "worker_0.log",
         "worker_1.log",
     ]
+
+
+@pytest.mark.extra
+def test_they_resume_exactly_with_workers(job):
+    words = "rollout.layout=separate", "data.validation=2", "algorithm.kl_coef=0.1"
+    train_pair(job, "other", *words)
     train_pair(job, "run", *words, "run.stop_after=2")
     train_pair(job, "run", *words)
     assert (job.difference(), job.broken_link()) == (None, None)
