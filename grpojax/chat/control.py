@@ -22,11 +22,13 @@ ESCAPED_SHIELD = r"\ufdd0"
 THINKING_TAGS = "<think>", "</think>"
 _TAG = re.compile(r"<.+>|\[.+\]")
 _USUAL_TAG = re.compile(r"<[|｜].+[|｜]>|</?(?:think|tool_call|tool_response)>")
+# `re` searches several times as fast when every alternative begins with a plain character.
 _ASSISTANTS_OWN = re.compile(
     r"""( </?think>
-        | <tool_call>(?=\s*(?:\{|<function=)) | (?:\}|</function>)\s*</tool_call>  # Qwen, SmolLM3
-        | <function_calls>(?=\s*[\w.]+\() | \)\s*</function_calls>                 # OLMo
-        | \A<\|(?:tool_call|python_tag)\|>(?=\s*[\[{])                             # Granite, Llama
+        | <tool_call>(?=\s*(?:\{|<function=))                       # Qwen, SmolLM3
+        | \}\s*</tool_call> | </function>\s*</tool_call>
+        | <function_calls>(?=\s*[\w.]+\() | \)\s*</function_calls>  # OLMo
+        | <(?<=\A<)\|(?:tool_call|python_tag)\|>(?=\s*[\[{])        # Granite, Llama
     )""",
     re.VERBOSE,
 )

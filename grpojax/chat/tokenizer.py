@@ -22,9 +22,10 @@ from grpojax.runtime.masking import masked
 from grpojax.runtime.pictures import Picture
 from grpojax.runtime.plain_data import file_digests
 from grpojax.runtime.text import decode
+from grpojax.runtime.views import View, joined
 from grpojax.types import Prompt, Row, as_messages
 
-Places = list[tuple[int, int]]
+Places = Sequence[tuple[int, int]]
 _CHARACTERS_AT_ONCE = 2**18  # Tokenizing takes some 200 bytes of memory for each.
 _CHARACTERS_AN_IMAGE = 2**13
 _FAR_TOO_LONG = 2**62
@@ -124,7 +125,8 @@ class Tokenizer:
         """Encode texts that begin with a prompt. Also give the tokens' starts and ends, sorted."""
         encodings = self._encodings([one.text for one in texts], "encode_batch")
         for first, found in zip(map(self._start, texts), encodings, strict=True):
-            yield np.array(first + found.ids, np.int32), [(0, 0)] * len(first) + found.offsets
+            places = View(found.token_to_chars, range(len(found)))  # Only a few are ever read.
+            yield np.array(first + found.ids, np.int32), joined([(0, 0)] * len(first), places)
 
     def extended(self, prompt: Prompt, opening: str, pictures: Iterable[Picture] = ()) -> Prompt:
         """Append an environment's text, with any `pictures`, to the last message of a prompt."""

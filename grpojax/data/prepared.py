@@ -5,6 +5,7 @@ process, which have the tokenizer and the user's classes as they are. What comes
 order, to an Arrow file in the cache. Memory then holds a few numbers for each row, and no row.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -139,6 +140,7 @@ def _in_forks(task: Task) -> Iterator[Any]:
 
 
 def _begin(work: Callable[[Any], Iterable[Entry]]) -> None:
+    gc.freeze()  # A collection would walk, and so copy, all that the parent holds.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     _forked["work"], log.propagate = work, False
