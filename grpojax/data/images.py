@@ -22,18 +22,18 @@ _ANSWERS = "completion", "chosen", "rejected"
 
 
 def marked(
-    columns: Mapping[str, Any], field: str, prompt: Any, origin: str
+    columns: Mapping[str, Any], field: str, prompt: Any, folder: Path
 ) -> tuple[dict[str, Any], tuple[Picture, ...]]:
     """Give the columns that images change, and those images, or raise ValueError.
 
-    The `prompt` is from `field`. A path begins at the folder of the file in `origin`.
+    The `prompt` is from `field`. A path begins at `folder`.
     """
     pictures: list[Picture] = []
     empty_parts = 0
 
     def read(given: Any, what: str) -> Picture:
         try:
-            pictures.append(read_picture(given, _folder(origin)))
+            pictures.append(read_picture(given, folder))
         except ValueError as problem:
             raise ValueError(f"{what} holds an image that cannot be used: {problem}") from None
         return pictures[-1]
@@ -45,7 +45,7 @@ def marked(
 
     texts = {name: columns[name] for name in ("messages", *_ANSWERS) if name in columns}
     texts = {k: with_marks(_unpacked(x), mark_of) for k, x in (texts | {field: prompt}).items()}
-    column, given = _given(columns, texts, origin)
+    column, given = _given(columns, texts, folder)
     if not (pictures or given or empty_parts):
         return {}, ()
     listed = [read(one, repr(column)) for one in given]
@@ -62,24 +62,20 @@ def _names(columns: Mapping[str, Any]) -> list[str]:
     return [name for usual in COLUMNS for name in columns if str(name).lower() == usual]
 
 
-def _folder(origin: str) -> Path:
-    return Path(file).parent if isfile(file := origin.rpartition(", ")[0]) else Path()
-
-
 def _unpacked(value: Any) -> Any:
     """A table's cell holds its messages as text."""
     has_parts = isinstance(value, str) and re.search(r"""type["']:\s*["'](input_)?image""", value)
     return parsed_if_possible(value) if has_parts else value
 
 
-def _given(columns: Mapping[str, Any], texts: Any, origin: str) -> tuple[str, list[Any]]:
+def _given(columns: Mapping[str, Any], texts: Any, folder: Path) -> tuple[str, list[Any]]:
     """List what the first of the `COLUMNS` holds. `image: python:3.12` is only a text."""
     for name in _names(columns):
         value = parsed_if_possible(columns[name])
         if value is None or (isinstance(value, str | list | tuple) and not value):
             continue
         listed = list(value) if isinstance(value, list | tuple) else [value]
-        paths = (_folder(origin) / one for one in listed if isinstance(one, str))
+        paths = (folder / one for one in listed if isinstance(one, str))
         if holds_media(name, value) or _PLACE.search(str(texts)) or any(map(isfile, paths)):
             return name, listed
     return "", []

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpojax.chat.embedded import Padded, shows_padding
@@ -40,10 +41,11 @@ log = logging.getLogger(__name__)
 class Found(NamedTuple):
     """A record after the transform, which leaves no `columns` of one that it drops.
 
-    Its `kind` tells a table's `Cells`, and Arrow's `Padded`.
+    Its `kind` tells a table's `Cells`, and Arrow's `Padded`. Images' paths begin at its `folder`.
     """
 
     origin: str
+    folder: Path
     columns: dict[str, Any] | None
     source: str | None
     kind: type
@@ -80,7 +82,7 @@ def _read(source: Source, key: str, data: DataConfig) -> Iterator[Found]:
         transform = partial(transform, source=source.name)
     known = (*PROMPT_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS, data.prompt_field, data.answer_field)
     header_names = {plain_name(name) for name in (*known, *FORMAT_FIELDS)} - {"auto"}
-    for origin, record in sources.records(source.source, key, header_names):
+    for origin, record, folder in sources.records(source.source, key, header_names):
         try:
             columns = _columns(record, known)
             if (size := _size(record, 1)) > MAX_ROW_CHARACTERS:
@@ -88,7 +90,7 @@ def _read(source: Source, key: str, data: DataConfig) -> Iterator[Found]:
             kept = (_transformed(columns, transform) or None) if transform else columns
         except ValueError as problem:
             raise Refusal(f"{origin}: {problem}") from None
-        yield Found(origin, kept, source.name, type(record), size)
+        yield Found(origin, folder, kept, source.name, type(record), size)
 
 
 def row_of(
@@ -101,7 +103,7 @@ def row_of(
         is_padded = found.kind is Padded or shows_padding(columns)
         named = _prompt_field(columns, data.prompt_field, needs_prompt and not for_environment)
         field, asked = (named, look_up(columns, named)) if named else ("prompt", "")
-        changed, pictures = images.marked(columns, field, asked, found.origin)
+        changed, pictures = images.marked(columns, field, asked, found.folder)
         asked, columns = changed.get(field, asked), columns | changed
         prompt = read_prompt(asked, field, for_environment or not named, is_padded)
         answer = _answer(columns, data.answer_field, found.kind is Cells)

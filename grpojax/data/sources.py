@@ -6,6 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from grpojax.config.mixture import is_entry
 from grpojax.data import files, gym_rows, tasks
 from grpojax.data.files import Record
 from grpojax.errors import Refusal, Unavailable
-from grpojax.runtime.buckets import local_copy
+from grpojax.runtime.buckets import local_copy, origin
 from grpojax.runtime.plain_data import file_digests
 
 IN_MEMORY = "<rows from Python>"
@@ -55,11 +56,12 @@ def holds_rows(source: Any) -> bool:
     return isinstance(source, Iterable) and not isinstance(source, str | Mapping)
 
 
-def records(source: Any, key: str, known: Collection[str]) -> Iterator[Record]:
-    """Yield every row of a source, in order."""
+def records(source: Any, key: str, known: Collection[str]) -> Iterator[tuple[str, Any, Path]]:
+    """Yield every `Record` of a source, in order, with the folder where its paths begin."""
     for part in parts(source, key):
+        name, folder = part, Path()
         if isinstance(part, Path):
-            found = files.read(part, known)
+            found, name, folder = files.read(part, known), origin(part), part.parent
         elif not _is_named(part):
             found = _numbered(part, key)
         elif "hub" in part:
@@ -67,9 +69,8 @@ def records(source: Any, key: str, known: Collection[str]) -> Iterator[Record]:
         else:
             found = _numbered(_task(part, key), f"the {part.get('name', part['task'])} task")
         if (first := next(found, None)) is None:
-            raise Refusal(f"{key}: {part!s:.200} has no rows.")
-        yield first
-        yield from found
+            raise Refusal(f"{key}: {name!s:.200} has no rows.")
+        yield from ((*record, folder) for record in chain([first], found))
 
 
 def fingerprint(part: Any, key: str) -> Any:
@@ -128,11 +129,11 @@ def _of_its_split(paths: Sequence[Path], pattern: str, key: str) -> list[Path]:
     else:
         wanted = ["train", ""]
     kept = [path for path in paths if splits[path] in wanted or not wanted]
-    if others := ", ".join([str(path) for path in paths if path not in kept][:10]):
+    if others := ", ".join([origin(path) for path in paths if path not in kept][:10]):
         if not kept:
             raise Refusal(
-                f"{key}: {pattern} has only validation and test splits ({others}). To train on "
-                "such a file, name it."
+                f"{key}: {origin(Path(pattern))} has only validation and test splits ({others}). "
+                "To train on such a file, name it."
             )
         log.warning("%s: not read, as they are of another split: %s", key, others)
     return kept
@@ -150,7 +151,7 @@ def _saved_data_set(folder: Path, key: str) -> list[Path]:
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / file["filename"] for file in state["_data_files"]]
     except (ValueError, KeyError, TypeError) as error:
-        raise Refusal(f"{key}: {folder / 'state.json'} is damaged: {error!r}") from None
+        raise Refusal(f"{key}: {origin(folder)}/state.json is damaged: {error!r}") from None
 
 
 def _folder(folder: Path, key: str) -> list[Path]:
@@ -160,8 +161,8 @@ def _folder(folder: Path, key: str) -> list[Path]:
         return _saved_data_set(folder, key)
     if saved:
         raise Refusal(
-            f"{key}: {folder} holds splits that save_to_disk wrote. Name the one to use: "
-            f"{', '.join(map(str, saved))}."
+            f"{key}: {origin(folder)} holds splits that save_to_disk wrote. Name the one to use: "
+            f"{', '.join(map(origin, saved))}."
         )
     inside = [
         path
@@ -170,7 +171,7 @@ def _folder(folder: Path, key: str) -> list[Path]:
     ]
     data = [p for p in inside if files.format_of(p) in files.SUFFIXES and p not in infos]
     if not data:
-        raise Refusal(f"{key}: {folder} holds no {', '.join(files.SUFFIXES)} file.")
+        raise Refusal(f"{key}: {origin(folder)} holds no {', '.join(files.SUFFIXES)} file.")
     if others := sorted(set(inside) - set(data)):
         log.warning("%s: not read as data: %s", key, ", ".join(path.name for path in others[:10]))
     return data

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 
 from grpojax.errors import Refusal
 
@@ -30,31 +29,31 @@ def plain_name(name: str) -> str:
 
 
 def read_table(
-    lines: Iterator[str], path: Path, delimiters: str, known: Collection[str]
+    lines: Iterator[str], file: str, delimiters: str, known: Collection[str]
 ) -> Iterator[tuple[str, Cells]]:
     """Yield the rows under the header, which names one of the `known` columns if any line does."""
     top = list(islice(lines, _HEADER_SEARCH_LINES + 1))
     delimiter, first = _find_header(top, delimiters, known)
     if "".join(top[: first - 1]).strip():
-        log.warning("%s: the header is on line %d; the text above it is not data.", path, first)
-    rows = _rows(chain(top[first - 1 :], lines), path, delimiter, first)
+        log.warning("%s: the header is on line %d; the text above it is not data.", file, first)
+    rows = _rows(chain(top[first - 1 :], lines), file, delimiter, first)
     header = [name.strip() for name in next(rows, (0, []))[1]]
     if repeated := [name for name, n in Counter(filter(None, header)).items() if n > 1]:
-        raise Refusal(f"{path}, line {first}: two columns are named {repeated[0]!r}. Rename one.")
+        raise Refusal(f"{file}, line {first}: two columns are named {repeated[0]!r}. Rename one.")
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)
     for number, (line, cells) in enumerate(rows):
         if cells == header:
-            log.warning("%s, line %d repeats the header and is not data.", path, line)
+            log.warning("%s, line %d repeats the header and is not data.", file, line)
         elif number and _holds_totals(cells):
-            log.warning("%s, line %d holds totals and is not data.", path, line)
+            log.warning("%s, line %d holds totals and is not data.", file, line)
         elif len(cells) < width or "".join(cells[width:]).strip():
             raise Refusal(
-                f"{path}, line {line} has {len(cells)} cells, but the header has {width}. "
+                f"{file}, line {line} has {len(cells)} cells, but the header has {width}. "
                 f"Give each column a cell, and put quotes around cells that hold {delimiter!r}."
             )
         else:
             named = zip(header, cells, strict=False)
-            yield f"{path}, line {line}", Cells((name, cell) for name, cell in named if name)
+            yield f"{file}, line {line}", Cells((name, cell) for name, cell in named if name)
 
 
 def _holds_totals(cells: Sequence[str]) -> bool:
@@ -83,7 +82,7 @@ def _find_header(top: Sequence[str], delimiters: str, known: Collection[str]) ->
 
 
 def _rows(
-    lines: Iterable[str], path: Path, delimiter: str, line: int
+    lines: Iterable[str], file: str, delimiter: str, line: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each row that is not blank, with its first line. Only quoted cells keep spaces."""
     taken: list[str] = []
@@ -98,7 +97,7 @@ def _rows(
         for cells in csv.reader(watched(), delimiter=delimiter, strict=True, skipinitialspace=True):
             if _looks_like_rows(taken, cells, delimiter, width):
                 raise Refusal(
-                    f"{path}, line {line}: a quote opens a cell that runs to line "
+                    f"{file}, line {line}: a quote opens a cell that runs to line "
                     f"{line + len(taken) - 1}, though each of those lines could be a row. If they "
                     "are rows, put quotes around each cell that has a quote in it, with its own "
                     "quotes doubled. If they are one cell, save the table as JSONL."
@@ -110,7 +109,7 @@ def _rows(
             taken.clear()
     except csv.Error as error:
         raise Refusal(
-            f"{path}, line {line}: {error}. A cell that has a quote in it must be in quotes "
+            f"{file}, line {line}: {error}. A cell that has a quote in it must be in quotes "
             "itself, with its own quotes doubled."
         ) from None
 

@@ -18,6 +18,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import grpojax
 from grpojax.cli.main import main
 from grpojax.config.loading import load
+from grpojax.config.sections import DataConfig
+from grpojax.data.rows import read_rows
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import audit, checkpoints, pieces
 from grpojax.records.bucket_storage import BucketStorage
@@ -25,7 +27,7 @@ from grpojax.records.folder import RunFolder
 from grpojax.runtime import buckets, masking
 from grpojax.training import stored
 from scripts.faults import Relay
-from tests import s3, tiny
+from tests import pictures, s3, tiny
 from tests.conftest import ROOT
 
 
@@ -280,6 +282,27 @@ def test_a_local_copy_follows_the_bucket_and_fetches_only_what_changed(bucket):
     assert matches("*.jsonl") == {"a.jsonl": "new", "c.jsonl": "old"}
     assert kept.stat().st_ino == before.st_ino and not kept.with_name("d.txt").exists()
     assert buckets.origin(kept) == bucket / "rows/c.jsonl"
+
+
+def test_data_is_named_by_its_url_and_a_row_finds_the_image_beside_it(bucket):
+    def read(folder, name, content):
+        RunFolder(folder).write(name, content)
+        return read_rows(folder, "data.train", DataConfig(train=folder))
+
+    RunFolder(bucket).write("rows/a.png", pictures.saved(pictures.noise(0)))
+    [row] = read(bucket / "rows", "a.jsonl", b'{"prompt": "<image>?", "images": ["a.png"]}')
+    assert (row.origin, len(row.pictures)) == (f"{bucket}/rows/a.jsonl, line 1", 1)
+    faults = [
+        ("a.jsonl", b'{"prompt": "?"}\n{"prompt": 1}', "/a.jsonl, line 2: 'prompt' must be"),
+        ("a.jsonl", b"\n", "/a.jsonl has no rows"),
+        ("a.csv", b"prompt,answer\n1,2,3", "/a.csv, line 2 has 3 cells"),
+        ("a.parquet", b"?", "/a.parquet is not readable"),
+        ("test.jsonl", b"?", " has only validation and test splits"),
+        ("a.txt", b"?", " holds no .jsonl"),
+    ]
+    for number, (name, content, message) in enumerate(faults):
+        with pytest.raises(Refusal, match=f"{bucket}/{number}{message}"):
+            read(bucket / str(number), name, content)
 
 
 @pytest.mark.parametrize(
