@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -125,34 +124,7 @@ def overlap(folder: Path) -> str:
     )
 
 
-def check(folder: Path) -> str:
-    """`grpojax check` on a million rows against 100,000, in new processes."""
-    times = []
-    for rows in (100_000, 1_000_000):
-        path = folder / f"{rows}.jsonl"
-        path.write_text(
-            "".join(
-                json.dumps({"prompt": f"What is {n} + 1?", "answer": n + 1}) + "\n"
-                for n in range(rows)
-            )
-        )
-        words = [
-            "check",
-            "quickstart",
-            f"data.train={path}",
-            "data.validation=10",
-            f"model.revision={REVISION}",
-            f"run.dir={folder}/run",
-            "--json",
-        ]
-        times.append(seconds(subprocess.check_output, [sys.executable, "-m", "grpojax", *words]))
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-    return f"{times[0]:.1f} s and {times[1]:.1f} s: {times[1] / times[0]:.1f} ×; {peak:.2f} GB"
-
-
-MEASUREMENTS = {
-    f.__name__: f for f in (publication, reload, audit, host_memory, batch, overlap, check)
-}
+MEASUREMENTS = {f.__name__: f for f in (publication, reload, audit, host_memory, batch, overlap)}
 
 if __name__ == "__main__":
     listing = "\n".join(f"{name}: {function.__doc__}" for name, function in MEASUREMENTS.items())
