@@ -11,7 +11,7 @@ from grpojax.engines.engine import Request, SamplingSettings
 from grpojax.engines.jax.decoding import decoding_for
 from grpojax.engines.jax.engine import JaxEngine
 from grpojax.engines.jax.lanes import Lane
-from grpojax.engines.jax.sizes import TOKENS_A_CALL
+from grpojax.engines.jax.sizes import TOKENS_A_CALL, Sizes
 from grpojax.engines.jax.token_choice import draw
 from grpojax.models.loading import load
 from tests import naive, tiny
@@ -224,3 +224,9 @@ def test_with_room_for_a_copy_neither_weights_nor_cache_move_while_decoding(mode
     moved = str(re.findall(rf"= (.*?) (?:{collectives})", lowered.compile().as_text()))
     sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)]", moved)]
     assert sizes and max(sizes) <= 4 * 3 * TOKENS_A_CALL
+
+
+def test_the_kernels_list_has_room_for_a_slot_that_runs_on_after_its_last_token():
+    """The 65 shared tokens take two pages. Its own 62, and the 15 that may follow, take two."""
+    sampling = SamplingSettings(62, prompt_tokens=66, groups=1, group_size=1)
+    assert Sizes(sampling, lanes=1, on_cpus=False, by_kernel=True).listed_pages == 4

@@ -82,8 +82,9 @@ class Sizes:
 
     @property
     def listed_pages(self) -> int:
-        """The most pages that one token reads."""
-        return ceil((self.sampling.prompt_tokens + self.sampling.max_new_tokens) / self.page) + 1
+        """The most pages that one token reads. An ended slot runs on until its call ends."""
+        tokens = self.sampling.prompt_tokens + self.sampling.max_new_tokens + TOKENS_A_CALL
+        return ceil(tokens / self.page) + 1
 
     def prefill_reads(self, room: int) -> ReadShape:
         """Size what a call to prefill reads, if it has `room` tokens."""
