@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.models import stand_in
 from grpojax.config.loading import RECIPES, load
-from grpojax.placement.hlo import Program
+from grpojax.placement.hlo import Program, size_of
 from tests import pictures
 from tests.pictures import seeing  # noqa: F401
 from tests.tiny import users_environment
@@ -185,8 +185,11 @@ def test_weights_that_span_hosts_are_fetched_in_4_gib(run, tmp_path, recipe, dev
     assert max(programs.values()) <= 4 * GIB
 
 
-@pytest.mark.parametrize("deterministic", ["false", "true"])
-def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic):
+@pytest.mark.parametrize(
+    ("deterministic", "kernel"),
+    [("false", "__cudnn$fmhaSoftmaxBackward"), ("true", "attention_d_kv")],
+)
+def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic, kernel):
     words = (
         "dapo_8gpu",
         "8xH100",
@@ -196,7 +199,7 @@ def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic
     program = Program(run("python", "-c", PRINT_PROGRAM, *words))
     instructions = list(program.instructions())
     collectives = [found for found in instructions if found.is_collective]
-    assert "__cudnn$fmhaSoftmaxBackward" in program.text
+    assert kernel in program.text
 
     # The head's chunks are the only loop outside the layers whose length depends on the data.
     assert any(found.loops == (None,) and "151936" in found.result for found in instructions)
@@ -207,7 +210,10 @@ def test_dapo_exchanges_and_sorts_only_what_it_must(run, tmp_path, deterministic
     assert not [shape for shape in gathered if "s32" in shape or "u32" in shape]
     for found in instructions:
         if found.operation in ("sort", "scatter"):
-            assert found.loops == () and "f" not in found.result, found  # Token ids, no values.
+            assert "f" not in found.result, found  # Token ids or blocks' numbers, and no values.
+            if found.loops:  # Our kernel for attention orders a row's blocks.
+                assert (deterministic, found.operation) == ("true", "sort"), found
+                assert size_of(found.result) < 2**18, found
 
 
 def test_compiling_needs_a_known_gpu(run, tmp_path):

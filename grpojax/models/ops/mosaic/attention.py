@@ -51,12 +51,12 @@ class _Sight(NamedTuple):
 
     @staticmethod
     def of(who: PackedMask, window: jax.Array) -> "_Sight":
-        """Queries past the row's end see only themselves."""
+        """Queries past the row's end see nothing. (Appending an empty array would crash Shardy.)"""
         tokens = len(who.position)
         own = jnp.maximum(who.own_start, jnp.arange(tokens) - window + 1)
         start = who.prompt_start + jnp.maximum(who.position - window + 1, 0)
-        beyond = tokens + jnp.arange(-tokens % KEPT)
-        return _Sight(*(jnp.append(x, beyond) for x in (own, start, who.prompt_end)))
+        padded = partial(jnp.pad, pad_width=(0, -tokens % KEPT), constant_values=tokens + KEPT)
+        return _Sight(*map(padded, (own, start, who.prompt_end)))
 
     def hiding(self, products: jax.Array, *firsts: jax.Array, axis: int) -> jax.Array:
         """The queries lie along `axis`. `firsts` are the tokens of the first row and column."""
