@@ -38,6 +38,7 @@ def test_the_gpu_benchmarks_run_on_tiny_shapes(first_hour):
 @pytest.mark.extra
 def test_the_gpu_command_tries_kernels_and_resumes_a_run(first_hour, installed, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(installed / "python"))  # It can interpret kernels.
+    monkeypatch.delenv("XLA_FLAGS")  # The tests' own flag is gone from its JAX.
     status, parts = first_hour("--parts", "kernels-attention", "resume", "decoding-0.6B")
     assert status == 0, parts
     assert all(0 < found["error"] < 0.01 for found in parts["kernels-attention"]["results"])
