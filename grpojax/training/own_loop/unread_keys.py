@@ -19,7 +19,7 @@ def refuse_what_is_not_read(config: Config) -> None:
             for k, x in algorithm
             if k not in _HARMLESS
         },
-        "algorithm.baseline": algorithm.baseline == "value",
+        "algorithm.baseline": algorithm.has_critic,
         "algorithm.objective": algorithm.objective not in ("clip", "cispo", "cross_entropy"),
         "environment": config.environment.is_set,
         "callbacks": config.callbacks,

@@ -21,3 +21,15 @@ def summed(shape: tuple[int, int], add_products: Callable[[Any], Any]) -> jax.Ar
         return accumulator[...]
 
     return pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
+
+
+def store(values: jax.Array, target: Any) -> None:
+    """Write to global memory through a block. A target with fewer rows gets the first."""
+
+    def through(staged: Any) -> None:
+        staged[...] = values.astype(staged.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged.at[: target.shape[0]], target)
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(through, plgpu.SMEM(values.shape, target.dtype, transforms=SWIZZLED))

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from grpojax.models.ops.kernels import TILE
-from grpojax.models.ops.mosaic.blocks import SWIZZLED, block, summed
+from grpojax.models.ops.mosaic.blocks import block, store, summed
 
 _STEP, _STAGES = 64, 3
 """Three steps' inputs take 96 KiB, so that two thread blocks share a core."""
@@ -53,7 +53,7 @@ def by_expert(
 
         @pl.when(matrix >= 0)
         def _() -> None:
-            _store(summed((TILE, TILE), add_products), y.at[_tile(g), _tile(o)])
+            store(summed((TILE, TILE), add_products), y.at[_tile(g), _tile(o)])
 
     result = jax.ShapeDtypeStruct((blocks * TILE, outputs), x_GBI.dtype)
     grid = blocks, pl.cdiv(outputs, TILE)
@@ -83,7 +83,7 @@ def over_tokens(a_GBO: jax.Array, b_GBI: jax.Array, ends_E: jax.Array) -> jax.Ar
                     max_concurrent_steps=_STAGES,
                 )(a, b)
 
-        _store(summed((TILE, TILE), add_products), y.at[e, _tile(o), _tile(i)])
+        store(summed((TILE, TILE), add_products), y.at[e, _tile(o), _tile(i)])
 
     experts, outputs, inputs = len(ends_E), a_GBO.shape[-1], b_GBI.shape[-1]
     result = jax.ShapeDtypeStruct((experts, outputs, inputs), a_GBO.dtype)
@@ -106,13 +106,3 @@ def _input(shape: tuple[int, int], place: Callable[..., Any]) -> Any:
 
 def _tile(number: jax.Array) -> Any:
     return pl.ds(number * TILE, TILE)
-
-
-def _store(values: jax.Array, target: Any) -> None:
-    def through(staged: Any) -> None:
-        staged[...] = values.astype(staged.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged, target)
-        plgpu.wait_smem_to_gmem(0)
-
-    pl.run_scoped(through, plgpu.SMEM(values.shape, target.dtype, transforms=SWIZZLED))

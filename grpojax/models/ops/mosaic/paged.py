@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from grpojax.models.ops.attention import HIDDEN, PageLists
 from grpojax.models.ops.kernels import PAGE
-from grpojax.models.ops.mosaic.blocks import SWIZZLED, block
+from grpojax.models.ops.mosaic.blocks import SWIZZLED, block, store
 from grpojax.models.ops.mosaic.softmax import (
     BY_ROW,
     LOG2_E,
@@ -123,15 +123,7 @@ def _walk(seats: int, q_CNQE: jax.Array, keys: jax.Array, values: jax.Array, *re
             max_concurrent_steps=_STAGES,
             init_carry=Running.start(peak, features),
         )(keys, values)
-
-        def send(mixed: Any) -> None:
-            mixed[...] = running.result().astype(mixed.dtype)
-            plgpu.commit_smem()
-            place = result.at[reader, head, own_rows, own_features]
-            plgpu.copy_smem_to_gmem(mixed.at[:rows], place)
-            plgpu.wait_smem_to_gmem(0)
-
-        pl.run_scoped(send, plgpu.SMEM((ROWS, features), q.dtype, transforms=SWIZZLED))
+        store(running.result(), result.at[reader, head, own_rows, own_features])
 
     return plgpu.kernel(
         paged_attention,
