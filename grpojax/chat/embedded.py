@@ -74,8 +74,9 @@ def _objects(value: Any) -> Iterator[Mapping[str, Any]]:
     if isinstance(value, Mapping):
         yield value
         value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _objects(item)
+    if isinstance(value, list):
+        for item in value:
+            yield from _objects(item)
 
 
 def _part(whole: Mapping[str, Any], key: str) -> Mapping[str, Any]:

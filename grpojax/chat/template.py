@@ -280,10 +280,11 @@ class Template:
             keywords["tools"] = self.control.shield(tools)
         prepared = as_the_template_wants(list(map(self._prepared, turns)), self.source)
         marks = []
-        for message in prepared if self._place else ():
-            marks += (found := MARKS.findall(message["content"]))
-            if found or self._needs_parts:
-                message["content"] = _as_parts(message["content"])
+        if self._place:
+            for message in prepared:
+                marks += (found := MARKS.findall(message["content"]))
+                if found or self._needs_parts:
+                    message["content"] = _as_parts(message["content"])
         text: str = self._tokenizer.apply_chat_template(prepared, tokenize=False, **keywords)
         if marks and text.count(self._place) != len(marks):
             raise ValueError(f"it does not write {self._place} once for each image")

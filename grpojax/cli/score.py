@@ -95,7 +95,9 @@ def _position(file: Place, run: RunFolder) -> Position:
 
 def _check(reward: Reward, groups: list[Group]) -> None:
     reward.check([group.prompt.row for group in groups])
-    for group in groups if reward.counts_tokens else ():
+    if not reward.counts_tokens:
+        return
+    for group in groups:
         row = group.prompt.row
         lacks_ids = any(one.text and not len(one.ids) for one in group.episodes)
         if lacks_ids and row.columns.get("completion_ids") is None:

@@ -113,8 +113,10 @@ def check_answer(whole: Messages, rest: Messages, may_be_empty: bool = False) ->
         )
     if not (trained := list(filter(is_trained, rest))):
         raise ValueError("all the assistant's messages are marked as not to be trained.")
-    for message in () if may_be_empty else trained:
-        if not (
-            message.get("content", "").strip() or "tool_calls" in message or own_fields(message)
-        ):
-            raise ValueError("an answer is empty, and would teach the model to say nothing.")
+    if not may_be_empty and any(map(_is_empty, trained)):
+        raise ValueError("an answer is empty, and would teach the model to say nothing.")
+
+
+def _is_empty(message: Mapping[str, Any]) -> bool:
+    has_text = message.get("content", "").strip()
+    return not (has_text or "tool_calls" in message or own_fields(message))

@@ -86,8 +86,9 @@ def prepared(task: Task, key: str | None) -> Prepared:
         return pickle.loads(items[place].as_buffer())
 
     summary, said = item_at(-1)
-    for text in () if heard.buffer else said:
-        log.warning("%s", text)
+    if not heard.buffer:  # An earlier start did the work, and gave these warnings.
+        for text in said:
+            log.warning("%s", text)
     # What is made of these items will have any key in them masked, if this process knows it.
     view = View(item_at, range(len(items) - 1), digest([key, keys_in(mapped)]))
     return Prepared(view, blocks, summary)

@@ -136,7 +136,9 @@ class Catalog:
 
     def check(self, rows: Sequence[Row]) -> None:
         """Refuse a row on which its environment could not be reset."""
-        for row in rows if self._kinds else ():
+        if not self._kinds:
+            return
+        for row in rows:
             kind = self.kind(row)
             assert kind
             try:

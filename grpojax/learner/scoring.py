@@ -87,7 +87,9 @@ class ScoringPasses:
 
     def compile_scoring(self, *models: Params) -> None:
         """Compile for every size that has not come up yet, so that no later step has to."""
-        for size in sorted(set(self._shapes.sizes) - self._scored_sizes) if models else ():
+        if not models:
+            return
+        for size in sorted(set(self._shapes.sizes) - self._scored_sizes):
             self._check_stop()
             with self._compiling(size, self._scored_sizes):
                 for replica, scorer in self._scorers.items():

@@ -202,9 +202,10 @@ class Spec:
             "head_size": size,
             "vocabulary": self.vocabulary,
         }
-        for block in stack.blocks if stack else ():
-            if isinstance(block, Sized):
-                sizes |= block.sizes()
+        if stack:
+            for block in stack.blocks:
+                if isinstance(block, Sized):
+                    sizes |= block.sizes()
         return sizes
 
 

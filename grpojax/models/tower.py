@@ -160,7 +160,9 @@ class Tower:
             column   0  1  2  1  2  3
         """
         shifts = np.zeros((length, 3), np.int32)
-        for image in media if self.sections else ():
+        if not self.sections:
+            return shifts
+        for image in media:
             places = np.indices((1, *image.grid)).reshape(3, -1) - np.arange(image.length)
             shifts[image.start : image.end] += places.T[: max(length - image.start, 0)]
             shifts[image.end :] += self.text_shift([image])

@@ -173,14 +173,16 @@ def _without_sampling(config: Config) -> Config:
 
 
 def _with_earlier_choices(config: Config, earlier: Mapping[str, Any], hardware: Hardware) -> Config:
+    if not earlier:
+        return config
     keys = [("model", "dtype"), ("rollout", "engine")]
     # The row size is a function of the devices and the config, but another release's may differ.
-    if earlier.get("devices") == hardware.describe():
+    if earlier["devices"] == hardware.describe():
         mesh = MeshConfig(**earlier["config"]["train"]["mesh"])
         if config.train.mesh in (mesh, mesh.model_copy(update={"context": "auto"})):
             config = config.changed("train", mesh=mesh)
             keys += [("train", "microbatch_tokens"), ("train", "rematerialize")]
-    for section, key in keys if earlier else []:
+    for section, key in keys:
         if getattr(getattr(config, section), key) == "auto":
             config = config.changed(section, **{key: earlier["config"][section][key]})
     return config
@@ -249,11 +251,11 @@ def _gains_cache(wider: MemoryPlan, plan: MemoryPlan) -> bool:
 def _placed_as_stated(config: Config, job: _Job, hardware: Hardware) -> MemoryPlan:
     """Take the first placement that fits, but offload the trainer if vLLM's cache is too small."""
     architecture, plans = architecture_of(config, job.spec, on_cpus=not hardware.gpus), []
-    machine = hardware.cpu_devices, hardware.hosts.count
+    gpus, cpus, hosts = hardware.gpus, hardware.cpu_devices, hardware.hosts.count
     if job.samples:
-        allowed = placements(config, hardware.gpus, hardware.has_vllm, *machine)
+        allowed = placements(config, gpus, hardware.has_vllm, cpus, hosts)
     else:
-        allowed = [without_engine(config, hardware.gpus, *machine)]
+        allowed = [without_engine(config, gpus, cpus, hosts)]
     for placement in allowed:
         if hardware.memory_share and placement.layout != "resident":
             placement = replace(placement, trainer_share=hardware.memory_share)

@@ -45,8 +45,8 @@ def _faults(folder: RunFolder, with_inputs: bool) -> Iterator[str]:
         yield "manifest.json differs from its own last start"
     config = {"config.yaml": files.sha256(text)} if (text := folder.content("config.yaml")) else {}
     yield from _changed(folder.path.joinpath, {"config.yaml": latest["hashes"]["config"]}, config)
-    for kind in _INPUTS if with_inputs else ():
-        wanted = latest["hashes"].get(kind, {})
+    if with_inputs:
+        wanted = {name: x for kind in _INPUTS for name, x in latest["hashes"].get(kind, {}).items()}
         copies = {name: local_copy(name) for name in wanted if place(name).is_file()}
         found = dict(zip(copies, files.hash_files(copies.values()).values(), strict=True))
         yield from _changed(place, wanted, found)

@@ -46,8 +46,9 @@ def on_host(arrays: Any, is_leader: bool) -> dict[str, np.ndarray]:
             "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
         }
     described["_METADATA"] = {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
-    for name, record in described.items() if is_leader else ():
-        found[name] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    if is_leader:
+        for name, record in described.items():
+            found[name] = np.frombuffer(json.dumps(record).encode(), np.uint8)
     return found
 
 

@@ -156,7 +156,7 @@ class Recorder:
         """Store a validation."""
         self._lead(lambda journal: journal.add_validation(metrics, groups))
         self._mirror(metrics)
-        for name in [name for name in HEADLINES if f"validation/{name}" in metrics][:1]:
+        if name := next((name for name in HEADLINES if f"validation/{name}" in metrics), None):
             figure = metrics[f"validation/{name}"]
             log.info("validation at step %d: %s %.3f", metrics["step"], name, figure)
         if metrics.get("validation/environment/failure_ratio") != 1:  # Else nothing was scored.

@@ -174,12 +174,13 @@ class Reward:
             )
         if not self._takes_any and (unknown := sorted(set(self._args) - self._accepted)):
             raise Refusal(f"rewards: {self.name} takes no argument {unknown[0]!r}.")
-        for row in rows if self.style.startswith("verl") else ():
-            if row.answer is None and isinstance(row.columns.get("reward_model"), str):
-                raise Refusal(
-                    f"{row.origin}: `reward_model` is text, so {self.name} would get no "
-                    "ground_truth. Save the rows as Parquet or JSONL, where it can hold fields."
-                )
+        if self.style.startswith("verl"):
+            for row in rows:
+                if row.answer is None and isinstance(row.columns.get("reward_model"), str):
+                    raise Refusal(
+                        f"{row.origin}: `reward_model` is text, so {self.name} would get no "
+                        "ground_truth. Save the rows as Parquet or JSONL, where it can hold fields."
+                    )
         if not self.built_in:
             return
         try:

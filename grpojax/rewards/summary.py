@@ -125,8 +125,8 @@ def _of_rewards(groups: Sequence[Group], pass_reward: PassReward) -> Iterator[tu
         for name in dict.fromkeys(name for one in group.episodes for name in one.score.rewards):
             if own := [x for e in group.episodes if (x := e.score.rewards.get(name)) is not None]:
                 yield f"rewards/{name}/frac_zero_std", is_tie(own)
-        passed = [has_passed for _, has_passed in verdicts(group, pass_reward)]
-        for k in sorted({1, len(group.episodes)}) if passed else ():
-            yield f"pass@{k}", pass_at(min(k, len(passed)), len(passed), sum(passed))
+        if passed := [has_passed for _, has_passed in verdicts(group, pass_reward)]:
+            for k in sorted({1, len(group.episodes)}):
+                yield f"pass@{k}", pass_at(min(k, len(passed)), len(passed), sum(passed))
     yield from (("frac_reward_zero_std", is_tie(rewards)) for rewards in valid if rewards)
     yield "reward_std", statistics.stdev(everything) if len(everything) > 1 else 0.0

@@ -26,8 +26,8 @@ def local_imports(files: Iterable[Path]) -> list[Path]:
     """List the files that these import, however indirectly or late, apart from installed ones."""
     found = list(dict.fromkeys(files))
     count = len(found)
-    for file in found:
-        for path in _imported_by(file) if _is_local(file) else ():
+    for file in filter(_is_local, found):
+        for path in _imported_by(file):
             if path not in found and _is_local(path):
                 found.append(path)
     return found[count:]

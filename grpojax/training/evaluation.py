@@ -211,8 +211,10 @@ def summary(
     for group in groups:
         row, judged = group.prompt.row, verdicts(group, pass_reward)
         votes = [(_vote(episode, reader(row)), passed) for episode, passed in judged]
+        if not votes:
+            continue
         passing = sum(passed for _, passed in votes)
-        for k in sorted({size, *(2**power for power in range(size.bit_length()))}) if votes else ():
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
             drawn = min(k, len(votes))
             own = {
                 f"pass@{k}": pass_at(drawn, len(votes), passing),

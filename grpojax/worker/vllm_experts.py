@@ -27,8 +27,9 @@ def as_on_disk(
             tensor = tensor.unflatten(0, (count, -1))
         if name.endswith("conv1d.weight"):
             tensor = tensor[:, None]
-        for ours, theirs in _GRANITE.items() if config.model_type == "granitemoe" else ():
-            name = name.replace(ours, theirs)
+        if config.model_type == "granitemoe":
+            for ours, theirs in _GRANITE.items():
+                name = name.replace(ours, theirs)
         if config.model_type == "gpt_oss" and ".experts." in name:
             yield from vllm_gpt_oss.one_by_one(name, tensor)
         elif config.model_type in _ONE_BY_ONE and ".experts." in name:

@@ -78,7 +78,9 @@ class Extension:
     def grpojax_adapt_values(self) -> None:
         """Where Gemma 4's keys serve as values, vLLM copies the weights, but not the adapter."""
         model = self.model_runner.get_model()
-        for layer in model.model.layers if getattr(model.config, "attention_k_eq_v", False) else ():
+        if not getattr(model.config, "attention_k_eq_v", False):
+            return
+        for layer in model.model.layers:
             fused: Any = getattr(layer.self_attn, "qkv_proj", None)
             if hasattr(fused, "lora_a_stacked") and not layer.self_attn.is_sliding:
                 for _, of_keys, of_values in (fused.lora_a_stacked, fused.lora_b_stacked):

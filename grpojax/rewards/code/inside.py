@@ -101,9 +101,10 @@ def _load_solution(code: str, stub: str, helpers: str, entry: str, is_contest: b
 def _compiled(code: str, stub: str) -> CodeType:
     """Take the code as it stands, or else as what follows the prompt, with any indentation."""
     body = (textwrap.indent(textwrap.dedent(code), margin) for margin in ("    ", "\t", "  "))
-    for source in [code, stub + code, *(f"{stub}\n{one}" for one in body)] if stub else ():
-        with suppress(SyntaxError):
-            return compile(source, "<solution>", "exec")
+    if stub:
+        for source in (code, stub + code, *(f"{stub}\n{one}" for one in body)):
+            with suppress(SyntaxError):
+                return compile(source, "<solution>", "exec")
     return compile(code, "<solution>", "exec")
 
 

@@ -73,7 +73,9 @@ class CodeReward(Reward):
         for row in rows:
             try:
                 tests = read_tests(row)
-                for name in () if self._settings.url else tests.packages():
+                if self._settings.url:  # The server has packages of its own.
+                    continue
+                for name in tests.packages():
                     if name != "solution" and name not in sys.modules and not find_spec(name):
                         raise ValueError(f"they import {name}, which is not installed")
             except ValueError as problem:
