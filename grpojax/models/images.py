@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpojax.model_input import Media
-from grpojax.models.sharding import on_every_host, split_as
+from grpojax.models.sharding import on_every_host, rows_of, split_as
 from grpojax.models.tensors import Architecture, Params
 from grpojax.models.tower import Patches, Tower
 from grpojax.models.tower_pass import TowerPass
@@ -115,7 +115,7 @@ def features_of(
 
 def calls_for(tower: Tower, mesh: Mesh, media: Sequence[Media]) -> Iterator[tuple[int, list[int]]]:
     """Deal images out, one to each row of the mesh. Give each call's room and images' numbers."""
-    rows, by_room = mesh.shape["replica"] * mesh.shape["fsdp"], defaultdict(list)
+    rows, by_room = rows_of(mesh), defaultdict(list)
     for number, image in enumerate(media):
         by_room[tower.room(image.length)].append(number)
     for room, numbers in by_room.items():
@@ -134,7 +134,7 @@ def tower_program(architecture: Architecture, mesh: Mesh) -> jax.stages.Wrapped:
 
 def placed_patches(tower: Tower, mesh: Mesh, images: Sequence[Media], room: int) -> Patches:
     """Give each row of the mesh its image, or padding. A host loads only its own devices'."""
-    rows = mesh.shape["replica"] * mesh.shape["fsdp"]
+    rows = rows_of(mesh)
     of_row = cache(lambda row: tower.patches(images[row] if row < len(images) else None, room))
 
     def placed(field: int) -> jax.Array:

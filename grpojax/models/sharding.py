@@ -59,6 +59,11 @@ class MeshShape:
         return Mesh(chosen.reshape(*self.sizes.values()), tuple(self.sizes))
 
 
+def rows_of(mesh: Mesh) -> int:
+    """Count the parts into which it splits the axis `rows`."""
+    return mesh.shape["replica"] * mesh.shape["fsdp"]
+
+
 def partition(
     axes: Sequence[str], shape: Sequence[int], sizes: Mapping[str, int], whole: Collection[str] = ()
 ) -> PartitionSpec:

@@ -20,11 +20,8 @@ def check_placement(config: Config, spec: Spec, placement: Placement) -> None:
     check_split(spec, placement.mesh.tensor)
     if fault := context_fault(spec, placement.mesh.tensor, placement.mesh.context):
         raise Refusal(f"train.mesh.context ({placement.mesh.context}) {fault}.")
-    if spec.experts and placement.engine == "jax" and spec.experts.count % config.rollout.width:
-        raise Refusal(
-            f"The model's {spec.experts.count} experts cannot be shared among "
-            f"{config.rollout.width} devices. Change rollout.tensor_parallel."
-        )
+    if placement.engine == "jax":
+        _check_experts(spec, config.rollout.width, "rollout.tensor_parallel")
     if spec.heads % config.rollout.width:
         raise Refusal(
             f"rollout.tensor_parallel must divide the model's {spec.heads} attention heads."
@@ -92,10 +89,14 @@ def check_split(spec: Spec, tensor: int) -> None:
             f"train.mesh.tensor ({tensor}) must divide the model's {spec.fewest_kv_heads} "
             f"key-value heads and its MLP's {spec.mlp} features."
         )
-    if spec.experts and spec.experts.count % tensor:
+    _check_experts(spec, tensor, "train.mesh.tensor")
+
+
+def _check_experts(spec: Spec, devices: int, key: str) -> None:
+    if spec.experts and spec.experts.count % devices:
         raise Refusal(
-            f"The model's {spec.experts.count} experts cannot be shared among {tensor} "
-            "devices. Change train.mesh.tensor."
+            f"The model's {spec.experts.count} experts cannot be shared among {devices} "
+            f"devices. Change {key}."
         )
 
 

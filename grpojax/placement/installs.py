@@ -39,11 +39,16 @@ class Vllm:
     cudnn_builds: list[str]
 
 
+def interpreter(python: str | None) -> list[str]:
+    """Give the command for the worker's Python. Another environment gets none of our paths."""
+    return [python, "-E"] if python else [sys.executable]
+
+
 def find_vllm(python: str | None) -> Vllm | None:
     """Look into the worker's environment, without importing anything there."""
     if python and not shutil.which(python):
         raise Refusal(f"rollout.python: {python} is not a program.")
-    command = [python, "-E"] if python else [sys.executable]
+    command = interpreter(python)
     answer = subprocess.run([*command, "-c", _PROBE], capture_output=True, text=True, check=False)
     if answer.returncode or not answer.stdout.strip():
         raise Refusal(f"rollout.python: {command[0]} does not run Python: {answer.stderr[-300:]}")

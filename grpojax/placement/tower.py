@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from grpojax.learner.images import by_image, tower_gradient_program
 from grpojax.models.images import tower_program
+from grpojax.models.sharding import rows_of
 from grpojax.models.tensors import Architecture
 from grpojax.models.tower_pass import QUERIES
 from grpojax.placement.outlines import Call, device_bytes, put, weights
@@ -56,23 +57,19 @@ def backward_calls(
     """List what a trained tower runs after a micro-batch with so many `tokens` on a device."""
     if not ((tower := architecture.spec.tower) and tower.trained):
         return
-    room, token = (
-        tower.room(tower.largest or longest),
-        (len(tower.mergers), architecture.spec.hidden),
-    )
-    d_row, d_image = (np.empty((n, *token), architecture.numerics.carried) for n in (tokens, room))
-    d_row, *given = inputs = _in_every_row(replica, (d_row, tower.patches(None, room), d_image))
-    own, beside = (
-        architecture.tower_of(weights(architecture, replica, True)),
-        beside + device_bytes(inputs),
-    )
+    room, carried = tower.room(tower.largest or longest), architecture.numerics.carried
+    a_token = len(tower.mergers), architecture.spec.hidden
+    d_row, d_image = np.empty((tokens, *a_token), carried), np.empty((room, *a_token), carried)
+    inputs = _in_every_row(replica, (d_row, tower.patches(None, room), d_image))
+    d_row, patches, d_image = inputs
+    beside += device_bytes(inputs)
+    own = architecture.tower_of(weights(architecture, replica, trainable=True))
     spans = put(replica, np.empty((replica.shape["fsdp"], 2), np.int32))
     yield Call("tower_gradient", by_image, (d_row, spans, room, replica), beside)
-    yield Call(
-        "tower_gradient", tower_gradient_program(architecture, replica), (own, own, *given), beside
-    )
+    program = tower_gradient_program(architecture, replica)
+    yield Call("tower_gradient", program, (own, own, patches, d_image), beside)
 
 
 def _in_every_row(mesh: Mesh, tree: Any) -> Any:
-    rows = mesh.shape["replica"] * mesh.shape["fsdp"]
+    rows = rows_of(mesh)
     return jax.tree.map(lambda x: put(mesh, np.broadcast_to(x, (rows, *x.shape)), "rows"), tree)

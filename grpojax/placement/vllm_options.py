@@ -3,11 +3,11 @@
 import ast
 import difflib
 import subprocess
-import sys
 from pathlib import Path
 
 from grpojax.config.schema import Config
 from grpojax.errors import Refusal
+from grpojax.placement.installs import interpreter
 from grpojax.placement.layouts import Placement
 from grpojax.runtime.python_text import syntax_tree
 
@@ -79,7 +79,7 @@ def check_names(config: Config) -> None:
     """Refuse an option that the installed vLLM lacks. Its source is read, as importing is slow."""
     if not config.rollout.vllm:
         return
-    command = [config.rollout.python, "-E"] if config.rollout.python else [sys.executable]
+    command = interpreter(config.rollout.python)
     package = Path(subprocess.check_output([*command, "-c", _FIND_VLLM], text=True).strip()).parent
     known = _keywords(package / "engine/arg_utils.py", "EngineArgs")
     known += _keywords(package / "entrypoints/llm.py", "LLM")

@@ -10,7 +10,6 @@ from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.schema import Config
 from grpojax.config.sections import DataConfig
 from grpojax.errors import Refusal
-from grpojax.models import fidelity
 from grpojax.models import folder as model_folder
 from grpojax.models.families import FAMILIES, read_spec, with_tower
 from grpojax.models.spec import HubConfig, Spec
@@ -77,10 +76,8 @@ def seeing_as(policy: Spec, model: FrozenSpec, files: ModelFiles) -> FrozenSpec:
 def check_weights(models: Sequence[FrozenSpec], files: Mapping[str, ModelFiles]) -> None:
     """Refuse files that are at hand, if they mean another model than the one that would load."""
     for model in (model for model in models if files[model.key].has_weights):
-        own, architecture = files[model.key], model.architecture()
         with about(model.key):
-            found = architecture, own.weights(architecture), own.model, None
-            if fault := next(fidelity.misreadings(*found), None):
+            if fault := next(files[model.key].misreadings(model.architecture()), None):
                 raise Refusal(fault)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -68,6 +68,10 @@ class ModelFiles:
         adapter = [self.adapter / "adapter_model.safetensors"] if self.adapter else []
         return model_folder.weight_files(self.model) + adapter
 
+    def hashed_files(self) -> list[Path]:
+        """List the files by which a run knows its model."""
+        return [self.model / "config.json", *self.weight_files()]
+
     def weights(self, architecture: Architecture) -> Weights:
         """Open the files, and check their tensors' names and shapes."""
         weights = Weights(self.weight_files())
@@ -77,11 +81,14 @@ class ModelFiles:
         check_weights(architecture, weights, self.adapter is not None)
         return weights
 
+    def misreadings(self, architecture: Architecture) -> Iterator[str]:
+        """List the ways in which these files mean another model than the one that would load."""
+        weights = self.weights(architecture)
+        return fidelity.misreadings(architecture, weights, self.model, self.adapter)
+
     def check(self, memory_plan: MemoryPlan) -> None:
         """Refuse files that mean another model. A run that has begun on them goes on, warned."""
-        architecture = memory_plan.architecture
-        found = architecture, self.weights(architecture), self.model, self.adapter
-        for fault in fidelity.misreadings(*found):
+        for fault in self.misreadings(memory_plan.architecture):
             if not has_begun(memory_plan.config, memory_plan.trains):
                 raise Refusal(fault)
             log.warning("The run began on these files, and is read as it was then. %s", fault)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
+
+import psutil
 
 from grpojax.errors import Refusal, RunFailure
 from grpojax.records import files
@@ -114,10 +115,10 @@ def describe(folder: RunFolder) -> list[str]:
 
 
 def _is_gone(status: Mapping[str, Any]) -> bool:
-    if status["host"] == socket.gethostname() and Path("/proc/self").exists():
+    if status["host"] == socket.gethostname():
         try:
-            if Path(f"/proc/{status['pid']}/stat").read_text().rpartition(") ")[2].startswith("Z"):
+            if psutil.Process(status["pid"]).status() == psutil.STATUS_ZOMBIE:
                 return True
-        except OSError:
+        except psutil.NoSuchProcess:
             return True
     return time.time() - datetime.fromisoformat(status["updated_at"]).timestamp() > _SILENCE_SECONDS

@@ -9,7 +9,7 @@ import hmac
 import itertools
 import pickle
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
@@ -71,6 +71,10 @@ class Hosts:
             if isinstance(found, Refusal | RunFailure):
                 raise found
         return outcomes
+
+    def agree_on(self, value: Callable[[], Hashable]) -> bool:
+        """Tell whether all make the same value. A host that is alone need not make it."""
+        return self.count == 1 or len(set(self.gather(value))) == 1
 
     def meet(self) -> None:
         """Wait for all, however long they take over their data. Starting the devices would not."""

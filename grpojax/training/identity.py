@@ -51,15 +51,14 @@ def describe_start(plan: Plan, source: ModelFiles, given: PythonObjects) -> dict
         *_episode_files(plan),
     ]
 
-    def of_model(one: ModelFiles) -> list[Path]:
-        return [one.model / "config.json", *one.weight_files()]
-
     scorers = [one for key, one in source.frozen.items() if key != TEACHER]
     paths = {
-        "model": of_model(source),
+        "model": source.hashed_files(),
         "tokenizer": tokenizer_files(source),
-        "teacher": of_model(source.frozen[TEACHER]) if TEACHER in source.frozen else [],
-        "reward_models": [p for one in scorers for p in (*of_model(one), *tokenizer_files(one))],
+        "teacher": source.frozen[TEACHER].hashed_files() if TEACHER in source.frozen else [],
+        "reward_models": [
+            p for one in scorers for p in (*one.hashed_files(), *tokenizer_files(one))
+        ],
         "data": [
             part for name in data for part in sources.parts(name, "data") if isinstance(part, Path)
         ],
@@ -150,11 +149,8 @@ def _tools(plan: Plan) -> dict[str, list[str]]:
 
 def check_hosts_agree(plan: Plan) -> None:
     """Each host reads and renders the rows for itself. Refuse if they came out differently."""
-    hosts, digests = plan.hardware.hosts, plan.train.digests
-    if (
-        hosts.count > 1
-        and len(set(hosts.gather(lambda: digest([digests.prompts, digests.columns])))) > 1
-    ):
+    digests = plan.train.digests
+    if not plan.hardware.hosts.agree_on(lambda: (digests.prompts, digests.columns)):
         raise Refusal(
             "The hosts' prompts differ. Give all the same data and tokenizer, and, if the chat "
             "template writes the date, the same clock."

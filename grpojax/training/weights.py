@@ -54,7 +54,7 @@ def with_trained(
     params: Params, architecture: Architecture, source: ModelFiles, folder: RunFolder, step: int
 ) -> Params:
     """Replace the trainable ones of the initial `params` with a checkpoint's."""
-    found = files.hash_files([source.model / "config.json", *source.weight_files()])
+    found = files.hash_files(source.hashed_files())
     if list(found.values()) != list(folder.manifest()["hashes"]["model"].values()):
         raise Refusal(f"{source.model} does not hold the model that {folder.path} began with.")
     if step == 0:

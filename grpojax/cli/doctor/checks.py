@@ -25,7 +25,7 @@ from grpojax.worker.process import Worker, WorkerError, WorkerLost
 
 _SECONDS = 1200
 _GAPS = {"float32": 1e-3, "bfloat16": 0.05, "fp8": 0.15}
-_GAP, _ANY_GAP = "sampling/logprob_gap", 100.0
+_GAP = "sampling/logprob_gap"
 _MESH_ERROR = 1e-4
 _WITH_EVERY_OPERATION = random_model.config_of("qwen3_5_moe_text", hidden=2048, layers=4) | {
     "num_attention_heads": 32,
@@ -194,7 +194,7 @@ def training_checks(folder: Path, job: Job) -> Iterator[Check]:
     # A later slice's context is routed anew by the engine, and as it was sampled by the learner.
     # After steps as large as these, only the first step's gap says something about the engine.
     is_rerouted = job.spec.experts and config.algorithm.routing_replay and config.rollout.is_sliced
-    config = config.changed("rollout", max_logprob_gap=_ANY_GAP if is_rerouted else allowed)
+    config = config.changed("rollout", max_logprob_gap=allowed)
     uses_vllm = config.rollout.engine == "vllm"
     try:
         with _trials(folder) as call:

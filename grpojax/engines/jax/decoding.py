@@ -23,7 +23,7 @@ from grpojax.models.images import Images
 from grpojax.models.ops.attention import PageLists, Softmax
 from grpojax.models.ops.kernels import PLAIN, Kernels
 from grpojax.models.routing import Routing
-from grpojax.models.sharding import constrain, partition
+from grpojax.models.sharding import constrain, partition, rows_of
 from grpojax.models.tensors import Architecture, Params
 
 
@@ -86,7 +86,7 @@ class Decoding:
         kernels: Kernels = PLAIN,
     ) -> None:
         self._architecture, self._mesh, self._stop_ids = architecture, mesh, stop_ids
-        lanes = mesh.shape["replica"] * mesh.shape["fsdp"]
+        lanes = rows_of(mesh)
         on_cpus, recurs = architecture.numerics.on_cpus, bool(architecture.spec.delta_net)
         self.sizes = Sizes(sampling, lanes, on_cpus, recurs, bool(kernels.paged_attention))
         self._decoder = partial(Decoder, architecture, mesh=mesh, samples=True)

@@ -14,7 +14,7 @@ from grpojax.models.blocks.latent_attention import LatentAttention
 from grpojax.models.blocks.mixture import Mixture
 from grpojax.models.blocks.mlp import GatedMlp
 from grpojax.models.blocks.sigmoid_router import SigmoidRouter
-from grpojax.models.ops.rope import Rope, Ropes, read_rope
+from grpojax.models.ops.rope import Rope, Ropes, read_rope, rope_settings
 from grpojax.models.spec import ExpertSizes, HubConfig, Spec
 from grpojax.models.stacks import stages_of
 
@@ -35,7 +35,7 @@ def read(config: HubConfig) -> Spec:
     size, biased = config["qk_nope_head_dim"] + rotary, bool(config.get("attention_bias"))
     if config["v_head_dim"] > size:
         raise Refusal("config.json: a v_head_dim above the size of the keys is not implemented.")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope_settings(config)
     growth = 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor") or 1, 1))
     attention = LatentAttention(
         size,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from grpojax.models.blocks.attention import Attention
 from grpojax.models.blocks.block import Context, Modules, Parts, Values
 from grpojax.models.blocks.mixture import Mixture, SoftmaxRouter
+from grpojax.models.ops.rope import rope_settings
 from grpojax.models.spec import ExpertSizes, HubConfig, Spec, layer_kinds, windows_of
 
 _FIXED_IN_VLLM = {
@@ -75,7 +76,7 @@ def read(config: HubConfig) -> Spec:
     ignored = [name for name, value in _FIXED_IN_VLLM.items() if config[name] != value]
     if kinds != layer_kinds({**config, "layer_types": None}, "sliding_attention", 2):
         ignored.append("layer_types")
-    rope = config.get("rope_scaling") or config["rope_parameters"]
+    rope = rope_settings(config)
     ignored += [name for name in ("attention_factor", "mscale_all_dim") if rope.get(name)]
     if rope.get("rope_type", rope.get("type")) != "yarn":
         ignored.append("rope_type")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from grpojax.models.families import qwen3
+from grpojax.models.ops.rope import rope_settings
 from grpojax.models.spec import HubConfig, Spec, text_config
 from grpojax.models.tower import Merger, Tower, TowerNames
 
@@ -38,7 +39,7 @@ def read_tower(config: HubConfig) -> Tower:
         for layer in sorted(set(taps) & set(range(layers))):
             name = f"deepstack_merger_list.{taps.index(layer)}"
             mergers.append(_merger(name, layer + 1, norms_whole_token=True))
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    rope = rope_settings(text)
     return Tower(
         layers=layers,
         width=own.get("hidden_size", 1152),

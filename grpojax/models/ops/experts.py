@@ -36,12 +36,6 @@ def swiglu(h: jax.Array) -> jax.Array:
     return jax.nn.silu(gate) * up
 
 
-def geglu(h: jax.Array) -> jax.Array:
-    """Give the same with GELU's tanh form."""
-    gate, up = jnp.split(h, 2, axis=-1)
-    return jax.nn.gelu(gate) * up
-
-
 @dataclass(frozen=True)
 class Blocking:
     """The static sizes for `tokens` with `choices` among `experts`, which `learn` or are frozen."""

@@ -92,10 +92,14 @@ def ropes_by_kind(
     return Ropes.of([read_rope({**config, "rope_scaling": settings[kind]}) for kind in kinds])
 
 
+def rope_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give them under either of their names. Users add the older one, so that goes first."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> Rope:
     """Read `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
+    rope = {key: value for key, value in rope_settings(config).items() if value is not None}
     share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
     if (share != 1 and not may_be_partial) or any(isinstance(v, dict) for v in rope.values()):
         raise Refusal(
@@ -133,7 +137,7 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> Rope:
 def context_length(config: Mapping[str, Any]) -> int:
     """Count the positions. Users add YaRN to a config, and leave its stated number as it was."""
     stated = config["max_position_embeddings"]
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope_settings(config)
     rope = rope.get("full_attention") or rope
     if rope.get("rope_type", rope.get("type")) != "yarn" or not rope.get("factor"):
         return int(stated)

@@ -269,8 +269,7 @@ class Trainer:
             log.warning("A checkpoint is due, and waits for a step that is given its state.")
 
     def _check_hosts_agree(self, parts: Iterable[bytes]) -> None:
-        hosts = self._start.hosts
-        if hosts.count > 1 and len(set(hosts.gather(lambda: sha256(b"".join(parts))))) > 1:
+        if not self._start.hosts.agree_on(lambda: sha256(b"".join(parts))):
             raise Refusal("The hosts gave this call different data. Seed whatever is random.")
 
     def _check_open(self) -> None:
