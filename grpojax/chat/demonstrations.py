@@ -71,10 +71,8 @@ class Demonstrations:
         positions: int | None = None,
     ) -> None:
         self._tokenizer, self._renderer, self._vocabulary = tokenizer, renderer, vocabulary
-        self.limit, self._overlong = (
-            positions or config.rollout.max_new_tokens,
-            config.data.overlong,
-        )
+        self.limit = positions or config.rollout.max_new_tokens
+        self._overlong = config.data.overlong
         self._limit_name = "the model's context" if positions else "rollout.max_new_tokens"
 
     def described(self) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from grpojax.data.holding_out import Keys, by_task, hold_out
 from grpojax.data.prompts import Prompts
 from grpojax.data.reading import Reader, Side
 from grpojax.data.sources import IN_MEMORY
-from grpojax.data.stream import prompt_at, take_turns
+from grpojax.data.stream import prompt_at, share_draws
 from grpojax.data.teacher_context import TeacherContext
 from grpojax.errors import Refusal
 from grpojax.runtime.pictures import Picture
@@ -61,25 +61,36 @@ class Rows:
         data, algorithm = config.data, config.algorithm
         train = data.train if train is None else train
         held = data.validation if held is None else held
-        weights = _stated(train, "data.train"), _stated(held, "data.validation")
+        weights, held_weights = _stated(train, "data.train"), _stated(held, "data.validation")
         is_count = isinstance(held, int) and not isinstance(held, bool)
         if ready:
-            return Rows(View.of(ready), View.of(ready), {}, weights[1])
-        holds = algorithm.is_supervised, algorithm.has_pairs, config.environment.brings_its_task
-        read = Reader(data, for_training and algorithm.is_supervised, *holds).read
+            return Rows(View.of(ready), View.of(ready), validation_weights=held_weights)
+        read = Reader(
+            data,
+            for_training=for_training and algorithm.is_supervised,
+            with_answers=algorithm.is_supervised,
+            with_pairs=algorithm.has_pairs,
+            for_environment=config.environment.brings_its_task,
+        ).read
         has_none = data.train is None or str(data.train).endswith(IN_MEMORY)
         if has_none and not (for_training or is_count):
             side = read(held, "data.validation")
-            return Rows(side.rows, side.rows, {}, weights[1], has_images=side.has_images)
+            return Rows(side.rows, side.rows, {}, held_weights, has_images=side.has_images)
         side = read(train, "data.train")
-        facts = side.dropped, side.has_images
+        rows = Rows(side.rows, _NO_ROWS, weights, held_weights, side.dropped, side.has_images)
         if is_count:
-            return Rows(*_held_out(side, held, by_prompt, config), *weights, *facts)
+            kept, held_out = _held_out(side, held, by_prompt, config)
+            return replace(rows, train=kept, validation=held_out)
         if held is None:
-            return Rows(side.rows, _NO_ROWS, *weights, *facts)
+            return rows
         named = read(held, "data.validation")
-        facts = side.dropped + named.dropped, side.has_images or named.has_images
-        return Rows(side.rows, named.rows, *weights, *facts, _count_overlap(side, named, config))
+        return replace(
+            rows,
+            validation=named.rows,
+            dropped=side.dropped + named.dropped,
+            has_images=side.has_images or named.has_images,
+            overlapping=_count_overlap(side, named, config),
+        )
 
 
 def _held_out(
@@ -183,7 +194,7 @@ class Dataset:
         def is_due(name: str, number: int) -> bool:
             return difficulty.is_due(ties, place(name, number), number // len(members[name]))
 
-        chosen, turns = take_turns(turns, weights, count, is_due)
+        chosen, turns = share_draws(turns, weights, count, is_due)
         return [self.train[place(*one)] for one in chosen], turns
 
     def stored_prompt(

@@ -24,7 +24,7 @@ def prompt_at(prompts: Sequence[T], draw: int, seed: int, shuffle: bool, source:
     return prompts[_order(len(prompts), seed, epoch, *source.encode())[index] if shuffle else index]
 
 
-def take_turns(
+def share_draws(
     turns: MixtureState,
     weights: Mapping[str, float],
     count: int,

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from grpojax.errors import Refusal
 from grpojax.models import mxfp4
 from grpojax.models.spec import Spec, text_config
-from grpojax.models.storage import Piece, spellings_of
+from grpojax.models.storage import StoredPiece, spellings_of
 from grpojax.models.tensors import Architecture, Lora, lora_target
 from grpojax.runtime.buckets import Url, local_copy, place
 from grpojax.runtime.text import decode
@@ -149,7 +149,7 @@ class Weights:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, Any] = {}
         self._aliases: dict[str, str] = {}
-        self._joined: dict[str, Sequence[Piece]] = {}
+        self._joined: dict[str, Sequence[StoredPiece]] = {}
         for path in paths:
             try:
                 file = safe_open(path, "numpy")
@@ -169,7 +169,7 @@ class Weights:
         if is_twice and np.array_equal(self.read(name), self.read(original)):
             del self.shapes[name]
 
-    def join(self, name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> None:
+    def join(self, name: str, shape: tuple[int, ...], pieces: Sequence[StoredPiece]) -> None:
         """Have the stored `pieces` answer as one tensor, or refuse them."""
         for piece in pieces:
             if (found := self.shapes.pop(piece.name, None)) is None:
@@ -182,7 +182,7 @@ class Weights:
                 raise Refusal(f"{piece.name} is in MXFP4, and so must hold bytes.")
         self._joined[name], self.shapes[name] = pieces, shape
 
-    def _stored(self, piece: Piece) -> Any:
+    def _stored(self, piece: StoredPiece) -> Any:
         return self._files[piece.name].get_slice(piece.name)
 
     def _read_transposed(self, name: str, index: tuple[slice, ...]) -> np.ndarray:

@@ -12,7 +12,7 @@ from grpojax.errors import Refusal
 from grpojax.models.folder import Weights
 from grpojax.models.ops import nf4
 from grpojax.models.sharding import shardings
-from grpojax.models.storage import Piece, layout_of, spellings_of
+from grpojax.models.storage import StoredPiece, layout_of, spellings_of
 from grpojax.models.tensors import Architecture, Params, Tensor
 
 QUANT_STATE = ".quant_state.bitsandbytes__nf4"
@@ -30,7 +30,7 @@ def join_pieces(architecture: Architecture, weights: Weights) -> None:
             pieces = layout[name]
             if pieces[0].transposed and pieces[0].name not in weights.shapes:
                 pieces = pieces[0].in_mxfp4()
-            is_plain = pieces == [Piece(name, tensor.public_shape)]
+            is_plain = pieces == [StoredPiece(name, tensor.public_shape)]
             if not is_plain and pieces[0].name in weights.shapes:
                 weights.join(name, tensor.public_shape, pieces)
 

@@ -16,22 +16,22 @@ from grpojax.models.spec import Spec
 from grpojax.models.tensors import PEFT_PREFIX, Architecture, Tensor
 
 
-class Piece(NamedTuple):
+class StoredPiece(NamedTuple):
     """A tensor on disk. If it is `transposed`, it holds each expert's matrix as [in, out]."""
 
     name: str
     shape: tuple[int, ...]
     transposed: bool = False
 
-    def in_mxfp4(self) -> list["Piece"]:
+    def in_mxfp4(self) -> list["StoredPiece"]:
         """Give the codes and the scales that may stand for a transposed piece."""
         experts, inputs, outputs = self.shape
         blocks = experts, outputs, -(-inputs // mxfp4.BLOCK)
-        codes = Piece(f"{self.name}_blocks", (*blocks, mxfp4.BLOCK // 2), transposed=True)
-        return [codes, Piece(f"{self.name}_scales", blocks)]
+        codes = StoredPiece(f"{self.name}_blocks", (*blocks, mxfp4.BLOCK // 2), transposed=True)
+        return [codes, StoredPiece(f"{self.name}_scales", blocks)]
 
 
-Layout = dict[str, list[Piece]]
+Layout = dict[str, list[StoredPiece]]
 """The pieces of each public name."""
 
 
@@ -45,7 +45,7 @@ def layout_of(architecture: Architecture, stored: Container[str]) -> Layout:
     return found
 
 
-def cut_up(matrix: np.ndarray, pieces: list[Piece]) -> Iterator[tuple[str, np.ndarray]]:
+def cut_up(matrix: np.ndarray, pieces: list[StoredPiece]) -> Iterator[tuple[str, np.ndarray]]:
     """Give a tensor as its pieces, which are all of one size."""
     for piece, rows in zip(pieces, np.split(matrix, len(pieces)), strict=True):
         if piece.transposed:
@@ -74,21 +74,23 @@ def spellings_of(spec: Spec, public: str) -> list[str]:
     return [public, *(prefix + own.replace(*pair, 1) for pair in spec.spellings if pair[0] in own)]
 
 
-def _forms(spec: Spec, tensor: Tensor, public: str) -> Iterator[list[Piece]]:
+def _forms(spec: Spec, tensor: Tensor, public: str) -> Iterator[list[StoredPiece]]:
     shape = tensor.public_shape
     for name in spellings_of(spec, public):
         if tensor.holds_experts and spec.experts and spec.experts.transposed:
             count = spec.experts.count
-            yield [Piece(name, (count, shape[1], shape[0] // count), transposed=True)]
+            yield [StoredPiece(name, (count, shape[1], shape[0] // count), transposed=True)]
         elif tensor.holds_experts and spec.experts:
             count = spec.experts.count
             kinds = ["gate", "up"] if tensor.role == "gate_up" else ["down"]
-            yield [Piece(name, (count, shape[0] // count, shape[1]))]
+            yield [StoredPiece(name, (count, shape[0] // count, shape[1]))]
             one, path = (shape[0] // count // len(kinds), shape[1]), name.rpartition(".")[0]
             yield [
-                Piece(f"{path}.{n}.{kind}_proj.weight", one) for n in range(count) for kind in kinds
+                StoredPiece(f"{path}.{n}.{kind}_proj.weight", one)
+                for n in range(count)
+                for kind in kinds
             ]
         elif "taps" in tensor.axes:
-            yield [Piece(name, (shape[0], 1, shape[1]))]
+            yield [StoredPiece(name, (shape[0], 1, shape[1]))]
         else:
-            yield [Piece(name, tensor.stored_shape or shape)]
+            yield [StoredPiece(name, tensor.stored_shape or shape)]

@@ -77,8 +77,10 @@ class MemoryPlan:
     @cached_property
     def frozen(self) -> dict[str, FrozenPlan]:
         """Any teacher and reward models, by their config keys."""
-        rest = self.config, self.placement, self.prompt_tokens
-        return {model.key: FrozenPlan(model, *rest) for model in self.frozen_specs}
+        return {
+            model.key: FrozenPlan(model, self.config, self.placement, self.prompt_tokens)
+            for model in self.frozen_specs
+        }
 
     @property
     def longest(self) -> int:

@@ -10,7 +10,7 @@ from grpojax.chat.tokenizer import Tokenizer
 from grpojax.config.schema import Config
 from grpojax.data.dataset import Dataset, Rows
 from grpojax.models.spec import Spec
-from grpojax.planning.lineage import Start
+from grpojax.planning.lineage import StartEntry
 
 
 def with_answers(
@@ -20,7 +20,7 @@ def with_answers(
     spec: Spec,
     renderer: Renderer,
     tokenizer: Tokenizer,
-    earlier: Start,
+    earlier: StartEntry,
 ) -> tuple[Config, Dataset]:
     """Tokenize the rows, and decide `rollout.max_new_tokens` if the user has not.
 

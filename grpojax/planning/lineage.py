@@ -16,7 +16,7 @@ from grpojax.records import files
 from grpojax.records.folder import RunFolder
 from grpojax.runtime.buckets import Place
 
-Start = Mapping[str, Any]
+StartEntry = Mapping[str, Any]
 """A start's entry in `manifest.json`."""
 
 
@@ -35,7 +35,7 @@ class EpochsFrom(NamedTuple):
 class Lineage:
     """`starts` are those of the run that is followed. A `fork` names that run's checkpoint."""
 
-    starts: list[Start] = field(default_factory=list)
+    starts: list[StartEntry] = field(default_factory=list)
     fork: Place | None = None
 
     @staticmethod
@@ -48,7 +48,7 @@ class Lineage:
         return Lineage(parent.manifest()["starts"], parent.checkpoint(step))
 
     @property
-    def last(self) -> Start:
+    def last(self) -> StartEntry:
         """The last start of the run that is followed. A new run has an empty one."""
         return self.starts[-1] if self.starts else {}
 
@@ -123,6 +123,6 @@ def source_sizes(data: Dataset) -> dict[str, int]:
     return {name: len(data.members[name]) for name in data.weights}
 
 
-def has_rows(start: Start, hashed: str, sizes: Mapping[str, int]) -> bool:
+def has_rows(start: StartEntry, hashed: str, sizes: Mapping[str, int]) -> bool:
     """Tell whether a start drew from the rows with this hash and these `source_sizes`."""
     return bool(start["hashes"]["rows"] == hashed and start["sources"] == sizes)

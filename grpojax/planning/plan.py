@@ -33,7 +33,7 @@ from grpojax.planning import commits, frozen_files, stages
 from grpojax.planning.episodes import longest_prompt, parser_for
 from grpojax.planning.given_answers import with_answers
 from grpojax.planning.images import vision_for
-from grpojax.planning.lineage import EpochsFrom, Lineage, Start
+from grpojax.planning.lineage import EpochsFrom, Lineage, StartEntry
 from grpojax.planning.model_files import ModelFiles, read_model
 from grpojax.planning.python_objects import PythonObjects
 from grpojax.records.folder import RunFolder
@@ -116,7 +116,7 @@ def make_plan(
             "A reward model writes no text. Its held-out figures are in validation.jsonl, and "
             "`grpojax score FILE --reward RUN` scores rows with it."
         )
-    earlier: Start = {}
+    earlier: StartEntry = {}
     own_template = config.data.chat_template
     lineage, template = Lineage(evaluated.manifest()["starts"] if evaluated else []), None
     if for_training:
@@ -141,8 +141,15 @@ def make_plan(
     config = commits.pinned(config, hub_commits)
     spec, vision = vision_for(config, spec, source.model, rows.has_images)
     frozen = [frozen_files.seeing_as(spec, model, others[model.key]) for model in frozen]
-    shows = catalog.schemas, vision, catalog.described()
-    tokenizer = Tokenizer(source.model, config.data, lineage.day, template, *shows)
+    tokenizer = Tokenizer(
+        source.model,
+        config.data,
+        lineage.day,
+        template,
+        catalog.schemas,
+        vision,
+        catalog.described(),
+    )
     stop_ids = frozenset(model_folder.stop_ids(source.model) | tokenizer.stop_ids())
     renderer = Renderer(tokenizer, stop_ids)
     samples = needs_engine(config, for_training)
@@ -199,16 +206,29 @@ def make_plan(
             f"run.resume_from is at step {epochs_from.step}, and this run would end at step "
             f"{steps}. Set a higher train.steps or train.epochs."
         )
-    handed_on = {
-        "commits": hub_commits,
-        "epochs_from": list(epochs_from),
-        "held_out_by": "prompt" if by_prompt else "row",
-    }
-    rest = catalog, agent, renderer, parser, texts, handed_on
-    return Plan(memory_plan, hardware, tokenizer, stop_ids, data, rewards, callbacks, steps, *rest)
+    return Plan(
+        memory_plan=memory_plan,
+        hardware=hardware,
+        tokenizer=tokenizer,
+        stop_ids=stop_ids,
+        data=data,
+        rewards=rewards,
+        callbacks=callbacks,
+        steps=steps,
+        catalog=catalog,
+        agent=agent,
+        renderer=renderer,
+        parser=parser,
+        reward_texts=texts,
+        handed_on={
+            "commits": hub_commits,
+            "epochs_from": list(epochs_from),
+            "held_out_by": "prompt" if by_prompt else "row",
+        },
+    )
 
 
-def _check_same_loop(config: Config, earlier: Start) -> None:
+def _check_same_loop(config: Config, earlier: StartEntry) -> None:
     if earlier and earlier["config"]["run"].get("own_loop", False) != config.run.own_loop:
         whose = "`grpojax train`" if config.run.own_loop else "a script with grpojax.Trainer"
         raise Refusal(
@@ -252,8 +272,10 @@ def read_scored_rows(
         rewards.append(AgentReward())
     if config.algorithm.advantage:
         OwnAdvantage(config)
-    sides = given.train, given.validation, given.validation_rows
-    return Rows.read(config, *sides, for_training, by_prompt), rewards
+    rows = Rows.read(
+        config, given.train, given.validation, given.validation_rows, for_training, by_prompt
+    )
+    return rows, rewards
 
 
 def planned_steps(config: Config, rows: int, since: EpochsFrom) -> int:

@@ -105,10 +105,8 @@ class Start:
     def __init__(
         self, config: Config, given: PythonObjects, started: float, stack: ExitStack
     ) -> None:
-        self.hosts, self.folder = hosts, folder = (
-            cluster.join(config.cluster),
-            RunFolder(config.run.dir),
-        )
+        self.hosts = hosts = cluster.join(config.cluster)
+        self.folder = folder = RunFolder(config.run.dir)
         stack.enter_context(console.logging_to(console.terminal(quiet=hosts.index > 0)))
         self._early = MemoryHandler(0)  # Without a target, it keeps its records.
         stack.enter_context(console.logging_to(self._early))
@@ -169,10 +167,17 @@ class Start:
             progress, self._before = _restore(plan, trainer, folder, self.origin)
         if heartbeat and trainer.rollout:
             heartbeat.worker_pids = trainer.rollout.engine.pids
-        rows = len(plan.train), len(plan.validation)
-        planned = Planned(plan.config, plan.steps, *rows, self.hosts, plan.tokenizer)
-        parts = self._journal, heartbeat, trainer.learner
-        self._run = Recorder(planned, folder, *parts, progress, stack)
+        planned = Planned(
+            config=plan.config,
+            steps=plan.steps,
+            train_rows=len(plan.train),
+            validation_rows=len(plan.validation),
+            hosts=self.hosts,
+            tokenizer=plan.tokenizer,
+        )
+        self._run = Recorder(
+            planned, folder, self._journal, heartbeat, trainer.learner, progress, stack
+        )
         return trainer, self._run
 
     def end(self, cause: BaseException | None) -> Result:

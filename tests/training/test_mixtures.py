@@ -9,7 +9,7 @@ import grpojax
 from grpojax import Refusal, RunFailure
 from grpojax.cli.main import main
 from grpojax.config.loading import load
-from grpojax.data.stream import take_turns
+from grpojax.data.stream import share_draws
 from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 from tests.numpy_learner import stand_ins  # noqa: F401
@@ -37,7 +37,7 @@ def drawn(job, steps, name="run"):
 def test_shares_hold_in_every_batch_and_a_source_of_weight_zero_waits():
     turns = {}
     for batch in range(50):
-        chosen, turns = take_turns(turns, {"a": 5, "b": 0, "c": 2, "d": 1}, 8)
+        chosen, turns = share_draws(turns, {"a": 5, "b": 0, "c": 2, "d": 1}, 8)
         assert Counter(name for name, _ in chosen) == {"a": 5, "c": 2, "d": 1}
         assert [n for name, n in chosen if name == "c"] == [2 * batch, 2 * batch + 1]
 

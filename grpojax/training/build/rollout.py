@@ -82,8 +82,9 @@ class Rollout:
                 validates_between_slices=config.rollout.is_sliced and bool(plan.validation),
                 gpus=len(plan.hardware.gpus) * hosts.count,
             )
-            parts = self.sampler, self.scorer, chat, settings
-            agents = Agents(*parts, check_wanted, abandoned, plan.agent)
+            agents = Agents(
+                self.sampler, self.scorer, chat, settings, check_wanted, abandoned, plan.agent
+            )
             self._agents = stack.enter_context(closing(agents))
 
     def play(self, sampling: SamplingSettings, slice_tokens: int | None = None) -> Play:
