@@ -16,6 +16,7 @@ from grpojax.data import files, gym_rows, tasks
 from grpojax.data.files import Record
 from grpojax.errors import Refusal, Unavailable
 from grpojax.runtime.buckets import local_copy, origin
+from grpojax.runtime.pictures import is_image_file
 from grpojax.runtime.plain_data import file_digests
 
 IN_MEMORY = "<rows from Python>"
@@ -172,7 +173,7 @@ def _folder(folder: Path, key: str) -> list[Path]:
     data = [p for p in inside if files.format_of(p) in files.SUFFIXES and p not in infos]
     if not data:
         raise Refusal(f"{key}: {origin(folder)} holds no {', '.join(files.SUFFIXES)} file.")
-    if others := sorted(set(inside) - set(data)):
+    if others := sorted(path for path in set(inside) - set(data) if not is_image_file(path)):
         log.warning("%s: not read as data: %s", key, ", ".join(path.name for path in others[:10]))
     return data
 

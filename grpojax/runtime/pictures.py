@@ -98,6 +98,11 @@ def cut(text: str, most: int) -> str:
     return re.sub(f"{MARKS.pattern}|\ufdd1[0-9a-f]*|[0-9a-f]*\ufdd2", r"\1", ends_of(text, most))
 
 
+def is_image_file(path: Path) -> bool:
+    """Tell by its name whether a file is one that a row may name as its image."""
+    return path.suffix[1:].upper() in (*_FORMATS, "JPG", "TIF")
+
+
 def read_picture(
     given: Any, folder: Path | None = None, known: Mapping[str, Picture] = {}
 ) -> Picture:

@@ -151,6 +151,13 @@ def test_a_folder_from_save_to_disk(tmp_path):
         read(tmp_path)
 
 
+def test_a_folder_warns_of_the_files_that_it_leaves_unread_but_not_of_images(tmp_path, caplog):
+    for name in ("rows.csv", "more.xlsx", "0.png", "1.JPG"):
+        written(tmp_path, name, CSV)
+    assert read(tmp_path) == WANTED
+    assert caplog.messages == ["data.train: not read as data: more.xlsx"]
+
+
 def test_a_column_named_image_may_hold_other_things():
     assert read([{"prompt": "a", "image": "python:3.12", "images": []}]) == [("a", None)]
 
