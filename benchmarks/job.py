@@ -76,6 +76,11 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
+def matmul_rate(multiply: Callable[[], object], size: int) -> float:
+    """Give the best rate, in operations a second, of a call that squares a matrix and waits."""
+    return 2 * size**3 / min(seconds(multiply) for _ in range(6))
+
+
 def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Differ inside every group, so that no completion is skipped, and teach nothing."""
     return [zlib.crc32(f"{i} {ids}".encode()) / 2**32 for i, ids in enumerate(completion_ids)]

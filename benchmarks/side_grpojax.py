@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import grpojax
-from benchmarks.job import REWARDS, Driver
+from benchmarks.job import REWARDS, Driver, matmul_rate
 from grpojax.learner.passes import Passes
 from grpojax.learner.sample import TrainingSample
 from grpojax.learner.work import needed_work
@@ -22,17 +22,13 @@ from grpojax.records.folder import RunFolder
 from grpojax.training import loop
 
 
-def matmul_rate(dtype: str) -> float:
-    """Measure the best rate of a large square product, in operations a second."""
+def jax_rate(dtype: str) -> float:
+    """Measure the rate of a large square product."""
     size = 8192 if jax.default_backend() == "gpu" else 2048
     result = jnp.float32 if jax.default_backend() == "cpu" else None  # As the model's products.
     product = jax.jit(partial(linear, dtype=result))
-    matrix, times = jax.random.normal(jax.random.key(0), (size, size), dtype), []
-    for _ in range(6):
-        start = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+    matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    return matmul_rate(lambda: product(matrix, matrix).block_until_ready(), size)
 
 
 def device_bytes() -> int:
@@ -58,7 +54,7 @@ def main() -> None:
         learner = rest[0].learner  # The step that is left out does all compiling.
         learner.settings = replace(learner.settings, lazy_updates=0)
         driver.wait()
-        rate, began = matmul_rate(job.dtype), time.perf_counter()
+        rate, began = jax_rate(job.dtype), time.perf_counter()
         take_step(step, plan, *rest)
         rest[1]._writing.result()
         seconds, folder = time.perf_counter() - began, RunFolder.open(job.folder)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from benchmarks.job import Driver
-from benchmarks.side_grpojax import device_bytes, matmul_rate
+from benchmarks.side_grpojax import device_bytes, jax_rate
 from benchmarks.work import Workload
 from grpojax.algorithms.settings import learner_settings, loss_of, minibatches_of
 from grpojax.config.loading import load
@@ -72,7 +72,7 @@ def main() -> None:
         description += ", rematerialized"
     while True:
         driver.wait()
-        rate, began = matmul_rate(job.dtype) * jax.device_count(), time.perf_counter()
+        rate, began = jax_rate(job.dtype) * jax.device_count(), time.perf_counter()
         totals = Totals()
         for minibatch in minibatches.of(samples, loss, learner.forward):
             totals.update(learner.forward_backward(minibatch, loss))

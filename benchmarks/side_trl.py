@@ -9,7 +9,7 @@ from datasets import Dataset, Image
 from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.job import GRANITE, ONE_TILE, REWARDS, SMOLVLM, Driver, Job
+from benchmarks.job import GRANITE, ONE_TILE, REWARDS, SMOLVLM, Driver, Job, matmul_rate
 
 ON_GPU = torch.cuda.is_available()
 
@@ -21,16 +21,11 @@ def now() -> float:
     return time.perf_counter()
 
 
-def matmul_rate(dtype: torch.dtype) -> float:
-    """Measure the best rate of a large square product, in operations a second."""
+def torch_rate(dtype: torch.dtype) -> float:
+    """Measure the rate of a large square product."""
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, dtype=dtype, device="cuda" if ON_GPU else "cpu")
-    times = []
-    for _ in range(6):
-        start = now()
-        torch.mm(matrix, matrix)
-        times.append(now() - start)
-    return 2 * size**3 / min(times)
+    return matmul_rate(lambda: (torch.mm(matrix, matrix), now()), size)
 
 
 class Turns(TrainerCallback):
@@ -49,7 +44,7 @@ class Turns(TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.driver.wait()
-        self.rate = matmul_rate(getattr(torch, self.driver.job.dtype))
+        self.rate = torch_rate(getattr(torch, self.driver.job.dtype))
         self.began = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

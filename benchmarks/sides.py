@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.job import Job
 
 ROOT = Path(__file__).resolve().parents[1]
-TRL_PYTHON = ROOT / ".venv-trl" / "bin" / "python"
+PEERS = {"trl": "TRL", "tunix": "Tunix"}
 # Page faults are slow in virtual machines, so both sides keep the memory that they have touched.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
@@ -54,13 +54,12 @@ def side(
 ) -> Iterator[Side]:
     """Start the module `side_{name}` on a job, and kill it if it outlasts `seconds`.
 
-    Unless it is `alone` on its GPU, JAX takes memory only as it needs it. Without a `python`, TRL
-    runs in its own environment, if there is one.
+    Unless it is `alone` on its GPU, JAX takes memory only as it needs it. Without a `python`, a
+    peer runs in its own environment, if there is one.
     """
+    own = ROOT / f".venv-{name.partition('_')[0]}" / "bin" / "python"
     if not python:
-        python = (
-            str(TRL_PYTHON) if name.startswith("trl") and TRL_PYTHON.exists() else sys.executable
-        )
+        python = str(own) if name.startswith(tuple(PEERS)) and own.exists() else sys.executable
     # Another checkout's jobs may lack the newer fields, so defaults are left out.
     told = {f.name: value for f in fields(job) if (value := getattr(job, f.name)) != f.default}
     log = Path(job.folder).with_suffix(".log")

@@ -1,4 +1,4 @@
-"""grpojax against TRL's GRPOTrainer or another checkout: the same prompts, in turns."""
+"""grpojax against TRL, Tunix or another checkout: the same prompts, in turns."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.sides import side
+from benchmarks.sides import PEERS, side
 from benchmarks.workloads import WORKLOADS
 
 Steps = list[dict[str, float]]
@@ -26,9 +26,11 @@ def measure(args: argparse.Namespace, workload: str) -> dict[str, Steps]:
     options = {"grpojax": ours}
     if args.checkout:
         options["checkout"] = ours
+    elif args.peer == "tunix":
+        options["tunix"] = {"train_micro_batch_size": 1, **args.peer_options}
     else:
         fastest = 8 if (workload, args.dtype) == ("short", "bfloat16") else 4
-        options["trl"] = {"per_device_train_batch_size": fastest, **args.trl_options}
+        options["trl"] = {"per_device_train_batch_size": fastest, **args.peer_options}
     # In slices the first steps train on short groups alone, and later ones vary more in size.
     warm_up = dict.fromkeys(("grpojax", "checkout"), staleness + 1)
     turn = dict.fromkeys(("grpojax", "checkout"), 3 if staleness else 1)
@@ -132,11 +134,11 @@ def _conclude_for_checkout(steps: dict[str, Steps], totals: dict[str, tuple[floa
 
 def _conclude_by_tokens(steps: dict[str, Steps]) -> None:
     """Slices move tokens between steps, so trained tokens a second are compared."""
-    own = steps["grpojax"]
+    (_, own), (peer, theirs) = steps.items()
     trained, generated = (sum(step[key] for step in own) for key in ("tokens", "generated"))
     occupancy = generated / sum(step["slots"] for step in own)
     print(
-        f"\nTrained tokens a second are {_speedup(own, steps['trl']):.2f} × TRL's. "
+        f"\nTrained tokens a second are {_speedup(own, theirs):.2f} × {PEERS[peer]}'s. "
         f"Occupancy is {occupancy:.2f}, the median length "
         f"{statistics.median(step['median_length'] for step in own):.0f}, and "
         f"{trained / generated:.2f} tokens were trained for each new one.",
@@ -145,13 +147,12 @@ def _conclude_by_tokens(steps: dict[str, Steps]) -> None:
 
 
 def _conclude_by_steps(steps: dict[str, Steps], totals: dict[str, tuple[float, ...]]) -> None:
-    time, memory, tokens = (
-        ours / theirs for ours, theirs in zip(totals["grpojax"], totals["trl"], strict=True)
-    )
-    ratios = [b["step"] / a["step"] for a, b in zip(steps["grpojax"], steps["trl"], strict=True)]
+    _, peer = steps
+    time, memory, tokens = (a / b for a, b in zip(totals["grpojax"], totals[peer], strict=True))
+    ratios = [b["step"] / a["step"] for a, b in zip(steps["grpojax"], steps[peer], strict=True)]
     print(
-        f"\n{1 / time:.2f} × TRL's speed ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} "
-        f"pairs), in {memory:.2f} × its memory, on {tokens:.3f} × its tokens.",
+        f"\n{1 / time:.2f} × {PEERS[peer]}'s speed ({min(ratios):.2f} to {max(ratios):.2f} in "
+        f"{len(ratios)} pairs), in {memory:.2f} × its memory, on {tokens:.3f} × its tokens.",
         flush=True,
     )
     if not is_same_work(steps):
@@ -168,8 +169,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--checkout", type=Path, help="another grpojax, in place of TRL")
-    parser.add_argument("--trl-options", type=json.loads, default={})
+    parser.add_argument("--peer", choices=list(PEERS), default="trl")
+    parser.add_argument("--checkout", type=Path, help="another grpojax, in place of a peer")
+    parser.add_argument("--peer-options", type=json.loads, default={})
     parser.add_argument("--grpojax-options", type=json.loads, default={})
     args = parser.parse_args()
     if not args.gsm8k.is_file():
