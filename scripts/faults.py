@@ -5,6 +5,9 @@ Usage: python scripts/faults.py CONFIG --kills 100 --out FOLDER [key=value ...]
 The trainer runs with marks on its phases, in a shared file. It is frozen before each fault, so that
 the phase reported is the one that the fault really hit.
 
+With `--script loop.py` the trainer is a loop of your own. It finds the config and the overrides for
+its `grpojax.Trainer` in the globals `CONFIG` and `OVERRIDES`.
+
 With `--bucket s3://BUCKET/NAME` the broken runs lie there, and each start gets an empty disk.
 `--outages` then cuts them off from the server that AWS_ENDPOINT_URL names, over plain HTTP.
 """
@@ -14,6 +17,7 @@ import itertools
 import mmap
 import os
 import random
+import runpy
 import shutil
 import signal
 import socket
@@ -44,13 +48,15 @@ class Fault(NamedTuple):
     kind: str
 
 
-def marked_train(arguments: list[str]) -> None:
+def marked_train(script: str, config: str, *overrides: str) -> None:
     """Be the trainer, with one byte of the marks file raised during each phase."""
     from jax._src import compiler
 
     from grpojax.cli.main import run
+    from grpojax.config.loading import parse_overrides
     from grpojax.learner.learner import Learner
     from grpojax.records.checkpoints import Checkpoints
+    from grpojax.rollout.sampler import Sampler
     from grpojax.rollout.scheduler import Scheduler
 
     marks, lock = _marks(Path(os.environ[_TAG])), threading.Lock()
@@ -70,13 +76,18 @@ def marked_train(arguments: list[str]) -> None:
         setattr(owner, method, marked)
 
     mark(Scheduler, "_collect", "rollout")
+    mark(Sampler, "finish", "rollout")
     mark(Learner, "forward_backward", "update")
     mark(Learner, "optim_step", "update")
     mark(Scheduler, "publish", "publication")
     mark(Checkpoints, "save", "save")
     mark(Checkpoints, "_finish", "save")
     mark(compiler, "backend_compile_and_load", "compiling")
-    run(["train", *arguments])
+    if script:
+        given = {"CONFIG": config, "OVERRIDES": parse_overrides(overrides)}
+        runpy.run_path(script, given, "__main__")
+    else:
+        run(["train", config, *overrides])
 
 
 def _marks(path: Path) -> mmap.mmap:
@@ -263,6 +274,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--script", default="", help="a loop on grpojax.Trainer, in place of ours")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--sigterms", type=int, default=0, help="sent while the run compiles")
     parser.add_argument("--full-disks", type=int, default=0, help="OUT must be on a small disk")
@@ -279,7 +291,8 @@ def main() -> None:
     if args.outages and not (args.bucket and "AWS_ENDPOINT_URL" in os.environ):
         parser.error("--outages needs --bucket and AWS_ENDPOINT_URL")
     relay = Relay(os.environ["AWS_ENDPOINT_URL"]) if args.outages else None
-    words = [args.config, "checkpoint.every_steps=2", "rollout.max_restarts=100", *args.overrides]
+    usual = "checkpoint.every_steps=2", "rollout.max_restarts=100"
+    words = [args.script, args.config, *usual, *args.overrides]
     Start(words, out / "unbroken", args.hosts).wait()
 
     plan, done = planned_faults(args, draws), Counter[Fault]()
@@ -310,5 +323,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--marked"]:
-        marked_train(sys.argv[2:])
-    main()
+        marked_train(*sys.argv[2:])
+    else:
+        main()

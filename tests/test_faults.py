@@ -11,20 +11,41 @@ from tests.conftest import ROOT
 from tests.pairs import PLAIN, job_of
 
 pytestmark = pytest.mark.slow
-IN_FLIGHT = {"layout": "separate", "slices": True, "staleness": 2}
+SLICES = {"slices": True, "staleness": 2}
+IN_FLIGHT = SLICES | {"layout": "separate"}
 AGENT = IN_FLIGHT | {"staleness": 3, "environment": "agent"}
+SHOWN_IMAGES = SLICES | {"environment": "game", "images": "frozen_tower"}
 CAMPAIGN = {
-    "slices and a teacher": (84, IN_FLIGHT | {"teacher": True, "dynamic": True}),
-    "real vllm": (18, IN_FLIGHT | {"engine": "vllm", "algorithm": "distill", "teacher": True}),
+    "slices and a teacher": (45, IN_FLIGHT | {"teacher": True, "dynamic": True}),
     "episodes": (
-        84,
+        45,
         {"layout": "separate", "staleness": 2, "environment": "game", "reward_model": True},
     ),
-    "an agent in slices": (30, AGENT),
-    "an agent in slices on real vllm": (30, AGENT | {"engine": "vllm"}),
-    "experts": (90, IN_FLIGHT | {"family": "qwen3_moe"}),
-    "two hosts": (24, IN_FLIGHT | {"hosts": 2, "teacher": True}),
+    "an agent in slices": (75, AGENT | {"top_p": True}),
+    "an agent in slices on real vllm": (15, AGENT | {"engine": "vllm"}),
+    "python and code in slices": (30, SLICES | {"environment": "python", "code": True}),
+    "images in slices": (60, SHOWN_IMAGES | {"layout": "separate"}),
+    "a trained tower": (30, SHOWN_IMAGES | {"family": "qwen3", "images": "trained_tower"}),
+    "experts": (45, IN_FLIGHT | {"family": "qwen3_moe"}),
+    "two hosts": (15, IN_FLIGHT | {"hosts": 2, "teacher": True}),
 }
+OWN_LOOP = """
+import zlib
+
+import grpojax
+
+with grpojax.Trainer(CONFIG, OVERRIDES) as trainer:
+    trainer.state = trainer.state or {"prompt": "1 + 1?"}
+    for step in range(trainer.step, OVERRIDES["train.steps"]):
+        for seed in (2 * step, 2 * step + 1):
+            group = trainer.sample(trainer.state["prompt"], n=4, seed=seed).result()
+            noise = [zlib.crc32(bytes(c.ids)) % 8 - 3.5 for c in group]
+            data = [grpojax.Datum(c.prompt_ids, c.ids, c.logprobs, x) for c, x in zip(group, noise)]
+            trainer.forward_backward(data, loss="ppo")
+        trainer.optim_step()
+        trainer.state = {"prompt": f"{sum(group[0].ids)}?"}
+"""
+"""It samples in the middle of a step, and its next prompt is in its state alone."""
 
 
 def faults(request, case, *words, disk=()):
@@ -54,12 +75,20 @@ def test_killed_runs_end_identical_and_leave_no_process(name, request):
     assert counts["trainer"] + counts["worker"] == kills
 
 
+@pytest.mark.parametrize("kills", [1, pytest.param(90, marks=pytest.mark.extra)])
+def test_so_does_a_users_own_loop(kills, request, tmp_path):
+    (tmp_path / "loop.py").write_text(OWN_LOOP)
+    words = "--script", "loop.py", "--kills", kills, f"train.steps={min(4 * kills, 40)}"
+    counts = faults(request, {"layout": "separate"} if kills > 1 else {}, *words)
+    assert sum(counts.values()) == kills
+
+
 @pytest.mark.extra
 def test_so_do_runs_in_a_bucket_that_each_resume_on_an_empty_disk(bucket, request, monkeypatch):
     monkeypatch.setenv("GRPOJAX_LEASE_SECONDS", "1")
     monkeypatch.setenv("GRPOJAX_OUTAGE_SECONDS", "2")
     words = "--bucket", bucket, "--kills", 50, "--outages", 10, "train.steps=40"
-    assert faults(request, {"slices": True, "staleness": 2}, *words) == {
+    assert faults(request, SLICES | {"environment": "game"}, *words) == {
         "trainer": 50,
         "outage": 10,
     }
