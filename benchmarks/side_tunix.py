@@ -25,22 +25,22 @@ class Turns(GRPOLearner):
     """Holds each step until the driver asks for it, and times it. It scores with `noise`."""
 
     def __init__(self, driver: Driver, cluster: RLCluster, algorithm: GRPOConfig) -> None:
-        super().__init__(cluster, algorithm, lambda **_: noise(self._ids[-self._latest :]))
+        self._ids: list[list[int]] = []
+        self._rollout = 0.0
+        super().__init__(cluster, algorithm, lambda **_: noise(self._ids))
         self._driver, generate = driver, cluster.generate
 
         def timed(*arguments: Any, **keywords: Any) -> Any:
+            """A step's completions are sampled in one call."""
             began, output = time.perf_counter(), generate(*arguments, **keywords)
-            self._rollout += time.perf_counter() - began
-            self._ids += [ids.tolist() for ids in output.tokens]
-            self._latest = len(output.tokens)
+            self._rollout = time.perf_counter() - began
+            self._ids = [ids.tolist() for ids in output.tokens]
             return output
 
         cluster.generate = timed
 
     def _run_global_step(self, *arguments: Any) -> None:
         self._driver.wait()
-        self._ids: list[list[int]] = []
-        self._rollout, self._latest = 0.0, 0
         matrix = jax.random.normal(jax.random.key(0), (2048, 2048), self._driver.job.dtype)
         rate = matmul_rate(lambda: (matrix @ matrix).block_until_ready(), len(matrix))
         began = time.perf_counter()

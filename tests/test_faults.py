@@ -72,7 +72,7 @@ def faults(request, case, *words, disk=()):
 def test_killed_runs_end_identical_and_leave_no_process(name, request):
     kills, case = CAMPAIGN[name]
     counts = faults(request, case, "--kills", kills, "train.steps=40")
-    assert counts["trainer"] + counts["worker"] == kills
+    assert sum(counts.values()) == kills
 
 
 @pytest.mark.parametrize("kills", [1, pytest.param(90, marks=pytest.mark.extra)])
