@@ -1,4 +1,4 @@
-"""Reward against steps and seconds on the quickstart task, for grpojax and TRL."""
+"""Reward against steps on the quickstart task, for grpojax and TRL."""
 
 import argparse
 import json
@@ -28,17 +28,14 @@ def plot(curves: dict[str, list[Curve]], path: Path) -> None:
     import numpy as np
     from matplotlib import pyplot
 
-    figure, (by_step, by_time) = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True)
+    figure, axes = pyplot.subplots(figsize=(7, 3.4))
     for name, seeds in curves.items():
         rewards = np.array([[step["reward"] for step in curve] for curve in seeds])
-        seconds = np.cumsum([[step["step"] for step in curve] for curve in seeds], axis=1)
-        steps = np.ones_like(rewards).cumsum(axis=1)
-        for axes, xs in ((by_step, steps), (by_time, seconds)):
-            axes.plot(xs.T, rewards.T, color=COLOURS[name], alpha=0.25, linewidth=0.8)
-            axes.plot(xs.mean(0), rewards.mean(0), color=COLOURS[name], linewidth=2, label=name)
-    by_step.set(xlabel="step", ylabel="share of correct samples", ylim=(0, 1))
-    by_time.set(xlabel="seconds")
-    by_step.legend(frameon=False)
+        steps = np.arange(1, rewards.shape[1] + 1)
+        axes.plot(steps, rewards.T, color=COLOURS[name], alpha=0.25, linewidth=0.8)
+        axes.plot(steps, rewards.mean(0), color=COLOURS[name], linewidth=2, label=name)
+    axes.set(xlabel="step", ylabel="share of correct samples", ylim=(0, 1))
+    axes.legend(frameon=False)
     figure.tight_layout()
     figure.savefig(path, dpi=100)
 
@@ -48,8 +45,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("runs/learning"))
     parser.add_argument("--sides", nargs="+", default=list(COLOURS), choices=list(COLOURS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--trl-options", type=json.loads, default={})
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
@@ -65,8 +62,7 @@ def main() -> None:
             rewards = [step["reward"] for step in curve]
             print(
                 f"{name} seed {seed}: first 4 steps {statistics.mean(rewards[:4]):.3f}, "
-                f"last 8 {statistics.mean(rewards[-8:]):.3f}, all {statistics.mean(rewards):.3f}, "
-                f"{sum(step['step'] for step in curve):.0f} s",
+                f"last 8 {statistics.mean(rewards[-8:]):.3f}, all {statistics.mean(rewards):.3f}",
                 flush=True,
             )
     if args.plot:
