@@ -42,7 +42,8 @@ def weights(architecture: Architecture, mesh: Mesh, trainable: bool) -> Outlines
 def put(mesh: Mesh, array: np.ndarray, *axes: str) -> jax.ShapeDtypeStruct:
     """Outline what `from_host` makes of an array."""
     sharding = split_as(array.shape, mesh, *axes)
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
 
 
 def device_bytes(tree: Any) -> int:
