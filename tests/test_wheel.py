@@ -30,6 +30,7 @@ def run(installed, tmp_path):
             check=False,
         )
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+        assert "UserWarning" not in done.stderr
         return done.stderr if status else done.stdout
 
     return run
