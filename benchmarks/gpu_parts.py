@@ -219,6 +219,8 @@ def whole_steps(name: str, shape: str, bench: Bench) -> Iterator[Result]:
         model = random_model.config_of() | {"vocab_size": model["vocab_size"]}
     options = {"rollout.engine": "jax"} if name == "grpojax" else {}
     job = replace(bench.job(f"{name}_{shape}", model, 256), lora_rank=rank, options=options)
+    if not bench.gpu:  # Without AVX-512, torch multiplies in bfloat16 80 times slower.
+        job = replace(job, dtype="float32")
     steps = bench.measured(name, job)
     figures = {key: _median(steps, key) for key in ("step", "rollout", "train", "tokens")}
     summary = "{step:.2f} s a step (rollout {rollout:.2f}, train {train:.2f})".format(**figures)

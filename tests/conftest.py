@@ -13,6 +13,7 @@ if not os.environ.get("GRPOJAX_TEST_GPU"):
     # On small models, compiling takes longest. The wheel's tests and SmolLM2's compile as usual.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"  # Or each start of vLLM compiles its sampler in C++.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Tests share a GPU with the runs they start.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "xla")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -54,6 +54,7 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
         f"rewards=[gsm8k, '{ROOT}/benchmarks/job.py:noise']",
     ]
     as_usual = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    as_usual["TORCH_COMPILE_DISABLE"] = "0"
     finish(grpojax_command(*words, program=["scripts/train.py"], env=as_usual))
     job = Job(None, tmp_path)
     assert job.run().manifest()["starts"][0]["config"]["model"]["name"] == SMOLLM
