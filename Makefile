@@ -17,7 +17,7 @@ quickstart: .venv/.package
 	.venv/bin/grpojax train quickstart $(ARGS)
 
 test: lint site .venv-vllm .venv-verl .venv-harnesses .venv-openenv .venv-wheel
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --durations 20 $(ARGS)
 
 test-quick: .venv/.test
 	$(PYTEST) -m "not slow" $(ARGS)

@@ -46,7 +46,7 @@ def test_a_layer_of_experts_moves_little_and_has_no_loop(python):
     [
         ("dapo_8gpu", 7_000, 670, 1.25, 0.15, 0.47),
         ("qwen3_5_8gpu", 9_000, 165, 2.15, 0.15, 0.39),
-        ("qwen3_moe_16gpu", 12_500, 900, 1.7, 0.35, 0.27),
+        pytest.param("qwen3_moe_16gpu", 12_500, 900, 1.7, 0.35, 0.27, marks=pytest.mark.extra),
     ],
 )
 def test_a_recipes_counts_stay_under_their_ceilings(

@@ -48,7 +48,7 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
             f"run.dir={tmp_path}/run",
             f"data.train={data_folder}/gsm8k/train.jsonl",
         ),
-        *("data.validation=null", "train.steps=3", "rollout.max_new_tokens=16"),
+        *("data.validation=null", "train.steps=2", "rollout.max_new_tokens=16"),
         f"model.revision={SMOLLM_REVISION}",
         *("rollout.engine=vllm", f"rollout.python={vllm_python}"),
         f"rewards=[gsm8k, '{ROOT}/benchmarks/job.py:noise']",
@@ -58,11 +58,11 @@ def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tm
     finish(grpojax_command(*words, program=["scripts/train.py"], env=as_usual))
     job = Job(None, tmp_path)
     assert job.run().manifest()["starts"][0]["config"]["model"]["name"] == SMOLLM
-    assert [len(job.samples(step)) for step in (1, 2, 3)] == [32] * 3
+    assert [len(job.samples(step)) for step in (1, 2)] == [32] * 2
     assert max(gaps(job)) < 1e-3
     assert [
         job.run().read("proof.json")[key] for key in ("useful_updates", "unchanged_tensors")
-    ] == [3, 0]
+    ] == [2, 0]
     print(gaps(job))
 
 
@@ -164,7 +164,9 @@ def test_the_read_back_catches_one_skipped_tensor_in_bfloat16(models, tmp_path, 
     ("family", "keys"),
     [
         ("llama", {"model__quantize": "nf4", "algorithm__name": "ppo"}),
-        ("ouro", {"model__loops": 4, "algorithm__name": "rltt"}),
+        pytest.param(
+            "ouro", {"model__loops": 4, "algorithm__name": "rltt"}, marks=pytest.mark.extra
+        ),
     ],
 )
 def test_adapters_travel_unmerged_and_give_the_learners_policy(

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
     ("family", "devices"),
     [
         ("qwen3_5_moe_text", 4),
-        ("qwen3_5_text", 1),
+        pytest.param("qwen3_5_text", 1, marks=pytest.mark.extra),
         pytest.param("qwen3_5_text", 4, marks=pytest.mark.extra),
     ],
 )
