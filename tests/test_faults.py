@@ -52,6 +52,7 @@ def faults(request, case, *words, disk=()):
     """Give the number of each kind of fault, once every run has ended as the unbroken one."""
     job, _ = job_of(PLAIN | case, request)
     hosts = ["--hosts", 2, "train.mesh.fsdp=auto", "cluster.heartbeat_seconds=5"]
+    hosts.append("cluster.connect_seconds=60")  # So long a host waits for one that died early.
     words = job.file, "--out", job.folder / "disk/faults", *words, *hosts * ("hosts" in case)
     (job.folder / "disk").mkdir()
     done = subprocess.run(
