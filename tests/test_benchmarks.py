@@ -26,6 +26,7 @@ def first_hour(tmp_path, monkeypatch):
     return call
 
 
+@pytest.mark.extra
 def test_the_gpu_benchmarks_run_on_tiny_shapes(first_hour):
     status, parts = first_hour("--steps=1", "--parts", "learner-experts", "steps-4B", "trl-4B")
     assert status == 0, parts

@@ -76,12 +76,11 @@ def test_killed_runs_end_identical_and_leave_no_process(name, request):
     assert sum(counts.values()) == kills
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(90, marks=pytest.mark.extra)])
-def test_so_does_a_users_own_loop(kills, request, tmp_path):
+@pytest.mark.extra
+def test_so_does_a_users_own_loop(request, tmp_path):
     (tmp_path / "loop.py").write_text(OWN_LOOP)
-    words = "--script", "loop.py", "--kills", kills, f"train.steps={min(4 * kills, 40)}"
-    counts = faults(request, {"layout": "separate"} if kills > 1 else {}, *words)
-    assert sum(counts.values()) == kills
+    words = "--script", "loop.py", "--kills", 90, "train.steps=40"
+    assert sum(faults(request, {"layout": "separate"}, *words).values()) == 90
 
 
 @pytest.mark.extra

@@ -15,11 +15,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def python(installed, tmp_path):
-    def run(*words):
+    def run(*words, **variables):
         done = subprocess.run(
             [installed / "python", "-m", *words],
             cwd=ROOT,
-            env=users_environment(tmp_path),
+            env=users_environment(tmp_path) | variables,
             capture_output=True,
             text=True,
             check=False,
@@ -31,7 +31,8 @@ def python(installed, tmp_path):
 
 
 def test_interpreted_they_match_the_definitions(python):
-    python("pytest", "--noconftest", "-p", "no:cacheprovider", "tests/interpreted.py")
+    words = "--noconftest", "-p", "no:cacheprovider", "tests/interpreted.py"
+    python("pytest", *words, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 
 
 def test_a_layer_of_experts_moves_little_and_has_no_loop(python):

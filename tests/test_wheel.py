@@ -100,7 +100,7 @@ def test_every_gpu_recipe_is_compiled_for_h100s():
     assert compiled == {path.stem for path in RECIPES.glob("*.yaml")} - on_cpus
 
 
-ALWAYS = {"dapo_8gpu", "qwen3_8b_ppo_nf4", "qwen3_moe_lora_8gpu"}
+ALWAYS = {"dapo_8gpu", "qwen3_moe_lora_8gpu"}
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_a_withheld_publication_fails_by_name(
     assert "rollout.engine=jax" in detail
 
 
+@pytest.mark.extra
 def test_a_config_is_tried_with_its_own_family_and_options(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     model = stand_in("Qwen/Qwen3-30B-A3B", tmp_path)

@@ -8,6 +8,7 @@ import pytest
 from grpojax.cli.main import main
 from tests import agents
 
+pytestmark = pytest.mark.slow
 REWARDS = """
 def verl(data_source, solution_str, ground_truth, extra_info):
     turns = extra_info["num_turns"]

@@ -21,6 +21,7 @@ from grpojax.planning.plan import make_plan
 from grpojax.planning.python_objects import PythonObjects
 from tests import agents
 
+pytestmark = pytest.mark.slow
 ROWS = [
     {"prompt": f"{n} + 1?", "completion": "=" * n + "!", "chosen": "a" * n, "rejected": "b"}
     for n in range(1, 14)

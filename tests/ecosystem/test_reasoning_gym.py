@@ -19,6 +19,8 @@ from grpojax.sandbox import SandboxBroken
 from grpojax.types import Branch, Episode
 from tests.ecosystem.playing import play
 
+pytestmark = pytest.mark.slow
+
 
 def task(name, **keys):
     return {"task": "reasoning_gym", "name": name, "rows": 3} | keys

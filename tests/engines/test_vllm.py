@@ -41,6 +41,7 @@ def gaps(job):
     return [record["sampling/logprob_gap"] for record in job.run().records("metrics.jsonl")]
 
 
+@pytest.mark.extra
 def test_smollm2_trains_on_gsm8k_through_the_script(vllm_python, data_folder, tmp_path):
     words = [
         *(
@@ -150,6 +151,7 @@ def test_an_fp8_cache_keeps_scales_of_one_through_reloads(models, tmp_path, vllm
     assert 1e-3 < min(gaps(job)) <= max(gaps(job)) < 0.05
 
 
+@pytest.mark.extra
 def test_the_read_back_catches_one_skipped_tensor_in_bfloat16(models, tmp_path, vllm, probed):
     probed.setenv("PROBE_SKIPS", "3 model.layers.1.self_attn.k_proj.weight")
     job = Job(models("qwen2", hidden_size=128), tmp_path)
@@ -184,6 +186,7 @@ def test_two_ranks_split_an_ouro_and_leave_no_shared_memory(models, tmp_path, vl
     assert max(gaps(job)) < 1e-4
 
 
+@pytest.mark.extra
 def test_two_replicas_share_one_segment_and_survive_a_kill(job, vllm):
     def digits(completions, trainer_state):
         pids = job.run().read("status.json")["worker_pids"]
@@ -227,7 +230,8 @@ def test_the_acceptance_profile_passes_on_a_small_ouro(models, tmp_path, vllm_py
     )
 
 
-@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.extra), "ouro"])
+@pytest.mark.extra
+@pytest.mark.parametrize("family", ["llama", "ouro"])
 def test_vllm_serves_an_export(models, tmp_path, vllm_python, family):
     job, out = Job(models(family), tmp_path), tmp_path / "out"
     job.train()

@@ -24,7 +24,6 @@ WAYS = {
     "split": {"rollout__tensor_parallel": 2},
 }
 ALWAYS = {
-    ("qwen3_moe", "split"),
     ("granitemoe", "adapters"),
     ("qwen3_5_text", "full"),
 }

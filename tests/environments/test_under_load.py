@@ -23,6 +23,8 @@ from tests import agents, tiny
 from tests.numpy_learner import NumpyLearner
 from tests.waiting import soon
 
+pytestmark = pytest.mark.slow
+
 
 def outcomes(calls, *episodes):
     """Make each episode's calls in order, all episodes at once, and give results or errors."""

@@ -18,6 +18,8 @@ from tests import agents
 from tests.agents import call
 from tests.numpy_learner import NumpyLearner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(models, tmp_path, monkeypatch):

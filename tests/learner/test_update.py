@@ -103,6 +103,7 @@ def test_only_what_follows_an_update_is_scored_beforehand(models, monkeypatch, k
     ("loops", "weights"),
     [(1, None), (2, None), (4, None), (2, "uniform"), (4, "progressive"), (4, "exit_pdf")],
 )
+@pytest.mark.slow
 def test_ouro_and_rltt_match_the_description(models, loops, weights):
     keys = {"algorithm__name": "rltt", "algorithm__loop_weights": weights} if weights else {}
     assert_matches_naive(
@@ -220,8 +221,14 @@ def test_tokens_that_the_policy_did_not_sample_are_seen_but_not_trained_on(model
     ("family", "keys"),
     [
         ("qwen2", {"on_cpus": False}),
-        ("qwen2", {"on_cpus": True, "mesh": (2, 2), "tokens": 128}),
-        ("ouro", {"on_cpus": True, "rematerialize": True, "algorithm__name": "ppo"}),
+        pytest.param(
+            "qwen2", {"on_cpus": True, "mesh": (2, 2), "tokens": 128}, marks=pytest.mark.extra
+        ),
+        pytest.param(
+            "ouro",
+            {"on_cpus": True, "rematerialize": True, "algorithm__name": "ppo"},
+            marks=pytest.mark.extra,
+        ),
         ("llama", {"on_cpus": True, "model__lora": {"rank": 4}, "model__quantize": "nf4"}),
     ],
     ids=["as on GPUs", "mesh", "loops and a value head", "nf4"],

@@ -12,7 +12,7 @@ from tests.parts import make_algorithm, make_groups, pairs_of, score, state_of, 
 pytestmark = pytest.mark.slow
 RATE = 3e-3
 OPTIMIZER = {"train__learning_rate": RATE, "train__epsilon": 1e-3, "train__weight_decay": 0.1}
-NOT_EVERY_RUN = "qwen3_5_text", "gpt_oss", "deepseek_v3", "glm4_moe", "glm4_moe_lite"
+EVERY_RUN = "gemma4_text", "granite", "qwen3_moe"
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_log_probabilities_and_two_updates_match_on_a_mesh(family, models):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.extra] * (name in NOT_EVERY_RUN)) for name in SETTINGS],
+    [pytest.param(name, marks=[pytest.mark.extra] * (name not in EVERY_RUN)) for name in SETTINGS],
 )
 def test_ppo_with_adapters_samples_its_own_policy_and_exports_it(family, models, tmp_path):
     folder = model_of(models, family)

@@ -90,7 +90,9 @@ def save_with_a_tower(folder, family):
     return folder
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", pytest.param("qwen3_5_moe", marks=pytest.mark.extra)]
+)
 def test_a_checkpoint_with_a_tower_trains_as_text_and_its_export_keeps_the_tower(family, tmp_path):
     from transformers import AutoModelForImageTextToText
 

@@ -26,6 +26,7 @@ from grpojax.runtime.hosts import Hosts
 from tests.conftest import ROOT, unavailable
 from tests.tiny import finish
 
+pytestmark = pytest.mark.slow
 ACCOUNT, ROLE, BINDING, JOB_SET = YAML(typ="safe").load_all(ROOT / "scripts/jobset.yaml")
 JOINING = """
 import json, sys
@@ -100,7 +101,6 @@ def test_only_hosts_with_the_certificate_are_counted(tmp_path):
         roll({0: __file__}, 2, 1)
 
 
-@pytest.mark.slow
 def test_with_a_certificate_the_coordinator_admits_nobody_else(tmp_path):
     if not (python := ROOT / ".venv-wheel/bin/python").exists():
         unavailable("the newest JAX is missing: run `make .venv-wheel`")
@@ -195,7 +195,6 @@ def pod(folder, port, index, coordinator):
     )
 
 
-@pytest.mark.slow
 def test_the_examples_pods_find_each_other_with_no_setting(tmp_path):
     rights = [(v, r) for rule in ROLE["rules"] for v in rule["verbs"] for r in rule["resources"]]
     with api_server(tmp_path, rights) as port:

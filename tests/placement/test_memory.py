@@ -19,6 +19,7 @@ from grpojax.runtime.hosts import Hosts
 from tests import tiny
 from tests.shapes import compiled_bytes, config_for, trace_update
 
+pytestmark = pytest.mark.slow
 SMOL, LARGE, OURO = (MODELS[name] for name in (tiny.SMOLLM, "Qwen/Qwen3-8B", "ByteDance/Ouro-1.4B"))
 SMALL, MEDIUM = (MODELS[f"Qwen/Qwen2.5-{size}-Instruct"] for size in ("0.5B", "1.5B"))
 

@@ -29,6 +29,7 @@ from grpojax.types import Branch, Episode, Group, Prompt
 from tests.numpy_learner import stand_ins  # noqa: F401
 from tests.waiting import soon
 
+pytestmark = pytest.mark.slow
 ADD, SUBTRACT = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 SUMS = "a, b = map(int, input().split())\nprint(a + b)\nprint(a)"
 ASSERTS = ["assert add(1, 0) == 1", "assert add(20, 3) == 23"]
@@ -459,7 +460,6 @@ def test_a_run_on_rows_without_answers_resumes_as_if_unbroken(job, stand_ins):  
     assert {line["reward"] for step in (1, 2, 3) for line in job.samples(step)} == {0, 1}
 
 
-@pytest.mark.slow
 def test_mbpps_reference_solutions_pass_and_no_empty_function_does():
     file = Path(os.environ.get("GRPOJAX_DATA", ""), "code/mbpp.jsonl")
     if not file.exists() and not os.environ.get("CI"):

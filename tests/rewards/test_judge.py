@@ -241,6 +241,7 @@ def test_bad_args_are_refused_without_being_repeated(server, job, args, message)
 
 @pytest.mark.slow
 @pytest.mark.vllm
+@pytest.mark.extra
 def test_vllms_server_judges_a_run(vllm_python, job, tmp_path, monkeypatch):
     from huggingface_hub import snapshot_download
 

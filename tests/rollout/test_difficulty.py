@@ -23,6 +23,7 @@ from grpojax.types import Score, SourceState
 from tests.numpy_learner import stand_ins  # noqa: F401
 from tests.scripted_engine import ScriptedEngine
 
+pytestmark = pytest.mark.slow
 ROWS, PER_STEP, SIZE = 128, 8, 8
 
 

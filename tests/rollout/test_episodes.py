@@ -128,12 +128,10 @@ def test_out_of_lockstep_an_episode_ends_while_another_waits_for_its_tool(layout
 
 @pytest.mark.parametrize(
     "words",
-    [
-        pytest.param([], marks=pytest.mark.extra),
-        ["rollout.max_staleness=1", "algorithm.name=ppo", "train.passes=1"],
-    ],
+    [[], ["rollout.max_staleness=1", "algorithm.name=ppo", "train.passes=1"]],
     ids=["grpo", "ppo ahead"],
 )
+@pytest.mark.extra
 def test_a_run_that_is_killed_inside_a_tool_resumes_to_the_same_bits(words, job):
     words = [*words, "checkpoint.every_steps=1", "train.steps=5"]
     tiny.finish(job.start("other", *words))
@@ -185,6 +183,7 @@ def test_vllm_plays_episodes_that_repeat_in_lockstep_and_go_on_without_it(job, t
     assert metrics[2]["sampling/logprob_gap"] < 1e-4 and metrics[2]["turns/mean"] > 1
 
 
+@pytest.mark.extra
 def test_two_hosts_play_the_leaders_episodes(job, taught):
     (job.folder / "own.py").write_text("def held(environments): return [1] * len(environments)")
     in_waves = f"rewards=[{job.folder}/own.py:held]", "environment.max_episodes=4"

@@ -25,6 +25,7 @@ from tests.numpy_learner import NumpyLearner
 from tests.pictures import data_url, in_base64, noise, saved, seeing  # noqa: F401
 from tests.scripted_engine import ScriptedEngine
 
+pytestmark = pytest.mark.slow
 DONE = Counter()
 
 

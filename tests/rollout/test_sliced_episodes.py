@@ -14,6 +14,7 @@ from tests import agents, naive, tiny
 from tests.numpy_learner import stand_ins  # noqa: F401
 from tests.scripted_engine import ScriptedEngine
 
+pytestmark = pytest.mark.slow
 SLICED = {"max_new_tokens": 96, "slice_tokens": 24, "max_staleness": 3}
 DONE = Counter()
 """The work of tools and environments, which no checkpoint holds."""
@@ -203,7 +204,6 @@ def test_a_reward_that_needs_open_environments_is_refused(job):
         job.train("run", [lambda environments: []], environment__factory=Game)
 
 
-@pytest.mark.slow
 def test_on_a_real_engine_every_branch_has_the_models_own_probabilities(job, models, monkeypatch):
     async def parallel(client, row):
         first = await client.chat(asked := [{"role": "user", "content": row["prompt"]}], (), 20)

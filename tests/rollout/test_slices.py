@@ -133,7 +133,7 @@ def test_dynamic_sampling_draws_what_the_recent_share_calls_for():
         pytest.param(
             {"algorithm__name": "dapo", "rollout__layout": "separate"}, marks=pytest.mark.slow
         ),
-        pytest.param({"rollout__engine": "vllm"}, marks=[pytest.mark.slow, pytest.mark.vllm]),
+        pytest.param({"rollout__engine": "vllm"}, marks=[pytest.mark.extra, pytest.mark.vllm]),
     ],
     ids=["inline", "overlapped dapo", "vllm"],
 )

@@ -106,7 +106,7 @@ def test_they_resume_exactly_with_workers(job):
     assert (job.difference(), job.broken_link()) == (None, None)
 
 
-@pytest.mark.parametrize("how", ["kill", "terminate"])
+@pytest.mark.parametrize("how", [pytest.param("kill", marks=pytest.mark.extra), "terminate"])
 def test_both_exit_when_one_is_stopped(job, how):
     pair = start_pair(job, "run", "train.steps=99999")
     try:

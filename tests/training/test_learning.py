@@ -114,6 +114,7 @@ def test_your_own_advantage_and_loss_can_restate_the_built_in_ones(job):
     assert ours[0]["loss"] != pytest.approx(built_in[0]["loss"])
 
 
+@pytest.mark.extra
 def test_ppo_with_4_bit_lora_on_36_layers_changes_all_506_tensors_and_no_other(
     models, tmp_path, request, monkeypatch
 ):

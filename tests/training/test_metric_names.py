@@ -5,6 +5,8 @@ from grpojax.config.loading import load
 from grpojax.planning.plan import make_plan
 from grpojax.training.metric_check import metric_names
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["value/mean", "value/clip_ratio", "kl_coef", "tokens/generated"])
 def test_checkpoints_can_be_ranked_by_any_logged_metric(job, name):

@@ -12,11 +12,13 @@ from grpojax import Refusal
 from grpojax.cli.main import main
 from grpojax.training import differences
 from grpojax.training.differences import Change
+from tests.conftest import ROOT
 from tests.numpy_learner import PROGRAM, stand_in
 from tests.tiny import (
     assert_close,
     finish,
     flip_a_bit,
+    grpojax_command,
     is_alive,
     largest_file,
 )
@@ -38,9 +40,10 @@ def logged_steps(job, name="run"):
     return [record["step"] for record in job.run(name).records("metrics.jsonl")]
 
 
-@pytest.mark.parametrize("layout", ["inline", "separate"])
+@pytest.mark.parametrize("layout", [pytest.param("inline", marks=pytest.mark.extra), "separate"])
 def test_three_steps_equal_two_a_new_process_and_one_more(job, layout):
-    finish(job.start("other", f"rollout.layout={layout}"))
+    words = job.file, f"run.dir={job.folder}/other", f"rollout.layout={layout}"
+    finish(grpojax_command(*words, program=[ROOT / "scripts/train.py"]))
     finish(job.start("run", f"rollout.layout={layout}", "run.stop_after=2"))
     assert job.run().read("proof.json")["status"] == "stopped"
     assert "Resuming after step 2" in finish(job.start("run", f"rollout.layout={layout}"))

@@ -19,6 +19,7 @@ from grpojax.runtime import masking
 from tests import agents
 from tests.numpy_learner import stand_ins  # noqa: F401
 
+pytestmark = pytest.mark.slow
 LEAKS = '''
 import json, os
 

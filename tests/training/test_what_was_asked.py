@@ -17,6 +17,7 @@ from grpojax.training.stored import portable_config
 from tests import agents, tiny
 from tests.numpy_learner import stand_ins  # noqa: F401
 
+pytestmark = pytest.mark.slow
 FIRST, SECOND = "a" * 40, "b" * 40
 
 
@@ -84,7 +85,6 @@ def test_a_changed_tokenizer_is_refused_by_export_eval_and_a_resume(job, models,
     assert main(["export", run, out, f"model.name={models()}"]) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("stand_ins")
 def test_a_later_stage_names_the_step_that_it_began_at(job):
     job.train("first", train__steps=1)
@@ -180,7 +180,6 @@ def test_a_link_to_a_checkpoint_is_dropped_and_an_export_follows_one(job):
     assert not list(disk.glob(".*"))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("stand_ins")
 def test_the_callers_wandb_run_is_logged_to_and_left_open(job):
     import wandb
