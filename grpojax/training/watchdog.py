@@ -4,6 +4,7 @@ Such a wait is in native code. No exception and no signal handler can end it, an
 saved, so another thread says why and ends the process.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -25,6 +26,19 @@ _IDLE_FACTOR = 5
 _IDLE_CPU_SHARE = 0.05
 _LONGEST_TICK_SECONDS = 1
 log = logging.getLogger(__name__)
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Give each thread's frame, with no garbage collection meanwhile.
+
+    Python 3.11 may collect here while it holds its lock on the list of threads. Freeing an array
+    lets go of the GIL, and a thread that then starts or ends keeps the GIL and waits for that lock.
+    """
+    with ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        return sys._current_frames()
 
 
 class Watchdog:
@@ -94,7 +108,7 @@ class Watchdog:
 
     def _place(self) -> tuple[FrameType, int, int] | None:
         """Say where the thread waits for the devices, if it does."""
-        frames, progress = sys._current_frames(), self._progress()
+        frames, progress = _current_frames(), self._progress()
         doing, _ = phases.current()
         is_compiling = any(f.f_code.co_name.startswith("backend_compile") for f in frames.values())
         if progress is None or is_compiling or doing == WAITING:

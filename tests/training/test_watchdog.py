@@ -1,6 +1,8 @@
 """Devices that never answer. Each test that ends a process has one of its own."""
 
 import signal
+import subprocess
+import sys
 import time
 
 import jax
@@ -94,3 +96,21 @@ def test_compiling_does_not_count(monkeypatch):
     with Watchdog(0.05, lambda: 0, False, None).watching():
         lowered.compile()
     assert not [name for name in stalls if "compile" in name]
+
+
+COLLECTING = """
+import _thread, gc
+from grpojax.training.watchdog import Watchdog
+
+watchdog = Watchdog(60, lambda: 0, True, None)
+gc.callbacks.append(lambda *_: _thread.start_new_thread(int, ()))
+gc.set_threshold(1)
+kept = [(watchdog._place(), [[] for _ in range(n % 3)]) for n in range(30)]
+assert gc.isenabled()
+gc.callbacks.clear()
+"""
+
+
+@pytest.mark.slow
+def test_looking_at_the_stack_does_not_deadlock_with_a_collection_and_a_new_thread():
+    subprocess.run([sys.executable, "-c", COLLECTING], timeout=60, check=True)
