@@ -99,13 +99,15 @@ def test_compiling_does_not_count(monkeypatch):
 
 
 COLLECTING = """
-import _thread, gc
+import _thread, gc, threading
 from grpojax.training.watchdog import Watchdog
 
 watchdog = Watchdog(60, lambda: 0, True, None)
+for _ in range(10):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
 gc.callbacks.append(lambda *_: _thread.start_new_thread(int, ()))
 gc.set_threshold(1)
-kept = [(watchdog._place(), [[] for _ in range(n % 3)]) for n in range(30)]
+watchdog._place()
 assert gc.isenabled()
 gc.callbacks.clear()
 """
